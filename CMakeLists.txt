@@ -1,0 +1,102 @@
+cmake_minimum_required(VERSION 3.25)
+project(samebits VERSION 0.1.0 LANGUAGES CXX)
+
+set(SAMEBITS_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO if there is an nvcc")
+set(SAMEBITS_SANITIZE "" CACHE STRING "Sanitizers for host code: address,undefined or thread")
+option(SAMEBITS_BUILD_TESTS "Build the tests" OFF)
+option(SAMEBITS_WERROR "Make warnings errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+include(cmake/cuda.cmake)
+include(cmake/dependencies.cmake)
+
+# Results are defined bit for bit, so a * b + c must never become an FMA. The other two flags change
+# no value: they let loops with a comparison or a square root vectorize.
+set(host_flags -ffp-contract=off -fno-trapping-math -fno-math-errno -Wall -Wextra)
+if(SAMEBITS_WERROR)
+  list(APPEND host_flags -Werror)
+endif()
+if(SAMEBITS_SANITIZE)
+  list(APPEND host_flags -fsanitize=${SAMEBITS_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=${SAMEBITS_SANITIZE})
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>")
+
+# The library with its internals in view, which the tests link too.
+add_library(samebits_internal STATIC
+  src/comm/heap.cpp
+  src/comm/member.cpp
+  src/comm/rendezvous.cpp
+  src/core/view.cpp
+  src/cpu/backend.cpp
+  src/cpu/collective.cpp
+  src/cpu/gemm.cpp
+  src/cpu/host.cpp
+  src/cpu/rows.cpp
+  src/cpu/targets.cpp
+  src/cpu/thread_pool.cpp
+  src/ops/checks.cpp
+  src/ops/device.cpp
+  src/ops/group.cpp
+  src/ops/launch.cpp
+  src/ops/matmul.cpp
+  src/ops/rowwise.cpp
+  src/ops/scalar.cpp
+  src/ops/tensor.cpp)
+target_include_directories(samebits_internal PUBLIC include src)
+target_link_libraries(samebits_internal PUBLIC dependency::fmt dependency::highway Threads::Threads)
+set_source_files_properties(src/ops/device.cpp
+  PROPERTIES COMPILE_DEFINITIONS SAMEBITS_VERSION="${PROJECT_VERSION}")
+
+if(SAMEBITS_WITH_CUDA)
+  set(hopper_kernels
+    src/cuda/gemm/wgmma_bf16_k_major.cu
+    src/cuda/gemm/wgmma_bf16_n_major.cu
+    src/cuda/gemm/wgmma_fp16_k_major.cu
+    src/cuda/gemm/wgmma_fp16_n_major.cu)
+  set(portable_kernels
+    src/cuda/collective/exchange.cu
+    src/cuda/gemm/mma_sync.cu
+    src/cuda/rowwise/rows.cu)
+  target_sources(samebits_internal PRIVATE ${hopper_kernels} ${portable_kernels}
+    src/cuda/backend.cpp
+    src/cuda/gemm/gemm.cpp
+    src/cuda/gemm/launch_wgmma.cpp
+    src/cuda/gemm/plan.cpp
+    src/cuda/runtime.cpp)
+  set_source_files_properties(${hopper_kernels} PROPERTIES COMPILE_OPTIONS "${hopper_targets}")
+  set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS "${portable_targets}")
+  target_compile_options(samebits_internal PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
+  target_compile_definitions(samebits_internal PUBLIC SAMEBITS_WITH_CUDA)
+  target_include_directories(samebits_internal SYSTEM PRIVATE ${cutlass_HEADERS})
+  target_link_libraries(samebits_internal PUBLIC CUDA::cudart_static)
+endif()
+
+add_library(samebits SHARED)
+add_library(samebits::samebits ALIAS samebits)
+target_sources(samebits PRIVATE $<TARGET_OBJECTS:samebits_internal>)
+target_link_libraries(samebits PRIVATE samebits_internal)
+target_include_directories(samebits INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(samebits INTERFACE cxx_std_20)
+# The CUDA runtime stays private, so that it cannot meet the one that PyTorch has loaded.
+target_link_options(samebits PRIVATE LINKER:--exclude-libs,ALL)
+
+add_subdirectory(src/cli)
+include(cmake/install.cmake)
+
+if(SAMEBITS_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

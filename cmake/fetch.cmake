@@ -1,0 +1,118 @@
+# Finds a dependency's files: where it is installed; else in its pinned release, downloaded; else,
+# where only a package mirror can be reached, in the Debian package. Nothing needs root, and nothing
+# is written outside SAMEBITS_DEPENDENCY_DIR.
+
+set(SAMEBITS_DEPENDENCY_DIR "${PROJECT_BINARY_DIR}/dependencies"
+    CACHE PATH "Where fetched dependencies are kept")
+option(SAMEBITS_FETCH_ALL "Fetch dependencies even if they are installed" OFF)
+
+# Each of these unpacks into `directory`, or leaves no such directory.
+function(_samebits_fetch_release directory url sha256)
+  set(archive "${directory}.archive")
+  if(NOT EXISTS "${archive}")
+    file(DOWNLOAD "${url}" "${archive}" INACTIVITY_TIMEOUT 20 TLS_VERIFY ON)
+  endif()
+  file(SHA256 "${archive}" actual)
+  if(actual STREQUAL sha256)
+    file(ARCHIVE_EXTRACT INPUT "${archive}" DESTINATION "${directory}.partial")
+    file(GLOB root "${directory}.partial/*")
+    file(RENAME "${root}" "${directory}")
+  endif()
+  file(REMOVE_RECURSE "${archive}" "${directory}.partial")
+endfunction()
+
+function(_samebits_fetch_debian directory package)
+  find_program(SAMEBITS_APT_GET apt-get)
+  if(NOT SAMEBITS_APT_GET)
+    return()
+  endif()
+  set(state "${SAMEBITS_DEPENDENCY_DIR}/apt")
+  set(apt "${SAMEBITS_APT_GET}" -qq "-oDir::State::Lists=${state}" "-oDir::Cache=${state}")
+  file(GLOB lists "${state}/*Packages*")
+  if(NOT lists)
+    file(MAKE_DIRECTORY "${state}/partial")
+    execute_process(COMMAND ${apt} update OUTPUT_QUIET ERROR_QUIET)
+  endif()
+  file(MAKE_DIRECTORY "${directory}.partial")
+  execute_process(COMMAND ${apt} download "${package}" WORKING_DIRECTORY "${directory}.partial"
+                  RESULT_VARIABLE failed OUTPUT_QUIET ERROR_QUIET)
+  if(NOT failed)
+    file(GLOB archives "${directory}.partial/*.deb")
+    foreach(archive IN LISTS archives)
+      execute_process(COMMAND dpkg -x "${archive}" "${directory}.partial"
+                      COMMAND_ERROR_IS_FATAL ANY)
+    endforeach()
+    file(RENAME "${directory}.partial/usr" "${directory}")
+  endif()
+  file(REMOVE_RECURSE "${directory}.partial")
+endfunction()
+
+# Sets <name>_HEADERS to the directory that holds HEADER. In a release, that is its SUBDIRECTORY.
+function(samebits_locate name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "HEADER;URL;SHA256;SUBDIRECTORY;DEBIAN" "")
+  if(NOT SAMEBITS_FETCH_ALL)
+    find_path(${name}_HEADERS "${arg_HEADER}")
+  endif()
+  if(${name}_HEADERS)
+    return()
+  endif()
+  set(directory "${SAMEBITS_DEPENDENCY_DIR}/${name}")
+  if(NOT EXISTS "${directory}")
+    message(STATUS "Fetching ${name}")
+    _samebits_fetch_release("${directory}" "${arg_URL}" "${arg_SHA256}")
+  endif()
+  if(NOT EXISTS "${directory}")
+    _samebits_fetch_debian("${directory}" "${arg_DEBIAN}")
+  endif()
+  foreach(headers "${directory}/${arg_SUBDIRECTORY}" "${directory}/include")
+    if(EXISTS "${headers}/${arg_HEADER}")
+      set(${name}_HEADERS "${headers}" PARENT_SCOPE)
+      return()
+    endif()
+  endforeach()
+  message(FATAL_ERROR "${name} is not installed and could not be fetched from ${arg_URL}. "
+                      "Install it (on Debian and Ubuntu: ${arg_DEBIAN}).")
+endfunction()
+
+# A target for a dependency that is only headers.
+function(samebits_header_library name)
+  samebits_locate(${name} ${ARGN})
+  add_library(dependency::${name} INTERFACE IMPORTED GLOBAL)
+  target_include_directories(dependency::${name} INTERFACE "${${name}_HEADERS}")
+endfunction()
+
+# Sets <name>_HEADERS to SUBDIRECTORY of a wheel, which pip fetches and checks against its hash.
+function(samebits_locate_in_wheel name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "HEADER;REQUIREMENT;SHA256;SUBDIRECTORY" "")
+  if(${name}_HEADERS)
+    return()
+  endif()
+  set(directory "${SAMEBITS_DEPENDENCY_DIR}/${name}")
+  if(NOT EXISTS "${directory}/${arg_SUBDIRECTORY}/${arg_HEADER}")
+    message(STATUS "Fetching ${name}")
+    find_package(Python REQUIRED COMPONENTS Interpreter)
+    # A build's own Python often has no pip, and one that pip runs is kept from seeing it.
+    set(clean "${CMAKE_COMMAND}" -E env --unset=PYTHONPATH --unset=PYTHONHOME)
+    set(work "${directory}.partial")
+    file(WRITE "${work}/requirement.txt" "${arg_REQUIREMENT} --hash=sha256:${arg_SHA256}\n")
+    set(download -m pip download --quiet --no-deps -r requirement.txt)
+    execute_process(COMMAND ${clean} "${Python_EXECUTABLE}" ${download} WORKING_DIRECTORY "${work}"
+                    RESULT_VARIABLE failed ERROR_QUIET)
+    if(failed)
+      execute_process(COMMAND ${clean} "${Python_EXECUTABLE}" -m venv "${work}/venv")
+      execute_process(COMMAND ${clean} "${work}/venv/bin/python" ${download}
+                      WORKING_DIRECTORY "${work}" RESULT_VARIABLE failed)
+    endif()
+    if(failed)
+      message(FATAL_ERROR "pip could not fetch ${arg_REQUIREMENT}. Set ${name}_HEADERS to the "
+                          "directory that holds ${arg_HEADER}.")
+    endif()
+    file(GLOB wheel "${work}/*.whl")
+    file(ARCHIVE_EXTRACT INPUT "${wheel}" DESTINATION "${work}/files"
+         PATTERNS "${arg_SUBDIRECTORY}/*")
+    file(REMOVE_RECURSE "${directory}")
+    file(RENAME "${work}/files" "${directory}")
+    file(REMOVE_RECURSE "${work}")
+  endif()
+  set(${name}_HEADERS "${directory}/${arg_SUBDIRECTORY}" PARENT_SCOPE)
+endfunction()

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "samebits/device.h"
+#include "samebits/error.h"
+#include "samebits/group.h"
+#include "samebits/matmul.h"
+#include "samebits/norm.h"
+#include "samebits/quantize.h"
+#include "samebits/scalar.h"
+#include "samebits/tensor.h"
+#include "samebits/view.h"

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "samebits/matmul.h"
+#include "samebits/norm.h"
+#include "samebits/quantize.h"
+
+/// The arithmetic in plain loops on one CPU thread: slow, and there to check the kernels against.
+/// Each function takes what its namesake takes, on the CPU, and gives the same bits.
+namespace samebits::scalar {
+
+SAMEBITS_API void linear(const View& out, const ConstView& x, const ConstView& weight,
+                         const LinearOptions& options = {});
+SAMEBITS_API void rms_norm(const View& out, const ConstView& x, const NormOptions& options = {});
+SAMEBITS_API void quantize(const QuantizedView& out, const ConstView& x);
+
+/// Rounds contiguous `from` to the type of `to`, to nearest even. e4m3 saturates at 448. The
+/// values of `from` need not be aligned, so it may point into a mapped file.
+SAMEBITS_API void convert(const View& to, const ConstView& from);
+
+}  // namespace samebits::scalar

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+
+#include "samebits/view.h"
+
+namespace samebits {
+
+/// A contiguous tensor that owns its memory, for programs that have no allocator of their own.
+class SAMEBITS_API Tensor {
+ public:
+  /// Leaves the values unset. Throws if the device has no room.
+  Tensor(const Dims& shape, DType dtype, Device device = Device::cpu());
+
+  /// A copy of the contiguous `source` on `device`.
+  static Tensor copy_of(const ConstView& source, Device device, Stream stream = {});
+
+  View view() { return view_; }
+  ConstView view() const { return view_; }
+  operator View() { return view_; }
+  operator ConstView() const { return view_; }
+
+ private:
+  struct Release {
+    Device device;
+    void operator()(void* data) const;
+  };
+
+  std::unique_ptr<void, Release> memory_;
+  View view_;
+};
+
+/// Copies between contiguous views of one shape and dtype, on any devices, after the work that is
+/// on `stream`. Returns when the copy is finished.
+SAMEBITS_API void copy(const View& to, const ConstView& from, Stream stream);
+
+}  // namespace samebits

@@ -1,0 +1,43 @@
+// What each operation computes for one value, around its chains and trees.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "arith/formats.h"
+
+namespace samebits::arith {
+
+// How a bias (alpha = beta = 1) or a scaled matrix joins a product's first chain.
+SAMEBITS_HD float join_addend(float chain, float alpha, float beta, float addend) {
+  return fmaf(alpha, chain, beta * addend);
+}
+
+// A row's sum from its tree. A zero becomes +0, so padding a row with zeros changes nothing.
+SAMEBITS_HD float row_sum(float tree) { return tree + 0.0F; }
+
+SAMEBITS_HD float row_mean(float tree, std::int64_t width) {
+  return row_sum(tree) / static_cast<float>(width);
+}
+
+SAMEBITS_HD float inverse_rms(float tree_of_squares, std::int64_t width, float eps) {
+  return 1.0F / sqrtf(row_mean(tree_of_squares, width) + eps);
+}
+
+// Rounds before the weight, as transformers does. With no weight, pass 1.
+template <class T>
+SAMEBITS_HD float normalize(float x, float inverse_rms, float weight) {
+  return round_to<T>(x * inverse_rms) * weight;
+}
+
+// The scale of values whose largest magnitude_bits is `amax`. The floor keeps zeros from 0 / 0.
+SAMEBITS_HD float fp8_scale(std::uint32_t amax) {
+  constexpr float kFloor = 1e-8F;
+  const float scale = from_bits(amax) / E4M3::kMax;
+  return narrow<float>(scale < kFloor ? kFloor : scale);
+}
+
+// What a value is multiplied by on its way to e4m3.
+SAMEBITS_HD float fp8_multiplier(float scale) { return 1.0F / scale; }
+
+}  // namespace samebits::arith

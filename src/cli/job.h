@@ -1,0 +1,31 @@
+// The layer on a world of ranks: linear, reduce-scatter, RMSNorm, quantize, all-gather.
+#pragma once
+
+#include "cli/layer.h"
+
+namespace samebits::cli {
+
+struct Repeats {
+  int warmup = 0;
+  int timed = 1;
+};
+
+struct JobResult {
+  Output output;  // M rows on the CPU
+  std::string digest;
+  bool ranks_agree = true;  // whether every rank gathered the same rows
+  double milliseconds = 0;  // the median pass
+};
+
+// Runs on the device that the inputs are on.
+JobResult run_job(const Layer& layer, const Inputs& inputs, int world_size, const Repeats& repeats);
+
+struct Footprint {
+  double host;    // bytes, whichever device runs the job
+  double device;  // bytes, beside those
+};
+
+// In floating point, since the sizes have yet to be shown to be sane.
+Footprint footprint(const Layer& layer, int world_size, Device device);
+
+}  // namespace samebits::cli

@@ -1,0 +1,65 @@
+#include "cpu/backend.h"
+
+#include <cstdlib>
+#include <cstring>
+
+#include "core/integer.h"
+#include "cpu/host.h"
+#include "cpu/kernels.h"
+#include "cpu/targets.h"
+#include "cpu/thread_pool.h"
+
+namespace samebits::cpu {
+namespace {
+
+class CpuBackend final : public Backend {
+ public:
+  DeviceInfo info() override {
+    const Memory bytes = memory();
+    return {.device = Device::cpu(),
+            .name = processor_name(),
+            .instruction_set = instruction_set(),
+            .processors = thread_count(),
+            .total_memory = bytes.total,
+            .free_memory = bytes.free,
+            .matches_cpu = true};
+  }
+
+  void* allocate(std::int64_t bytes) override {
+    // Linux grants more than it has, and kills the process that then touches it.
+    constexpr std::int64_t kWorthChecking = std::int64_t{1} << 26;
+    if (bytes > kWorthChecking && bytes > memory().free) return nullptr;
+    void* data = nullptr;
+    return posix_memalign(&data, 256, bytes) == 0 ? data : nullptr;
+  }
+
+  void release(void* data) noexcept override { std::free(data); }
+
+  void copy(void* to, const void* from, std::int64_t bytes, Stream) override {
+    std::memmove(to, from, bytes);
+  }
+
+  Stream create_stream() override { return {}; }
+  void destroy_stream(Stream) noexcept override {}
+  void synchronize(Stream) override {}
+
+  void gemm(const GemmProblem& problem, Stream) override { cpu::gemm(problem); }
+  void rows(const RowProblem& problem, Stream) override { cpu::rows(problem); }
+
+  int prepare_collectives(int) override { return 1; }
+  int* allocate_status() override { return new int{}; }
+  void release_status(int* status) noexcept override { delete status; }
+
+  void collective(const HeapHandle& heap, const Collective& call, Stream) override {
+    cpu::collective(heap, call);
+  }
+};
+
+}  // namespace
+
+Backend& backend() {
+  static auto* const instance = new CpuBackend;  // a Tensor with static storage may outlive main
+  return *instance;
+}
+
+}  // namespace samebits::cpu

@@ -1,0 +1,233 @@
+// The product on the CPU. A task is one tile of the output, walked over all of K, and its scratch
+// memory is a fixed few hundred KiB whatever the problem's size.
+#include "cpu/targets.h"
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "arith/formulas.h"
+#include "arith/tree.h"
+#include "core/dispatch.h"
+#include "core/float_environment.h"
+#include "core/integer.h"
+#include "cpu/kernels.h"
+#include "cpu/thread_pool.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/gemm.cpp"
+#include <hwy/foreach_target.h>
+
+#include <hwy/highway.h>
+
+#include "cpu/chain_inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace samebits::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int kTileRows = 256;
+constexpr int kTilePanels = 128 / kPanelColumns;
+constexpr int kTileColumns = kTilePanels * kPanelColumns;
+
+// A value for each place of a tile, as [panel][row][column of the panel].
+using TileValues = float[kTilePanels][kTileRows][kPanelColumns];
+
+struct Scratch {
+  struct alignas(64) Level {
+    TileValues values;
+  };
+
+  UnpackedRow x[kTileRows];
+  UnpackedPanel w;
+  std::vector<std::unique_ptr<Level>> levels;  // the tree's stack, and above it the running chains
+
+  TileValues& level(int index) {
+    while (std::ssize(levels) <= index) levels.push_back(std::make_unique_for_overwrite<Level>());
+    return levels[index]->values;
+  }
+};
+
+Scratch& scratch_of_this_thread() {
+  thread_local const auto scratch = std::make_unique_for_overwrite<Scratch>();
+  return *scratch;
+}
+
+class Tile {
+ public:
+  Tile(const GemmProblem& problem, std::int64_t item, std::int64_t row, std::int64_t column)
+      : p_(problem),
+        offsets_(problem.batch.offsets(item)),
+        row_(row),
+        column_(column),
+        rows_(static_cast<int>(std::min<std::int64_t>(kTileRows, problem.m - row))),
+        columns_(static_cast<int>(std::min<std::int64_t>(kTileColumns, problem.n - column))),
+        panels_(ceil_div(columns_, kPanelColumns)) {}
+
+  template <class In>
+  void compute() {
+    for (std::int64_t shard = 0; shard < p_.shards; ++shard) {
+      const arith::TreeStep step(shard, p_.shards);
+      TileValues& totals = scratch_.level(step.pending);
+      chain<In>(totals, shard * p_.shard_length());
+      if (shard == 0 && p_.has_addend()) join_addend(totals);
+      with_float(p_.out.dtype, [&]<class Out>(Out) { push<Out>(step); });
+    }
+    with_float(p_.out.dtype, [&]<class Out>(Out) { store<Out>(); });
+  }
+
+ private:
+  template <class In>
+  void chain(TileValues& totals, std::int64_t first) {
+    for (int panel = 0; panel < panels_; ++panel) {
+      std::fill_n(&totals[panel][0][0], rows_ * kPanelColumns, 0.0F);
+    }
+    const FloatEnvironment environment(FloatEnvironment::Rounding::kTowardZero);
+    for (std::int64_t done = 0; done < p_.shard_length(); done += kDepth) {
+      const auto depth = static_cast<int>(std::min<std::int64_t>(kDepth, p_.shard_length() - done));
+      const In* x = static_cast<const In*>(p_.x.data) + offsets_.of[GemmProblem::kX] +
+                    p_.x.at(row_, first + done);
+      const In* w = static_cast<const In*>(p_.w.data) + offsets_.of[GemmProblem::kW] +
+                    p_.w.at(column_, first + done);
+      unpack_rows(x, depth);
+      for (int panel = 0; panel < panels_; ++panel) {
+        const int columns = std::min(kPanelColumns, columns_ - panel * kPanelColumns);
+        const In* panel_w = w + p_.w.at(panel * kPanelColumns, 0);
+        unpack_panel(panel_w, columns, depth);
+        int row = 0;
+        for (; row + kChainRows <= rows_; row += kChainRows) {
+          advance<kChainRows>(totals[panel], x, panel_w, row, columns, depth);
+        }
+        for (; row < rows_; ++row) advance<1>(totals[panel], x, panel_w, row, columns, depth);
+      }
+    }
+  }
+
+  // Both operands are padded with zeros to a whole step, which a chain ignores.
+  template <class In>
+  void unpack_rows(const In* x, int depth) {
+    In gathered[kDepth] = {};
+    for (int row = 0; row < rows_; ++row) {
+      const In* from = x + p_.x.at(row, 0);
+      if (p_.x.column_stride != 1 || depth % arith::kChainStep != 0) {
+        for (int k = 0; k < depth; ++k) gathered[k] = from[k * p_.x.column_stride];
+        from = gathered;
+      }
+      scratch_.x[row].unpack(from, round_up(depth, arith::kChainStep));
+    }
+  }
+
+  template <class In>
+  void unpack_panel(const In* w, int columns, int depth) {
+    const int padded = round_up(depth, arith::kChainStep);
+    In gathered[kDepth][kPanelColumns];
+    if (columns < kPanelColumns || depth < padded) {
+      std::fill_n(&gathered[0][0], padded * kPanelColumns, In{});
+    }
+    if (p_.w.row_stride == 1) {
+      for (int k = 0; k < depth; ++k) std::copy_n(w + p_.w.at(0, k), columns, gathered[k]);
+    } else {
+      for (int column = 0; column < columns; ++column) {
+        const In* from = w + p_.w.at(column, 0);
+        for (int k = 0; k < depth; ++k) gathered[k][column] = from[k * p_.w.column_stride];
+      }
+    }
+    scratch_.w.unpack(gathered, padded);
+  }
+
+  template <int kRows, class In>
+  void advance(float (*totals)[kPanelColumns], const In* x, const In* w, int first_row, int columns,
+               int depth) {
+    if (advance_chains<kRows>(scratch_.x + first_row, scratch_.w,
+                              round_up(depth, arith::kChainStep), totals + first_row)) {
+      return;
+    }
+    for (int row = first_row; row < first_row + kRows; ++row) {
+      for (int column = 0; column < columns; ++column) {
+        float& total = totals[row][column];
+        total = arith::chain(total, x + p_.x.at(row, 0), p_.x.column_stride, w + p_.w.at(column, 0),
+                             p_.w.column_stride, depth);
+      }
+    }
+  }
+
+  void join_addend(TileValues& totals) const {
+    for (int row = 0; row < rows_; ++row) {
+      for (int column = 0; column < columns_; ++column) {
+        const std::int64_t at =
+            offsets_.of[GemmProblem::kAddend] + p_.addend.at(row_ + row, column_ + column);
+        float& total = totals[column / kPanelColumns][row][column % kPanelColumns];
+        total = arith::join_addend(total, p_.alpha, p_.beta,
+                                   load_float(p_.addend.data, p_.addend.dtype, at));
+      }
+    }
+  }
+
+  // Rounds the chains that lie on top of the stack, and folds them down into their slot.
+  template <class Out>
+  void push(const arith::TreeStep& step) {
+    const int count = rows_ * kPanelColumns;
+    for (int panel = 0; panel < panels_; ++panel) {
+      float* upper = &scratch_.level(step.pending)[panel][0][0];
+      for (int i = 0; i < count; ++i) upper[i] = arith::round_to<Out>(upper[i]);
+      for (int level = step.pending - 1; level >= step.slot; --level) {
+        float* lower = &scratch_.level(level)[panel][0][0];
+        for (int i = 0; i < count; ++i) lower[i] = arith::round_to<Out>(lower[i] + upper[i]);
+        upper = lower;
+      }
+    }
+  }
+
+  template <class Out>
+  void store() {
+    const TileValues& sums = scratch_.level(0);
+    Out* out = static_cast<Out*>(p_.out.data) + offsets_.of[GemmProblem::kOut];
+    for (int row = 0; row < rows_; ++row) {
+      for (int column = 0; column < columns_; ++column) {
+        out[p_.out.at(row_ + row, column_ + column)] =
+            arith::narrow<Out>(sums[column / kPanelColumns][row][column % kPanelColumns]);
+      }
+    }
+  }
+
+  const GemmProblem& p_;
+  Scratch& scratch_ = scratch_of_this_thread();
+  IndexSpace<GemmProblem::kOperands>::Offsets offsets_;
+  std::int64_t row_;
+  std::int64_t column_;
+  int rows_;
+  int columns_;
+  int panels_;
+};
+
+std::int64_t tiles_per_item(const GemmProblem& problem) {
+  return ceil_div(problem.m, kTileRows) * ceil_div(problem.n, kTileColumns);
+}
+
+void compute_tile(const GemmProblem& problem, std::int64_t task) {
+  const std::int64_t across = ceil_div(problem.n, kTileColumns);
+  const std::int64_t index = task % tiles_per_item(problem);
+  Tile tile(problem, task / tiles_per_item(problem), index / across * kTileRows,
+            index % across * kTileColumns);
+  with_half(problem.x.dtype, [&]<class In>(In) { tile.compute<In>(); });
+}
+
+}  // namespace
+
+void run_gemm(const GemmProblem& problem) {
+  parallel_for(problem.batch.count * tiles_per_item(problem),
+               [&](std::int64_t task) { compute_tile(problem, task); });
+}
+
+}  // namespace samebits::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace samebits::cpu {
+
+HWY_EXPORT(run_gemm);
+
+void gemm(const GemmProblem& problem) { HWY_DYNAMIC_DISPATCH(run_gemm)(problem); }
+
+}  // namespace samebits::cpu
+#endif

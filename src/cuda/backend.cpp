@@ -1,0 +1,188 @@
+#include "cuda/backend.h"
+
+#include <algorithm>
+#include <memory>
+#include <mutex>
+
+#include "core/fail.h"
+#include "cuda/kernels.h"
+
+namespace samebits::gpu {
+namespace {
+
+constexpr int kOldestMajor = 8;
+
+Gpu describe(int index) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "cuda");
+  Gpu gpu{.index = index,
+          .name = properties.name,
+          .major = properties.major,
+          .minor = properties.minor,
+          .multiprocessors = properties.multiProcessorCount,
+          .shared_memory = static_cast<int>(properties.sharedMemPerBlockOptin),
+          .l2_bytes = properties.l2CacheSize};
+  if (gpu.major < kOldestMajor) {
+    fail(to_string(Device::cuda(index)), "{} has compute capability {}.{}; samebits needs {}.0",
+         gpu.name, gpu.major, gpu.minor, kOldestMajor);
+  }
+  const DeviceScope scope(index);
+  if (gpu.is_hopper()) measure_clusters(gpu);
+  return gpu;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int index) : gpu_(describe(index)) {}
+
+  DeviceInfo info() override {
+    const DeviceScope scope(gpu_.index);
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "device_info");
+    return {.device = Device::cuda(gpu_.index),
+            .name = gpu_.name,
+            .instruction_set = gpu_.is_hopper()
+                                   ? "sm_90a wgmma"
+                                   : fmt::format("sm_{}{} mma.sync", gpu_.major, gpu_.minor),
+            .processors = gpu_.multiprocessors,
+            .total_memory = static_cast<std::int64_t>(total),
+            .free_memory = static_cast<std::int64_t>(free),
+            .matches_cpu = gpu_.is_hopper()};
+  }
+
+  void* allocate(std::int64_t bytes) override {
+    const DeviceScope scope(gpu_.index);
+    void* data = nullptr;
+    const cudaError_t status = cudaMalloc(&data, bytes);
+    if (status != cudaErrorMemoryAllocation) check(status, "allocate");
+    cudaGetLastError();
+    return data;
+  }
+
+  void release(void* data) noexcept override {
+    on_the_way_out([&] { cudaFree(data); });
+  }
+
+  void copy(void* to, const void* from, std::int64_t bytes, Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "copy");
+    check(cudaStreamSynchronize(native(stream)), "copy");
+  }
+
+  Stream create_stream() override {
+    const DeviceScope scope(gpu_.index);
+    cudaStream_t stream = nullptr;
+    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "launch");
+    return {stream};
+  }
+
+  void destroy_stream(Stream stream) noexcept override {
+    on_the_way_out([&] {
+      cudaStreamSynchronize(native(stream));
+      cudaStreamDestroy(native(stream));
+    });
+  }
+
+  void synchronize(Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    check(cudaStreamSynchronize(native(stream)), "synchronize");
+  }
+
+  void gemm(const GemmProblem& problem, Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    gpu::gemm(gpu_, problem, stream);
+  }
+
+  void rows(const RowProblem& problem, Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    gpu::rows(gpu_, problem, stream);
+  }
+
+  // A block that waits holds its multiprocessor, so each rank keeps to its share. A rank that is
+  // still multiplying then always has room to finish.
+  int prepare_collectives(int world_size) override {
+    const DeviceScope scope(gpu_.index);
+    load_collectives();
+    return std::max(1, gpu_.multiprocessors / world_size);
+  }
+
+  int* allocate_status() override {
+    const DeviceScope scope(gpu_.index);
+    void* status = nullptr;
+    check(cudaHostAlloc(&status, sizeof(int), cudaHostAllocMapped), "launch");
+    return new (status) int{};
+  }
+
+  void release_status(int* status) noexcept override {
+    on_the_way_out([&] { cudaFreeHost(status); });
+  }
+
+  void collective(const HeapHandle& heap, const Collective& call, Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    gpu::collective(gpu_, heap, call, stream);
+  }
+
+ private:
+  // Cleaning up fails only once the context is lost or the process is ending, and then there is
+  // nothing left to give back.
+  template <class Step>
+  void on_the_way_out(Step step) const noexcept {
+    try {
+      const DeviceScope scope(gpu_.index);
+      step();
+    } catch (const Error&) {
+      return;
+    }
+  }
+
+  Gpu gpu_;
+};
+
+struct Registry {
+  struct Entry {
+    std::once_flag made;
+    std::unique_ptr<CudaBackend> backend;
+  };
+
+  int count = 0;
+  cudaError_t status = cudaGetDeviceCount(&count);
+  std::vector<Entry> entries{status == cudaSuccess ? static_cast<std::size_t>(count) : 0};
+};
+
+Registry& registry() {
+  static auto* const instance = new Registry;  // a Tensor with static storage may outlive main
+  return *instance;
+}
+
+std::string why_no_gpu(cudaError_t status) {
+  if (status == cudaErrorInsufficientDriver) {
+    return fmt::format("there is no NVIDIA driver for CUDA {}", CUDART_VERSION / 1000);
+  }
+  return cudaGetErrorString(status == cudaSuccess ? cudaErrorNoDevice : status);
+}
+
+}  // namespace
+
+Backend& backend(int index) {
+  auto& [count, status, entries] = registry();
+  if (entries.empty()) fail(to_string(Device::cuda(index)), "no GPU: {}", why_no_gpu(status));
+  if (index < 0 || index >= count) {
+    fail(to_string(Device::cuda(index)), "no such GPU; there are {}, counted from 0", count);
+  }
+  Registry::Entry& entry = entries[index];
+  std::call_once(entry.made, [&] { entry.backend = std::make_unique<CudaBackend>(index); });
+  return *entry.backend;
+}
+
+std::vector<int> usable_devices() {
+  std::vector<int> usable;
+  for (int index = 0; index < std::ssize(registry().entries); ++index) {
+    int major = 0;
+    check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index), "devices");
+    if (major >= kOldestMajor) usable.push_back(index);
+  }
+  return usable;
+}
+
+}  // namespace samebits::gpu

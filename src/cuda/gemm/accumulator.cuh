@@ -1,0 +1,113 @@
+// A consumer warpgroup's 64 rows of a tile in fp32 registers, and the wgmma that advances them.
+#pragma once
+
+#include <cute/arch/mma_sm90_desc.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
+#include <cute/arch/util.hpp>
+#include <utility>
+
+#include "arith/pairs.cuh"
+#include "cuda/gemm/wgmma_params.h"
+
+namespace samebits::gpu {
+
+namespace gmma = cute::SM90::GMMA;
+
+template <class In, int kWidth, gmma::Major kWMajor>
+struct Instruction;
+
+// CuTe spells each shape and type in a name of its own.
+#define SAMEBITS_INSTRUCTION(width)                                           \
+  template <gmma::Major kWMajor>                                              \
+  struct Instruction<arith::BFloat16, width, kWMajor>                         \
+      : gmma::MMA_64x##width##x16_F32BF16BF16_SS<gmma::Major::K, kWMajor> {}; \
+  template <gmma::Major kWMajor>                                              \
+  struct Instruction<arith::Float16, width, kWMajor>                          \
+      : gmma::MMA_64x##width##x16_F32F16F16_SS<gmma::Major::K, kWMajor> {}
+SAMEBITS_INSTRUCTION(16);
+SAMEBITS_INSTRUCTION(32);
+SAMEBITS_INSTRUCTION(48);
+SAMEBITS_INSTRUCTION(64);
+SAMEBITS_INSTRUCTION(96);
+SAMEBITS_INSTRUCTION(128);
+SAMEBITS_INSTRUCTION(160);
+SAMEBITS_INSTRUCTION(192);
+SAMEBITS_INSTRUCTION(224);
+SAMEBITS_INSTRUCTION(256);
+#undef SAMEBITS_INSTRUCTION
+
+// How wgmma finds an operand that TMA wrote as swizzled rows of kRowBytes. Rows come in groups of
+// eight, and `panel_bytes` apart lie the next kRowBytes of the contiguous dimension.
+template <int kRowBytes>
+class Descriptor {
+ public:
+  SAMEBITS_DEVICE Descriptor(const std::byte* start, int panel_bytes)
+      : low_((cute::cast_smem_ptr_to_uint(start) & 0x3FFFF) >> 4 | panel_bytes >> 4 << 16) {}
+
+  SAMEBITS_DEVICE std::uint64_t at(int offset) const {
+    constexpr std::uint64_t kSwizzle = kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3;
+    constexpr std::uint64_t kGroupStride = 8 * kRowBytes >> 4;
+    return kSwizzle << 62 | kGroupStride << 32 | (low_ + (offset >> 4));
+  }
+
+ private:
+  std::uint32_t low_;
+};
+
+// Pair p of a thread lies at row pair_row(p) and column pair_column(p) of its warp's 16 rows.
+SAMEBITS_DEVICE int pair_row(int pair) { return threadIdx.x % 32 / 4 + pair % 2 * 8; }
+SAMEBITS_DEVICE int pair_column(int pair) { return threadIdx.x % 4 * 2 + pair / 2 * 8; }
+
+template <class Config>
+struct Accumulator {
+  float values[Config::kWidth / 2] = {};
+
+  // Starts the steps of one stage, in the order of K. `resume` is false where a chain begins.
+  SAMEBITS_DEVICE void start_stage(const std::byte* stage, int x_rows, int consumer, bool resume) {
+    constexpr bool kKMajor = Config::kMajor == Major::kK;
+    constexpr int kStep = 16;
+    constexpr int kWRowBytes = kKMajor ? kBlockRowBytes : Config::kChunkColumns * 2;
+    constexpr int kWStepBytes = kStep * (kKMajor ? 2 : kWRowBytes);
+    const int x_block_bytes = x_rows * kBlockRowBytes;
+    const Descriptor<kBlockRowBytes> x(stage + consumer * kConsumerRows * kBlockRowBytes, 0);
+    const Descriptor<kWRowBytes> w(stage + Config::kDepth * x_block_bytes,
+                                   kKMajor ? 0 : kBlockK * kWRowBytes);
+    pin();
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int block = 0; block < Config::kDepth; ++block) {
+#pragma unroll
+      for (int step = 0; step < kBlockK / kStep; ++step) {
+        issue(x.at(block * x_block_bytes + step * kStep * 2),
+              w.at(block * Config::kWBlockBytes + step * kWStepBytes),
+              resume || block > 0 || step > 0, std::make_index_sequence<Config::kWidth / 2>{});
+      }
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  // Waits until no more than kRunning stages are unfinished.
+  template <int kRunning>
+  SAMEBITS_DEVICE void wait() {
+    cute::warpgroup_wait<kRunning>();
+    pin();
+  }
+
+ private:
+  // The compiler does not know that wgmma is still at work on the registers after it is issued.
+  SAMEBITS_DEVICE void pin() {
+#pragma unroll
+    for (float& value : values) cute::warpgroup_fence_operand(value);
+  }
+
+  template <std::size_t... kIndex>
+  SAMEBITS_DEVICE void issue(std::uint64_t x, std::uint64_t w, bool resume,
+                             std::index_sequence<kIndex...>) {
+    constexpr auto kWMajor = Config::kMajor == Major::kK ? gmma::Major::K : gmma::Major::MN;
+    Instruction<typename Config::In, Config::kWidth, kWMajor>::fma(
+        x, w, values[kIndex]..., resume ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  }
+};
+
+}  // namespace samebits::gpu

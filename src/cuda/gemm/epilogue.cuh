@@ -1,0 +1,115 @@
+// A consumer warp's dealings with global memory: the addend that it reads, and the output.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "arith/formulas.h"
+#include "cuda/gemm/schedule.cuh"
+#include "cuda/gemm/shard_tree.cuh"
+
+namespace samebits::gpu {
+
+template <class Config>
+class Epilogue {
+ public:
+  SAMEBITS_DEVICE Epilogue(const WgmmaParams& params, std::byte* shared, int warp)
+      : p_(params),
+        first_row_(warp * kWarpRows),
+        staging_(shared + params.shared.staging_offset + warp * kStagingBytes) {}
+
+  SAMEBITS_DEVICE void join_addend(Accumulator<Config>& chain, const Tile& tile) const {
+    if (p_.addend.dtype == DType::kFloat32) {
+      join<float>(chain, tile);
+    } else {
+      join<typename Config::In>(chain, tile);
+    }
+  }
+
+  SAMEBITS_DEVICE void store(const Tile& tile, const Chunk<Config>& chunk, int index) {
+    const int row = tile.row + first_row_;
+    const int column = tile.column + index * Config::kChunkColumns;
+    if (row >= p_.m || column >= p_.n) return;
+    if constexpr (Config::kTraits.can_stage_output()) {
+      if (p_.staged) return store_by_tma(tile, chunk, row, column);
+    }
+    store_from_registers(tile, chunk, row, column);
+  }
+
+  // Shared memory has to outlive the stores that read it.
+  SAMEBITS_DEVICE void finish() const {
+    if constexpr (Config::kTraits.can_stage_output()) cute::tma_store_wait<0>();
+  }
+
+ private:
+  using Out = typename Config::Out;
+  static constexpr int kStagingBytes = Config::kTraits.staging_bytes_per_warp();
+  static constexpr int kChunkPairs = Chunk<Config>::kSize / 2;
+
+  // Places past the edges read the nearest value within them, and are never stored.
+  template <class T>
+  SAMEBITS_DEVICE void join(Accumulator<Config>& chain, const Tile& tile) const {
+    const T* item = static_cast<const T*>(p_.addend.data) + tile.inner * p_.inner.addend_stride +
+                    tile.outer * p_.outer.addend_stride;
+    const T* rows[2];
+#pragma unroll
+    for (int pair = 0; pair < 2; ++pair) {
+      rows[pair] = item + p_.addend.at(lesser(tile.row + first_row_ + pair_row(pair), p_.m - 1), 0);
+    }
+    const int last = p_.addend.column_stride == 0 ? 0 : p_.n - 1;  // the stride is 0 or 1
+#pragma unroll
+    for (int i = 0; i < Config::kWidth / 2; ++i) {
+      const T addend = rows[i / 2 % 2][lesser(tile.column + pair_column(i / 2) + i % 2, last)];
+      chain.values[i] =
+          arith::join_addend(chain.values[i], p_.alpha, p_.beta, arith::widen(addend));
+    }
+  }
+
+  SAMEBITS_DEVICE void store_by_tma(const Tile& tile, const Chunk<Config>& chunk, int row,
+                                    int column) {
+    constexpr int kRowBytes = Config::kChunkColumns * sizeof(Out);
+    const int lane = threadIdx.x % 32;
+    std::byte* buffer = staging_ + buffer_offset_;
+    buffer_offset_ ^= kStagingBytes / 2;
+    cute::tma_store_wait<1>();  // the store before the last has read this buffer
+    __syncwarp();
+#pragma unroll
+    for (int pair = 0; pair < kChunkPairs; pair += 4) {
+      const int offset = lane % kWarpRows * kRowBytes + (pair / 2 + lane / kWarpRows) * 16;
+      const int swizzled = offset ^ (offset >> 7 & (kRowBytes / 16 - 1)) << 4;
+      cute::SM90_U32x4_STSM_N::copy(chunk.pairs[pair].bits, chunk.pairs[pair + 1].bits,
+                                    chunk.pairs[pair + 2].bits, chunk.pairs[pair + 3].bits,
+                                    *reinterpret_cast<cute::uint128_t*>(buffer + swizzled));
+    }
+    cute::tma_store_fence();
+    __syncwarp();
+    if (lane == 0) {
+      cute::SM90_TMA_STORE_4D::copy(&p_.out_map, buffer, column, row, tile.inner, tile.outer);
+      cute::tma_store_arrive();
+    }
+  }
+
+  SAMEBITS_DEVICE void store_from_registers(const Tile& tile, const Chunk<Config>& chunk, int row,
+                                            int column) const {
+    Out* item = static_cast<Out*>(p_.out.data) + tile.inner * p_.inner.out_stride +
+                tile.outer * p_.outer.out_stride;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (row + pair_row(half) >= p_.m) continue;
+      const int first = column + pair_column(0);
+      Out* to = item + (row + pair_row(half)) * p_.out.row_stride + first;
+#pragma unroll
+      for (int pair = half; pair < kChunkPairs; pair += 2) {
+        const int along = pair / 2 * 8;
+        Pack<Out, 2>{{chunk.pairs[pair]}}.store(to + along, 1, p_.n - first - along);
+      }
+    }
+  }
+
+  const WgmmaParams& p_;
+  int first_row_;
+  std::byte* staging_;
+  int buffer_offset_ = 0;
+};
+
+}  // namespace samebits::gpu

@@ -1,0 +1,181 @@
+// The host's side of the wgmma kernel: what TMA can address, its tensor maps, and the launch.
+#include <algorithm>
+#include <initializer_list>
+
+#include "core/dispatch.h"
+#include "core/fail.h"
+#include "cuda/gemm/launchers.h"
+#include "cuda/kernels.h"
+
+namespace samebits::gpu {
+namespace {
+
+// Leaves room in an int for a coordinate that overhangs, and for a count of tiles.
+constexpr std::int64_t kLargestExtent = std::int64_t{1} << 30;
+
+// In elements of 16 bits.
+struct Axis {
+  std::int64_t size;
+  std::int64_t stride;
+};
+
+template <std::size_t kRank>
+struct TmaTensor {
+  const void* data;
+  std::array<Axis, kRank> axes;
+
+  bool is_addressable() const {
+    const auto fits = [](const Axis& axis) {
+      return axis.size == 1 || (axis.size <= kLargestExtent && axis.stride > 0 &&
+                                axis.stride % 8 == 0 && axis.stride < std::int64_t{1} << 39);
+    };
+    return is_aligned(data, 16) && (axes[0].stride == 1 || axes[0].size == 1) &&
+           axes[0].size <= kLargestExtent && std::all_of(axes.begin() + 1, axes.end(), fits);
+  }
+
+  // Boxes are `rows` rows of `columns`, swizzled over the length of a row.
+  CUtensorMap map(int columns, int rows) const {
+    static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
+        driver_function("cuTensorMapEncodeTiled"));
+    std::array<cuuint64_t, kRank> sizes{};
+    std::array<cuuint64_t, kRank> strides{};
+    for (std::size_t i = 0; i < kRank; ++i) {
+      sizes[i] = axes[i].size;
+      strides[i] = axes[i].size == 1 ? 16 : axes[i].stride * 2;
+    }
+    std::array<cuuint32_t, kRank> ones{};
+    ones.fill(1);
+    auto box = ones;
+    box[0] = columns;
+    box[1] = rows;
+    const auto swizzle = columns == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
+                         : columns == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                         : CU_TENSOR_MAP_SWIZZLE_32B;
+    CUtensorMap map;
+    const CUresult status =
+        encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data), sizes.data(),
+               strides.data() + 1, box.data(), ones.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    if (status != CUDA_SUCCESS) {
+      fail("matmul", "the driver refused a tensor map, with error {}", static_cast<int>(status));
+    }
+    return map;
+  }
+};
+
+// Dimension `inward` of the batch, counted from its innermost, for one operand. An operand that is
+// broadcast along it has a size of 1 there.
+Axis batch_axis(const GemmProblem& p, int inward, GemmProblem::Operand operand) {
+  const int dim = p.batch.rank - 1 - inward;
+  if (dim < 0 || p.batch.strides[dim].of[operand] == 0) return {1, 0};
+  return {p.batch.sizes[dim], p.batch.strides[dim].of[operand]};
+}
+
+TmaTensor<5> input_tensor(const GemmProblem& p, GemmProblem::Operand operand, Major major) {
+  const Matrix<const void>& matrix = operand == GemmProblem::kX ? p.x : p.w;
+  const Axis k{p.shard_length(), matrix.column_stride};
+  const Axis rows{operand == GemmProblem::kX ? p.m : p.n, matrix.row_stride};
+  const Axis shards{p.shards, k.size * k.stride};
+  return {matrix.data,
+          {major == Major::kK ? k : rows, major == Major::kK ? rows : k, shards,
+           batch_axis(p, 0, operand), batch_axis(p, 1, operand)}};
+}
+
+TmaTensor<4> output_tensor(const GemmProblem& p) {
+  return {p.out.data,
+          {Axis{p.n, p.out.column_stride}, Axis{p.m, p.out.row_stride},
+           batch_axis(p, 0, GemmProblem::kOut), batch_axis(p, 1, GemmProblem::kOut)}};
+}
+
+BatchDimension batch_dimension(const GemmProblem& p, int inward) {
+  const Axis out = batch_axis(p, inward, GemmProblem::kOut);
+  return {.size = static_cast<int>(out.size),
+          .moves_x = batch_axis(p, inward, GemmProblem::kX).size > 1,
+          .moves_w = batch_axis(p, inward, GemmProblem::kW).size > 1,
+          .out_stride = out.stride,
+          .addend_stride = batch_axis(p, inward, GemmProblem::kAddend).stride};
+}
+
+const void* kernel_for(DType in, Major major, const TileTraits& tile) {
+  return with_half(in, [&]<class In>(In) {
+    return major == Major::kK ? wgmma_kernel<In, Major::kK>(tile.width, tile.out_bytes == 4)
+                              : wgmma_kernel<In, Major::kN>(tile.width, tile.out_bytes == 4);
+  });
+}
+
+}  // namespace
+
+std::optional<Major> wgmma_major(const Gpu& gpu, const GemmProblem& p) {
+  const auto is_compiled = [&](DType dtype) {
+    return dtype == p.x.dtype || dtype == DType::kFloat32;
+  };
+  const bool addend_fits =
+      !p.has_addend() || (is_compiled(p.addend.dtype) && (p.addend.column_stride <= 1 || p.n == 1));
+  if (!gpu.is_hopper() || p.k == 0 || p.batch.rank > 2 || !is_compiled(p.out.dtype) ||
+      (p.out.column_stride != 1 && p.n > 1) || !addend_fits ||
+      p.batch.count * ceil_div(p.m, kConsumerRows) * ceil_div(p.n, kWidths[0]) > kLargestExtent ||
+      !input_tensor(p, GemmProblem::kX, Major::kK).is_addressable()) {
+    return std::nullopt;
+  }
+  for (const Major major : {Major::kK, Major::kN}) {
+    if (input_tensor(p, GemmProblem::kW, major).is_addressable()) return major;
+  }
+  return std::nullopt;
+}
+
+bool can_stage_output(const GemmProblem& problem) {
+  return size_of(problem.out.dtype) == 2 && problem.n % 8 == 0 &&
+         output_tensor(problem).is_addressable();
+}
+
+void launch_wgmma(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan, Stream stream) {
+  const TileTraits tile = tile_traits(p, plan);
+  const Major major = plan.major;
+  WgmmaParams params{};
+  params.tiling = tiling_of(p, plan);
+  params.shared = shared_layout(p, plan);
+  params.m = static_cast<int>(p.m);
+  params.n = static_cast<int>(p.n);
+  params.shards = static_cast<int>(p.shards);
+  params.stages_per_shard = static_cast<int>(stages_per_shard(p, tile));
+  params.prefetched_stages = plan.prefetched_stages;
+  params.staged = plan.staged;
+  params.streams_w = plan.streams_w;
+  params.inner = batch_dimension(p, 0);
+  params.outer = batch_dimension(p, 1);
+  params.out = p.out;
+  params.addend = p.addend;
+  params.alpha = p.alpha;
+  params.beta = p.beta;
+
+  params.x_map = input_tensor(p, GemmProblem::kX, Major::kK)
+                     .map(kBlockK, params.shared.x_rows / plan.cluster_n);
+  const auto w = input_tensor(p, GemmProblem::kW, major);
+  params.w_map = major == Major::kK ? w.map(kBlockK, plan.width / plan.cluster_m)
+                                    : w.map(tile.chunk_columns(), kBlockK / plan.cluster_m);
+  if (plan.staged) params.out_map = output_tensor(p).map(tile.chunk_columns(), kWarpRows);
+
+  const int cluster = plan.cluster_m * plan.cluster_n;
+  launch_kernel(gpu, "matmul",
+                {.kernel = kernel_for(p.x.dtype, major, tile),
+                 .blocks = std::int64_t{plan.clusters} * cluster,
+                 .threads = plan.consumers * kWarpgroupThreads + tile.producer_threads(),
+                 .cluster = cluster,
+                 .shared_bytes = params.shared.barrier_offset + kBarrierBytes,
+                 .overlaps_previous = plan.overlaps_previous},
+                stream, params);
+}
+
+void measure_clusters(Gpu& gpu) {
+  gpu.resident_clusters[1] = gpu.multiprocessors;
+  for (int size = 2; size <= Gpu::kLargestCluster; size *= 2) {
+    gpu.resident_clusters[size] = count_resident_clusters(
+        gpu, {.kernel = kernel_for(DType::kBFloat16, Major::kK, {kWidths[0], 2}),
+              .blocks = size,
+              .threads = kWarpgroupThreads,
+              .cluster = size,
+              .shared_bytes = gpu.shared_memory});
+  }
+}
+
+}  // namespace samebits::gpu

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <optional>
+
+#include "core/gemm_problem.h"
+#include "cuda/gemm/plan.h"
+#include "cuda/gemm/wgmma_params.h"
+#include "cuda/runtime.h"
+#include "samebits/matmul.h"
+
+namespace samebits::gpu {
+
+// How the weights lie, if the wgmma kernel can take this problem at all.
+std::optional<Major> wgmma_major(const Gpu& gpu, const GemmProblem& problem);
+// Whether the output can be written by TMA.
+bool can_stage_output(const GemmProblem& problem);
+void launch_wgmma(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan, Stream stream);
+
+// The square tiles of the kernels that take any strides.
+inline constexpr int kSmallTile = 64;
+inline constexpr int kLargeTile = 128;
+SAMEBITS_HD constexpr std::int64_t mma_sync_max_shards(int tile) {
+  return tile == kLargeTile ? 8 : kMaxShards;
+}
+void launch_mma_sync(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan,
+                     Stream stream);
+
+}  // namespace samebits::gpu

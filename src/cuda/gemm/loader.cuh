@@ -1,0 +1,100 @@
+// The producer's side: which boxes of x and w make up a stage, and to which blocks they go.
+#pragma once
+
+#include <cute/arch/copy_sm90_desc.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "cuda/gemm/schedule.cuh"
+
+namespace samebits::gpu {
+
+template <class Config>
+class Loader {
+ public:
+  SAMEBITS_DEVICE Loader(const WgmmaParams& params, const Schedule& schedule) : p_(params) {
+    const Tiling& tiling = params.tiling;
+    // Blocks across the cluster share x, and blocks down it share w.
+    x_first_ = params.shared.x_rows / tiling.cluster_n * schedule.rank_n();
+    w_first_ = (kKMajor ? Config::kWidth : kBlockK) / tiling.cluster_m * schedule.rank_m();
+    for (int i = 0; i < tiling.cluster_n; ++i) {
+      x_mask_ |= 1U << (i * tiling.cluster_m + schedule.rank_m());
+    }
+    w_mask_ = ((1U << tiling.cluster_m) - 1) << (schedule.rank_n() * tiling.cluster_m);
+  }
+
+  SAMEBITS_DEVICE void prefetch_descriptors() const {
+    cute::prefetch_tma_descriptor(&p_.x_map);
+    cute::prefetch_tma_descriptor(&p_.w_map);
+  }
+
+  // Starts this block's share of a stage's weights on their way to L2. That is safe even while
+  // another kernel writes them, because all of the GPU's writes go through L2.
+  SAMEBITS_DEVICE void prefetch_weights(const Tile& tile, int shard, int stage) const {
+    for_each_weight_box(tile, stage, [&](int, int first, int second) {
+      cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&p_.w_map, first, second, shard,
+                                             p_.inner.moves_w ? tile.inner : 0,
+                                             p_.outer.moves_w ? tile.outer : 0);
+    });
+  }
+
+  SAMEBITS_DEVICE void load(const Tile& tile, int shard, int stage, std::byte* to,
+                            std::uint64_t* barrier) const {
+    const int x_block_bytes = p_.shared.x_rows * kBlockRowBytes;
+    const auto w_hint = p_.streams_w ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
+    for_each_weight_box(tile, stage, [&](int offset, int first, int second) {
+      copy(p_.w_map, p_.tiling.cluster_m > 1, w_mask_, w_hint, barrier,
+           to + Config::kDepth * x_block_bytes + offset, first, second, shard,
+           p_.inner.moves_w ? tile.inner : 0, p_.outer.moves_w ? tile.outer : 0);
+    });
+#pragma unroll
+    for (int block = 0; block < Config::kDepth; ++block) {
+      copy(p_.x_map, p_.tiling.cluster_n > 1, x_mask_, Hint::EVICT_NORMAL, barrier,
+           to + block * x_block_bytes + x_first_ * kBlockRowBytes,
+           (stage * Config::kDepth + block) * kBlockK, tile.row + x_first_, shard,
+           p_.inner.moves_x ? tile.inner : 0, p_.outer.moves_x ? tile.outer : 0);
+    }
+  }
+
+ private:
+  using Hint = cute::TMA::CacheHintSm90;
+  static constexpr bool kKMajor = Config::kMajor == Major::kK;
+
+  // Calls visit(offset among the stage's weights, first coordinate, second coordinate).
+  template <class Visit>
+  SAMEBITS_DEVICE void for_each_weight_box(const Tile& tile, int stage, Visit visit) const {
+#pragma unroll
+    for (int block = 0; block < Config::kDepth; ++block) {
+      const int k = (stage * Config::kDepth + block) * kBlockK;
+      const int offset = block * Config::kWBlockBytes;
+      if constexpr (kKMajor) {
+        visit(offset + w_first_ * kBlockRowBytes, k, tile.column + w_first_);
+      } else {
+#pragma unroll
+        for (int chunk = 0; chunk < Config::kChunks; ++chunk) {
+          visit(offset + (chunk * kBlockK + w_first_) * Config::kChunkColumns * 2,
+                tile.column + chunk * Config::kChunkColumns, k + w_first_);
+        }
+      }
+    }
+  }
+
+  template <class... Coordinates>
+  SAMEBITS_DEVICE static void copy(const CUtensorMap& map, bool shared, std::uint16_t mask,
+                                   Hint hint, std::uint64_t* barrier, std::byte* to,
+                                   Coordinates... at) {
+    const auto policy = static_cast<std::uint64_t>(hint);
+    if (shared) {
+      cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&map, barrier, mask, policy, to, at...);
+    } else {
+      cute::SM90_TMA_LOAD_5D::copy(&map, barrier, policy, to, at...);
+    }
+  }
+
+  const WgmmaParams& p_;
+  int x_first_;
+  int w_first_;
+  std::uint16_t x_mask_ = 0;
+  std::uint16_t w_mask_;
+};
+
+}  // namespace samebits::gpu

@@ -1,0 +1,150 @@
+#include "cuda/gemm/plan.h"
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+#include "cuda/gemm/launchers.h"
+
+namespace samebits::gpu {
+namespace {
+
+struct ClusterShape {
+  int down;
+  int across;
+};
+constexpr ClusterShape kClusterShapes[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}, {4, 1}};
+
+bool can_run(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan) {
+  const int rows = plan.consumers * kConsumerRows;
+  // A slice that is multicast has to be whole groups of eight rows.
+  const bool slices = plan.major == Major::kN || plan.width % (8 * plan.cluster_m) == 0;
+  const bool has_work = p.m > rows - kConsumerRows && p.m > rows * (plan.cluster_m - 1) &&
+                        p.n > plan.width * (plan.cluster_n - 1);
+  return slices && has_work && p.shards <= tile_traits(p, plan).max_shards() &&
+         gpu.resident_clusters[plan.cluster_m * plan.cluster_n] > 0;
+}
+
+// Fills in what follows from a plan's tile and cluster.
+void complete(const Gpu& gpu, const GemmProblem& p, GemmPlan& plan) {
+  const TileTraits tile = tile_traits(p, plan);
+  const Tiling tiling = tiling_of(p, plan);
+  plan.clusters = std::min(tiling.count, gpu.resident_clusters[plan.cluster_m * plan.cluster_n]);
+
+  // The tiles in flight need the fewest bytes when they make a square.
+  const int rows = plan.consumers * kConsumerRows * plan.cluster_m;
+  const double side = std::sqrt(1.0 * plan.clusters * rows * plan.width * plan.cluster_n);
+  const int bands = std::max(1, static_cast<int>(std::lround(tiling.down / (side / rows))));
+  plan.band = ceil_div(tiling.down, bands);
+  plan.streams_w = tiling.down == 1;
+
+  plan.stages = 1;
+  const SharedLayout one = shared_layout(p, plan);
+  const int overhead = one.barrier_offset + kBarrierBytes - one.stage_bytes;
+  plan.stages = std::min(kMaxStages, (gpu.shared_memory - overhead) / one.stage_bytes);
+  plan.prefetched_stages =
+      static_cast<int>(std::min<std::int64_t>(plan.stages, p.shards * stages_per_shard(p, tile)));
+}
+
+template <class Visit>
+void for_each_plan(const Gpu& gpu, const GemmProblem& p, Visit visit) {
+  for (const int tile : {kSmallTile, kLargeTile}) {
+    if (p.shards <= mma_sync_max_shards(tile)) visit(GemmPlan{.width = tile});
+  }
+  const std::optional<Major> major = wgmma_major(gpu, p);
+  if (!major) return;
+  const bool can_stage = can_stage_output(p);
+  const auto widths = p.out.dtype == DType::kFloat32 ? std::span<const int>(kFloatWidths)
+                                                     : std::span<const int>(kWidths);
+  for (const int width : widths) {
+    for (int consumers = 1; consumers <= kMaxConsumers; ++consumers) {
+      for (const auto [down, across] : kClusterShapes) {
+        GemmPlan plan{GemmPlan::Kernel::kWgmma, width, *major, consumers, down, across};
+        if (!can_run(gpu, p, plan)) continue;
+        plan.staged = can_stage && tile_traits(p, plan).can_stage_output();
+        complete(gpu, p, plan);
+        visit(plan);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+TileTraits tile_traits(const GemmProblem& problem, const GemmPlan& plan) {
+  return {plan.width, static_cast<int>(size_of(problem.out.dtype))};
+}
+
+std::int64_t stages_per_shard(const GemmProblem& problem, const TileTraits& tile) {
+  return ceil_div(problem.shard_length(), std::int64_t{kBlockK} * tile.depth());
+}
+
+Tiling tiling_of(const GemmProblem& problem, const GemmPlan& plan) {
+  const int down =
+      ceil_div(static_cast<int>(problem.m), plan.consumers * kConsumerRows * plan.cluster_m);
+  const int across = ceil_div(static_cast<int>(problem.n), plan.width * plan.cluster_n);
+  return {.consumers = plan.consumers,
+          .cluster_m = plan.cluster_m,
+          .cluster_n = plan.cluster_n,
+          .down = down,
+          .across = across,
+          .band = plan.band,
+          .count = down * across * static_cast<int>(problem.batch.count)};
+}
+
+SharedLayout shared_layout(const GemmProblem& problem, const GemmPlan& plan) {
+  const TileTraits tile = tile_traits(problem, plan);
+  const int rows = plan.consumers * kConsumerRows;
+  SharedLayout layout{};
+  layout.stages = plan.stages;
+  layout.x_rows = round_up(std::min(static_cast<int>(problem.m), rows), 8 * plan.cluster_n);
+  layout.stage_bytes = tile.depth() * (layout.x_rows + plan.width) * kBlockRowBytes;
+  layout.staging_offset = layout.stages * layout.stage_bytes;
+  const int staging = plan.staged ? rows / kWarpRows * tile.staging_bytes_per_warp() : 0;
+  // wgmma reads all of the tile's rows, and the last stage's must lie within shared memory too.
+  const int overhang = (rows - layout.x_rows - tile.depth() * plan.width) * kBlockRowBytes;
+  layout.barrier_offset = layout.staging_offset + std::max(staging, overhang);
+  return layout;
+}
+
+double estimate_cycles(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan) {
+  if (plan.kernel == GemmPlan::Kernel::kMmaSync) {
+    const std::int64_t tiles =
+        p.batch.count * ceil_div(p.m, plan.width) * ceil_div(p.n, plan.width);
+    const double waves = static_cast<double>(ceil_div(tiles, gpu.multiprocessors));
+    return 1e12 * waves * (plan.width == kLargeTile ? 5 : 2);  // last of all, behind any wgmma
+  }
+  const TileTraits tile = tile_traits(p, plan);
+  const int cluster = plan.cluster_m * plan.cluster_n;
+  const double waves = ceil_div(tiling_of(p, plan).count, plan.clusters);
+  const double steps =
+      4.0 * tile.depth() * static_cast<double>(stages_per_shard(p, tile) * p.shards);
+  const double x_rows = shared_layout(p, plan).x_rows;
+
+  const double tensor = plan.consumers * std::max(plan.width / 2.0, 16 + plan.width / 4.0);
+  const double arrive = (x_rows + plan.width) * 32 / 56.0;
+  const double from_l2 = (x_rows / plan.cluster_n + 1.0 * plan.width / plan.cluster_m) * 32 *
+                         plan.clusters * cluster / 3000.0;
+  const double step = std::max({tensor, arrive, from_l2}) + 0.05 * from_l2;
+  return waves * (steps * step + 300) + (cluster > 1 ? 300 : 0);
+}
+
+std::vector<GemmPlan> candidate_plans(const Gpu& gpu, const GemmProblem& problem) {
+  std::vector<GemmPlan> plans;
+  for_each_plan(gpu, problem, [&](const GemmPlan& plan) { plans.push_back(plan); });
+  return plans;
+}
+
+GemmPlan choose_plan(const Gpu& gpu, const GemmProblem& problem) {
+  GemmPlan best;
+  double least = INFINITY;
+  for_each_plan(gpu, problem, [&](const GemmPlan& plan) {
+    if (const double cycles = estimate_cycles(gpu, problem, plan); cycles < least) {
+      least = cycles;
+      best = plan;
+    }
+  });
+  return best;
+}
+
+}  // namespace samebits::gpu

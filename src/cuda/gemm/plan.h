@@ -1,0 +1,53 @@
+// Which kernel runs a product, and in what tiles. A plan decides speed alone: all give one result.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "core/gemm_problem.h"
+#include "cuda/gemm/wgmma_params.h"
+#include "cuda/runtime.h"
+
+namespace samebits::gpu {
+
+struct GemmPlan {
+  enum class Kernel : std::uint8_t { kWgmma, kMmaSync };
+
+  Kernel kernel = Kernel::kMmaSync;
+  int width = 0;  // of a tile
+
+  // The rest is for wgmma.
+  Major major = Major::kK;
+  int consumers = 1;
+  int cluster_m = 1;
+  int cluster_n = 1;
+  int clusters = 1;  // in the grid
+  int stages = 2;
+  int band = 1;
+  int prefetched_stages = 0;
+  bool staged = false;
+  bool streams_w = false;
+  bool overlaps_previous = true;
+};
+
+// Every plan that can run the problem.
+std::vector<GemmPlan> candidate_plans(const Gpu& gpu, const GemmProblem& problem);
+
+// From a model of waves and bytes.
+double estimate_cycles(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan);
+
+// The candidate with the least estimate.
+GemmPlan choose_plan(const Gpu& gpu, const GemmProblem& problem);
+
+// For tests and benchmarks: on this thread, `choose` takes the place of choose_plan. Null ends it.
+using PlanChooser = GemmPlan (*)(const Gpu& gpu, const GemmProblem& problem);
+void override_plans(PlanChooser choose);
+
+// What follows from a wgmma plan.
+TileTraits tile_traits(const GemmProblem& problem, const GemmPlan& plan);
+Tiling tiling_of(const GemmProblem& problem, const GemmPlan& plan);
+SharedLayout shared_layout(const GemmProblem& problem, const GemmPlan& plan);
+std::int64_t stages_per_shard(const GemmProblem& problem, const TileTraits& tile);
+
+}  // namespace samebits::gpu

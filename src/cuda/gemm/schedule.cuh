@@ -1,0 +1,68 @@
+#pragma once
+
+#include "arith/pairs.cuh"
+#include "cuda/gemm/wgmma_params.h"
+
+namespace samebits::gpu {
+
+struct Tile {
+  int row;
+  int column;
+  int inner;  // the item of the batch
+  int outer;
+};
+
+// The tiles of one block of a persistent grid. The producer and the consumers each walk it.
+class Schedule {
+ public:
+  class Iterator {
+   public:
+    SAMEBITS_DEVICE Iterator(const Schedule& schedule, unsigned index)
+        : schedule_(schedule), index_(index) {}
+    SAMEBITS_DEVICE Tile operator*() const { return schedule_.locate(index_); }
+    SAMEBITS_DEVICE void operator++() { index_ += __clusterGridDimInClusters().x; }
+    SAMEBITS_DEVICE bool operator!=(unsigned end) const { return index_ < end; }
+
+   private:
+    const Schedule& schedule_;
+    unsigned index_;
+  };
+
+  SAMEBITS_DEVICE Schedule(const WgmmaParams& params, int width) : params_(params), width_(width) {}
+
+  SAMEBITS_DEVICE Iterator begin() const { return {*this, __clusterIdx().x}; }
+  SAMEBITS_DEVICE unsigned end() const { return params_.tiling.count; }
+
+  // This block's place in its cluster, whose ranks run down first.
+  SAMEBITS_DEVICE int rank_m() const {
+    return __clusterRelativeBlockRank() & (params_.tiling.cluster_m - 1);
+  }
+  SAMEBITS_DEVICE int rank_n() const {
+    return __clusterRelativeBlockRank() >> (__ffs(params_.tiling.cluster_m) - 1);
+  }
+
+ private:
+  SAMEBITS_DEVICE Tile locate(unsigned index) const {
+    const Tiling& tiling = params_.tiling;
+    const unsigned per_item = tiling.down * tiling.across;
+    Tile tile{};
+    if (index >= per_item) {
+      const unsigned item = index / per_item;
+      index -= item * per_item;
+      tile.outer = item / params_.inner.size;
+      tile.inner = item - tile.outer * params_.inner.size;
+    }
+    const unsigned top = index / (tiling.band * tiling.across) * tiling.band;
+    const unsigned height = lesser(tiling.down - top, tiling.band);
+    index -= top * tiling.across;
+    tile.row =
+        ((top + index % height) * tiling.cluster_m + rank_m()) * tiling.consumers * kConsumerRows;
+    tile.column = (index / height * tiling.cluster_n + rank_n()) * width_;
+    return tile;
+  }
+
+  const WgmmaParams& params_;
+  int width_;
+};
+
+}  // namespace samebits::gpu

@@ -1,0 +1,123 @@
+// What the host and the wgmma kernel agree on.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <cstdint>
+
+#include "core/gemm_problem.h"
+#include "core/integer.h"
+
+namespace samebits::gpu {
+
+// A consumer warpgroup computes 64 rows of a tile, and each of its warps 16.
+inline constexpr int kConsumerRows = 64;
+inline constexpr int kWarpRows = 16;
+inline constexpr int kWarpgroupThreads = 128;
+inline constexpr int kMaxConsumers = 2;
+// A block of K is one 128-byte row of the swizzled layout.
+inline constexpr int kBlockK = 64;
+inline constexpr int kBlockRowBytes = 128;
+inline constexpr int kMaxStages = 32;
+inline constexpr int kBarrierBytes = 2 * kMaxStages * 8;
+
+// The tile widths that are compiled, for an output of the inputs' type and for one of fp32.
+inline constexpr std::array kWidths = {16, 32, 48, 64, 96, 128, 160, 192, 224, 256};
+inline constexpr std::array kFloatWidths = {32, 128};
+
+// What follows from a tile's width.
+struct TileTraits {
+  int width;
+  int out_bytes;
+
+  // Blocks of K in a stage. Narrow tiles take two, or barriers would cost more than the products.
+  SAMEBITS_HD constexpr int depth() const { return width <= 64 ? 2 : 1; }
+  // Results leave the registers, and weights stored as [K, N] arrive, this many columns at a time.
+  SAMEBITS_HD constexpr int chunk_columns() const { return lesser(width & -width, 64); }
+  SAMEBITS_HD constexpr bool can_stage_output() const { return out_bytes == 2 && width >= 64; }
+  // The consumers need more registers than an even split gives, and take the producer's.
+  SAMEBITS_HD constexpr bool trades_registers() const { return width * (4 + out_bytes) > 128 * 6; }
+  SAMEBITS_HD constexpr int producer_threads() const {
+    return trades_registers() ? kWarpgroupThreads : 32;
+  }
+  // So few registers that a second block fits, which may be the next kernel's.
+  SAMEBITS_HD constexpr int blocks_per_multiprocessor() const { return width <= 64 ? 2 : 1; }
+  // Subtrees of shards wait in local memory. The driver reserves 1 KiB of that for each thread, and
+  // a kernel that asked for more would stall the device while the reserve grew.
+  SAMEBITS_HD constexpr int parked_levels() const {
+    return lesser(768 / (width / 2 * out_bytes), 8);
+  }
+  SAMEBITS_HD constexpr int max_shards() const { return 2 << parked_levels(); }
+  // Two buffers for each consumer warp.
+  SAMEBITS_HD constexpr int staging_bytes_per_warp() const {
+    return 2 * kWarpRows * chunk_columns() * out_bytes;
+  }
+};
+
+// A cluster of blocks computes cluster_m x cluster_n neighbouring tiles. Each block loads a slice
+// of the operands that it shares, and multicasts it.
+struct Tiling {
+  int consumers;
+  int cluster_m;
+  int cluster_n;
+  // The problem, in clusters' worth of tiles. They are walked in bands of `band` down, so that the
+  // ones in flight share operands in L2.
+  int down;
+  int across;
+  int band;
+  int count;
+};
+
+// A block's shared memory: the stages, then the output's staging buffers, then the barriers. A
+// stage is its blocks of x, then its blocks of w.
+struct SharedLayout {
+  int stages;
+  int x_rows;  // fewer than the tile has if M is small: what wgmma reads past them is never stored
+  int stage_bytes;
+  int staging_offset;
+  int barrier_offset;
+};
+
+// The kernel takes a batch of up to two dimensions.
+struct BatchDimension {
+  int size;
+  bool moves_x;  // false where the operand is broadcast
+  bool moves_w;
+  std::int64_t out_stride;
+  std::int64_t addend_stride;
+};
+
+struct WgmmaParams {
+  // (K within the shard, row, shard, inner batch, outer batch). TMA fills what lies past a shard's
+  // end with zeros, which a chain ignores. For weights stored as [K, N] the first two swap.
+  CUtensorMap x_map;
+  CUtensorMap w_map;
+  // (column, row, inner batch, outer batch), if `staged`.
+  CUtensorMap out_map;
+
+  Tiling tiling;
+  SharedLayout shared;
+  int m;
+  int n;
+  int shards;
+  int stages_per_shard;
+  int prefetched_stages;
+  bool staged;
+  bool streams_w;  // each weight is read once, so it need not stay in L2
+  BatchDimension inner;
+  BatchDimension outer;
+  Matrix<void> out;
+  Matrix<const void> addend;
+  float alpha;
+  float beta;
+};
+
+// Which of a weight's dimensions is contiguous: K for [N, K], N for [K, N].
+enum class Major : std::uint8_t { kK, kN };
+
+// The kernel for a width of kWidths, or of kFloatWidths if `float_out`.
+template <class In, Major kMajor>
+const void* wgmma_kernel(int width, bool float_out);
+
+}  // namespace samebits::gpu

@@ -1,0 +1,109 @@
+// A producer makes a row's values. seek(team, span) readies a span, and values(place) gives a pack
+// of it, rounded to the type that it would have if it were stored. That rounding is why a fused
+// sink sees the very values that a separate kernel would read.
+#pragma once
+
+#include "arith/formulas.h"
+#include "core/dispatch.h"
+#include "core/row_problem.h"
+#include "cuda/rowwise/team.cuh"
+
+namespace samebits::gpu {
+
+using RowOffsets = IndexSpace<RowProblem::kOperands>::Offsets;
+
+template <class T>
+using RowPack = Pack<T, kPackColumns>;
+
+template <class T>
+SAMEBITS_DEVICE RowPack<T> load(const RowOperand<const void>& operand, std::int64_t offset,
+                                const Place& at) {
+  const T* row = static_cast<const T*>(operand.data) + offset;
+  return RowPack<T>::load(row + at.column * operand.stride, operand.stride, at.valid);
+}
+
+template <class T>
+SAMEBITS_DEVICE Values<float> widen(const RowPack<T>& pack) {
+  Values<float> values;
+#pragma unroll
+  for (int i = 0; i < kPackColumns; ++i) values.of[i] = arith::widen(pack[i]);
+  return values;
+}
+
+template <class T>
+SAMEBITS_DEVICE RowPack<T> narrow(const Values<float>& values) {
+  RowPack<T> pack;
+#pragma unroll
+  for (int i = 0; i < kPackColumns; i += 2) {
+    pack.pairs[i / 2] = arith::narrow_pair<T>(values.of[i], values.of[i + 1]);
+  }
+  return pack;
+}
+
+// x itself. A row that its team can hold is read once, however many passes are made over it.
+template <class T, class TeamType>
+class Identity {
+ public:
+  using Team = TeamType;
+  using Out = T;
+
+  SAMEBITS_DEVICE Identity(Team& team, const RowProblem& problem, const RowOffsets& offsets)
+      : x_(problem.x), offset_(offsets.of[RowProblem::kX]) {
+    if (team.holds_whole_row()) read(team, 0);
+  }
+
+  SAMEBITS_DEVICE void seek(const Team& team, int span) {
+    if (!team.holds_whole_row()) read(team, span);
+  }
+
+  SAMEBITS_DEVICE Values<float> values(const Place& at) const { return widen(packs_[at.pack]); }
+
+ private:
+  SAMEBITS_DEVICE void read(const Team& team, int span) {
+#pragma unroll
+    for (int pack = 0; pack < Team::kPacks; ++pack) {
+      packs_[pack] = load<T>(x_, offset_, team.place(span, pack));
+    }
+  }
+
+  const RowOperand<const void>& x_;
+  std::int64_t offset_;
+  RowPack<T> packs_[Team::kPacks];
+};
+
+template <class Source>
+class RmsNorm {
+ public:
+  using Team = typename Source::Team;
+  using Out = typename Source::Out;
+
+  SAMEBITS_DEVICE RmsNorm(Team& team, const RowProblem& problem, const RowOffsets& offsets)
+      : weight_(problem.weight), source_(team, problem, offsets) {
+    const float squares = team.reduce(
+        source_, 0.0F, [](float x) { return x * x; }, arith::Plus{});
+    inverse_ = arith::inverse_rms(squares, problem.width, problem.eps);
+  }
+
+  SAMEBITS_DEVICE void seek(const Team& team, int span) { source_.seek(team, span); }
+
+  SAMEBITS_DEVICE Values<float> values(const Place& at) const {
+    Values<float> weights{{1, 1, 1, 1, 1, 1, 1, 1}};
+    if (weight_.data != nullptr) {
+      weights = with_float(weight_.dtype,
+                           [&](auto type) { return widen(load<decltype(type)>(weight_, 0, at)); });
+    }
+    Values<float> y = source_.values(at);
+#pragma unroll
+    for (int i = 0; i < kPackColumns; ++i) {
+      y.of[i] = arith::normalize<Out>(y.of[i], inverse_, weights.of[i]);
+    }
+    return widen(narrow<Out>(y));
+  }
+
+ private:
+  const RowOperand<const void>& weight_;
+  Source source_;
+  float inverse_;
+};
+
+}  // namespace samebits::gpu

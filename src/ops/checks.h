@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string_view>
+
+#include "samebits/view.h"
+
+namespace samebits {
+
+// Checks an operation's arguments. Each failure names the operation, the argument and the values.
+class Checks {
+ public:
+  // Every tensor of the operation has to be on `device`.
+  Checks(std::string_view op, Device device) : op_(op), device_(device) {}
+
+  std::string_view op() const { return op_; }
+
+  // A well-formed view on the device. Check this of a view before anything else.
+  void input(std::string_view name, const ConstView& view) const;
+  // That, with this shape and with a place of its own for each element.
+  void output(std::string_view name, const ConstView& view, const Dims& shape) const;
+
+  void shape(std::string_view name, const ConstView& view, const Dims& expected) const;
+  void has_dimensions(std::string_view name, const ConstView& view) const;
+  void contiguous(std::string_view name, const ConstView& view) const;
+  void dtype(std::string_view name, const ConstView& view, DType expected) const;
+  // bf16, fp16 or fp32.
+  void floating(std::string_view name, const ConstView& view) const;
+  // Refuses an overlap that is certain. Views that interleave are the caller's to keep apart.
+  void apart(const ConstView& out, std::string_view name, const ConstView& view) const;
+
+ private:
+  std::string_view op_;
+  Device device_;
+};
+
+}  // namespace samebits

@@ -1,0 +1,24 @@
+// From the public arguments to a checked problem for a back end, or none if there is nothing to
+// write. The kernels and the scalar loops share these, so they accept and refuse the same things.
+#pragma once
+
+#include <optional>
+
+#include "core/gemm_problem.h"
+#include "core/row_problem.h"
+#include "samebits/matmul.h"
+#include "samebits/norm.h"
+#include "samebits/quantize.h"
+
+namespace samebits {
+
+std::optional<GemmProblem> linear_problem(Device device, const View& out, const ConstView& x,
+                                          const ConstView& weight, const LinearOptions& options);
+
+std::optional<RowProblem> rms_norm_problem(Device device, const View& out, const ConstView& x,
+                                           const NormOptions& options);
+
+std::optional<RowProblem> quantize_problem(Device device, const QuantizedView& out,
+                                           const ConstView& x);
+
+}  // namespace samebits
