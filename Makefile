@@ -1,0 +1,75 @@
+# make run | test | test-gpu | test-sanitizers | memcheck | benchmark | clean
+# Whatever is missing but a C++20 compiler and Python goes into build/ and .venv/.
+
+BUILD ?= build/release
+CMAKE_FLAGS ?=
+ARGS ?=
+JOBS ?= $(shell nproc)
+PYTHON ?= .venv/bin/python
+
+# The system's CMake if it is new enough, and otherwise PyPI's.
+SYSTEM_CMAKE := $(shell cmake --version 2>/dev/null | grep -Eq 'version (3\.(2[5-9]|[3-9][0-9])|[4-9])' && echo cmake)
+CMAKE := $(or $(SYSTEM_CMAKE),.venv/bin/cmake)
+NEEDS_CMAKE := $(if $(SYSTEM_CMAKE),,.venv/bin/cmake)
+NEEDS_PACKAGES := $(if $(filter .venv/%,$(PYTHON)),.venv/packages)
+GENERATOR := $(if $(shell command -v ninja),-G Ninja)
+
+export SAMEBITS_BUILD := $(abspath $(BUILD))
+
+# $(call compile,directory,flags,targets)
+define compile
+	@test -f $(1)/build.ninja -o -f $(1)/Makefile || $(CMAKE) -S . -B $(1) $(GENERATOR) $(2) $(CMAKE_FLAGS) >&2
+	@$(CMAKE) -S . -B $(1) $(2) $(CMAKE_FLAGS) >/dev/null
+	@$(CMAKE) --build $(1) --parallel $(JOBS) --target $(3) >&2
+endef
+
+.PHONY: run command tests test test-gpu test-sanitizers memcheck benchmark clean
+.NOTPARALLEL:
+
+run: command
+	@$(BUILD)/bin/samebits run $(ARGS)
+
+command: $(NEEDS_CMAKE)
+	$(call compile,$(BUILD),,samebits_command)
+
+tests: $(NEEDS_CMAKE)
+	$(call compile,$(BUILD),-DSAMEBITS_BUILD_TESTS=ON,all)
+
+test: tests $(NEEDS_PACKAGES)
+	$(BUILD)/bin/samebits_tests --gtest_brief=1
+	$(PYTHON) -m pytest -q $(ARGS)
+
+# Here a test that finds no GPU fails.
+test-gpu memcheck: export SAMEBITS_REQUIRE_GPU := 1
+test-gpu: tests $(NEEDS_PACKAGES)
+	$(BUILD)/bin/samebits_tests --gtest_brief=1 --gtest_filter='*/cuda'
+	$(PYTHON) -m pytest -q -m gpu $(ARGS)
+
+# One test asks for more memory than there is, which would be reported.
+memcheck: tests
+	compute-sanitizer --tool memcheck --error-exitcode 1 \
+	  $(BUILD)/bin/samebits_tests --gtest_brief=1 --gtest_filter='*/cuda:-*BeyondMemory*'
+
+SANITIZED := -DSAMEBITS_BUILD_TESTS=ON -DSAMEBITS_CUDA=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1
+test-sanitizers: $(NEEDS_CMAKE) $(NEEDS_PACKAGES)
+	$(call compile,build/asan,$(SANITIZED) -DSAMEBITS_SANITIZE=address$(COMMA)undefined,samebits_tests samebits_command)
+	build/asan/bin/samebits_tests --gtest_brief=1 --gtest_filter='-*/cuda'
+	$(call compile,build/tsan,$(SANITIZED) -DSAMEBITS_SANITIZE=thread,samebits_tests)
+	setarch -R build/tsan/bin/samebits_tests --gtest_brief=1 --gtest_filter='-*/cuda'
+COMMA := ,
+
+benchmark: tests $(NEEDS_PACKAGES)
+	PYTHONPATH=tests/bridge $(PYTHON) benchmarks/linear.py $(ARGS)
+
+.venv/bin/python:
+	python3 -m venv .venv
+
+.venv/bin/cmake: | .venv/bin/python
+	.venv/bin/python -m pip install --quiet cmake
+
+.venv/packages: tests/requirements.txt | .venv/bin/python
+	.venv/bin/python -m pip install --quiet -r $<
+	@touch $@
+
+clean:
+	rm -rf build

@@ -1,0 +1,17 @@
+add_executable(samebits_tests
+  cpp/arguments_test.cpp
+  cpp/collectives_test.cpp
+  cpp/command_test.cpp
+  cpp/environment_test.cpp
+  cpp/faults_test.cpp
+  cpp/linear_test.cpp
+  cpp/main.cpp
+  cpp/rowwise_test.cpp
+  cpp/support.cpp)
+target_include_directories(samebits_tests PRIVATE .)
+target_link_libraries(samebits_tests PRIVATE samebits_cli samebits_internal dependency::googletest)
+add_test(NAME samebits_tests COMMAND samebits_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+
+add_library(samebits_bridge MODULE bridge/bridge.cpp)
+target_link_libraries(samebits_bridge PRIVATE samebits_internal)
+target_link_options(samebits_bridge PRIVATE LINKER:--exclude-libs,ALL)

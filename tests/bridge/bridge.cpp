@@ -1,0 +1,92 @@
+// A C face on the library for bridge.py, with the switches that the public API leaves out.
+#include <fmt/ranges.h>
+
+#include <string>
+
+#include "cpu/targets.h"
+#include "samebits/samebits.h"
+
+namespace {
+
+using namespace samebits;
+
+struct CView {
+  void* data;
+  int dtype;
+  int cuda_index;  // or -1
+  int rank;
+  std::int64_t shape[Dims::kCapacity];
+  std::int64_t strides[Dims::kCapacity];
+};
+
+View view(const CView* c) {
+  return {c->data, static_cast<DType>(c->dtype),
+          c->cuda_index < 0 ? Device::cpu() : Device::cuda(c->cuda_index),
+          Dims(std::span(c->shape, c->rank)), Dims(std::span(c->strides, c->rank))};
+}
+
+std::optional<ConstView> optional_view(const CView* c) {
+  return c == nullptr ? std::nullopt : std::optional<ConstView>(view(c));
+}
+
+// Null, or the error's message.
+template <class Call>
+const char* attempt(Call call) {
+  thread_local std::string message;
+  try {
+    call();
+    return nullptr;
+  } catch (const std::exception& error) {
+    message = error.what();
+    return message.c_str();
+  }
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+const char* bridge_instruction_sets() {
+  static const std::string names = fmt::format("{}", fmt::join(cpu::instruction_sets(), " "));
+  return names.c_str();
+}
+
+const char* bridge_force_instruction_set(const char* name) {
+  return attempt([&] { cpu::force_instruction_set(name); });
+}
+
+const char* bridge_set_num_threads(int threads) {
+  return attempt([&] { set_num_threads(threads); });
+}
+
+const char* bridge_linear(const CView* out, const CView* x, const CView* weight, const CView* bias,
+                          int shards, void* stream) {
+  return attempt([&] {
+    linear(view(out), view(x), view(weight), {stream}, {optional_view(bias), shards});
+  });
+}
+
+const char* bridge_rms_norm(const CView* out, const CView* x, const CView* weight, float eps,
+                            void* stream) {
+  return attempt([&] { rms_norm(view(out), view(x), {stream}, {optional_view(weight), eps}); });
+}
+
+const char* bridge_quantize(const CView* data, const CView* scale, const CView* x, void* stream) {
+  return attempt([&] { quantize({view(data), view(scale)}, view(x), {stream}); });
+}
+
+const char* bridge_convert(const CView* to, const CView* from) {
+  return attempt([&] { scalar::convert(view(to), view(from)); });
+}
+
+// Rank r reduce-scatters xs[r] into outs[r].
+const char* bridge_reduce_scatter(const CView* outs, const CView* xs, int world_size) {
+  const auto body = [&](Group& group) {
+    group.reduce_scatter(view(outs + group.rank()), view(xs + group.rank()), group.stream());
+  };
+  return attempt(
+      [&] { launch(body, world_size, {.device = view(xs).device, .heap_size = 1 << 16}); });
+}
+}
+#pragma GCC visibility pop

@@ -1,0 +1,45 @@
+// The command's own checks can fail. The kernels never give them cause, so here they are given it.
+#include "cli/oracle.h"
+#include "cli/report.h"
+#include "cli/text.h"
+#include "cpp/support.h"
+
+namespace samebits::test {
+namespace {
+
+TEST(Command, OneWrongBitChangesTheDigestAndFailsVerification) {
+  const cli::Layer layer{.m = 5, .n = 24, .k = 64};
+  const cli::Inputs inputs = cli::make_inputs(layer, std::nullopt);
+  cli::JobResult result = cli::run_job(layer, inputs, 4, {});
+  const cli::ScalarOracle oracle(layer, inputs);
+  for (const View& part : {result.output.data.view(), result.output.scale.view()}) {
+    EXPECT_EQ(oracle.first_difference(result.output), std::nullopt);
+    EXPECT_EQ(result.output.digest(), result.digest);
+    auto& byte = *static_cast<unsigned char*>(part.narrow(0, 3, 1).data);
+    byte ^= 1U;
+    EXPECT_EQ(oracle.first_difference(result.output), 3);
+    EXPECT_NE(result.output.digest(), result.digest);
+    byte ^= 1U;
+  }
+}
+
+TEST(Command, FailsIfAnyBitsDiffer) {
+  cli::Report report;
+  report.runs = {{1, "a", true, 0, 0, {}}, {2, "a", true, 0, 0, {}}};
+  EXPECT_EQ(report.failure(), std::nullopt);
+  report.runs[1].wrong_row = 7;
+  EXPECT_EQ(report.failure(), "on world size 2, row 7 differs from the scalar arithmetic");
+  report.runs[1].digest.push_back('b');
+  EXPECT_EQ(report.failure(), "world sizes 1 and 2 give different digests");
+  EXPECT_FALSE(report.same_bits());
+  report.runs[1].ranks_agree = false;
+  EXPECT_EQ(report.failure(), "the 2 ranks gathered different rows");
+}
+
+TEST(Command, ShowsControlCharactersAndKeepsText) {
+  EXPECT_EQ(cli::printable("a\x1B[2J\n\xC2\x9B\xFF"), "a\\x1b[2J\\x0a\\xc2\\x9b\\xff");
+  EXPECT_EQ(cli::printable("poids-é-重み"), "poids-é-重み");
+}
+
+}  // namespace
+}  // namespace samebits::test

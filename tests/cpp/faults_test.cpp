@@ -1,0 +1,108 @@
+// A rank that goes wrong must never leave the others hanging, or pass for a result.
+#include <atomic>
+#include <cmath>
+#include <thread>
+
+#include "comm/exchange.h"
+#include "comm/heap.h"
+#include "cpp/support.h"
+#include "ops/backends.h"
+
+namespace samebits::test {
+namespace {
+
+class Faults : public OnTarget {
+ protected:
+  static void gather(Group& group, std::int64_t count = 4, std::optional<Stream> stream = {}) {
+    Tensor out({count * group.world_size()}, DType::kFloat32, device());
+    group.all_gather(out, poisoned({count}, DType::kFloat32, device()),
+                     stream.value_or(group.stream()));
+    group.synchronize();
+  }
+};
+
+TEST_P(Faults, ExceptionOfOneRankComesOutOfLaunch) {
+  std::atomic<int> told = 0;
+  const auto body = [&](Group& group) {
+    if (group.rank() == 2) throw std::out_of_range("the cause");
+    told += refuses([&] { gather(group); }, "rank 2 has failed") ? 1 : 0;
+    gather(group);
+  };
+  EXPECT_THROW(launch(body, 4, {.device = device()}), std::out_of_range);
+  EXPECT_EQ(told, 3);
+}
+
+TEST_P(Faults, RankThatReturnsEarlyIsNamed) {
+  const auto body = [](Group& group) {
+    if (group.rank() != 1) gather(group);
+  };
+  EXPECT_TRUE(
+      refuses([&] { launch(body, 3, {.device = device()}); }, "rank 1 has already returned"));
+}
+
+TEST_P(Faults, LateRankIsNamed) {
+  std::atomic<bool> given_up = false;
+  launch(
+      [&](Group& group) {
+        if (group.rank() == 1) given_up.wait(false);
+        EXPECT_TRUE(refuses([&] { gather(group); }, "rank 1 did not arrive within 0.05 s"));
+        given_up = true;
+        given_up.notify_all();
+      },
+      2, {.device = device(), .timeout = std::chrono::milliseconds(50)});
+}
+
+TEST_P(Faults, RanksThatDisagreeAllSayHowAndCanGoOn) {
+  launch(
+      [](Group& group) {
+        EXPECT_TRUE(refuses([&] { gather(group, group.rank() == 1 ? 5 : 4); },
+                            group.rank() == 1 ? "rank 0 asked for all_gather of fp32 [4]"
+                                              : "rank 1 asked for all_gather of fp32 [5]"));
+        EXPECT_TRUE(
+            refuses([&] { group.rank() == 0 ? group.barrier() : gather(group); }, "for barrier"));
+        gather(group);
+      },
+      3, {.device = device()});
+}
+
+// Below the host's meeting, which would have caught the absence first.
+TEST_P(Faults, KernelThatGivesUpWritesNanAndSaysWhoWasLate) {
+  Backend& backend = backend_for(device());
+  const LocalHeap heap(backend, 2, 1 << 20);
+  const HeapHandle handle = heap.handle(0, std::chrono::milliseconds(20));
+  const Tensor x = upload(tensor_of({1, 2, 3, 4}, {4}, DType::kBFloat16));
+  for (int call = 0; call < 2; ++call) {
+    Tensor out = poisoned({2}, DType::kBFloat16, device());
+    backend.collective(handle,
+                       {.dtype = DType::kBFloat16,
+                        .x = static_cast<const std::byte*>(x.view().data),
+                        .out = static_cast<std::byte*>(out.view().data),
+                        .x_bytes = 8,
+                        .part_bytes = 4},
+                       {});
+    EXPECT_TRUE(same_bits(out, tensor_of({NAN, NAN}, {2}, DType::kBFloat16)));
+    EXPECT_EQ(*handle.status, late_status(1));
+  }
+}
+
+TEST_P(Faults, TensorBeyondMemoryIsRefused) {
+  EXPECT_TRUE(refuses(
+      [] {
+        Tensor({1 << 22, 1 << 22}, DType::kFloat32, device());
+      },
+      "out of memory"));
+}
+
+SAMEBITS_RUN_ON(Faults, both_devices());
+
+class GpuFaults : public Faults {};
+
+TEST_P(GpuFaults, RanksOnOneStreamAreRefused) {
+  const auto body = [](Group& group) { gather(group, 4, Stream{}); };
+  EXPECT_TRUE(refuses([&] { launch(body, 2, {.device = device()}); }, "gave the same stream"));
+}
+
+SAMEBITS_RUN_ON(GpuFaults, std::vector<std::string>{"cuda"});
+
+}  // namespace
+}  // namespace samebits::test

@@ -1,0 +1,237 @@
+#include <fmt/format.h>
+
+#include "cli/safetensors.h"
+#include "cpp/support.h"
+
+#ifdef SAMEBITS_WITH_CUDA
+#include "cuda/gemm/plan.h"
+#endif
+
+namespace samebits::test {
+namespace {
+
+// Calls `check` once on the CPU, and on the GPU once for every plan that can run its product.
+void for_each_plan([[maybe_unused]] Device device, const std::function<void()>& check) {
+#ifdef SAMEBITS_WITH_CUDA
+  static std::size_t index;
+  static std::size_t count;
+  static std::string described;
+  if (device.type == DeviceType::kCuda) {
+    gpu::override_plans([](const gpu::Gpu& gpu, const GemmProblem& problem) {
+      const auto plans = gpu::candidate_plans(gpu, problem);
+      count = plans.size();
+      const gpu::GemmPlan& plan = plans.at(index);
+      described = fmt::format("kernel {}, width {}, {} consumers, cluster {} x {}",
+                              static_cast<int>(plan.kernel), plan.width, plan.consumers,
+                              plan.cluster_m, plan.cluster_n);
+      return plan;
+    });
+    for (index = 0, count = 1; index < count && !testing::Test::HasFailure(); ++index) check();
+    gpu::override_plans(nullptr);
+    EXPECT_FALSE(testing::Test::HasFailure()) << "the last plan was: " << described;
+    return;
+  }
+#endif
+  check();
+}
+
+class Linear : public OnTarget {
+ protected:
+  struct Case {
+    std::int64_t m, n, k, shards;
+  };
+
+  // Holds every plan to `oracle`, which computes on the CPU.
+  template <class Oracle>
+  void check(const Case& c, DType dtype, DType out_dtype, Values values, bool biased,
+             Oracle oracle) {
+    SCOPED_TRACE(fmt::format("{} x {} x {}, {} shards, {} to {}, values {}, bias {}", c.m, c.n, c.k,
+                             c.shards, to_string(dtype), to_string(out_dtype),
+                             static_cast<int>(values), biased));
+    const Tensor x = random_tensor(random_, {c.m, c.k}, dtype, values);
+    const Tensor w = random_tensor(random_, {c.n, c.k}, dtype, values);
+    const Tensor bias = random_tensor(random_, {c.n}, out_dtype, values);
+    const auto options = [&](const Tensor& where) {
+      return LinearOptions{biased ? std::optional(where.view()) : std::nullopt, c.shards};
+    };
+    Tensor expected({c.m, c.n}, out_dtype);
+    oracle(expected, x, w, options(bias));
+
+    const Tensor device_x = upload(x);
+    const Tensor device_bias = upload(bias);
+    const Tensor poison = poisoned({c.m, c.n}, out_dtype, device());
+    Tensor out({c.m, c.n}, out_dtype, device());
+    for (const Dims& strides : {Dims{c.k, 1}, Dims{1, c.n}}) {
+      const Placed device_w = place(w, strides, 0, device());
+      for_each_plan(device(), [&] {
+        copy(out, poison, {});
+        linear(out, device_x, device_w.view, {}, options(device_bias));
+        EXPECT_TRUE(same_bits(out, expected)) << "weight strides " << to_string(strides);
+      });
+    }
+  }
+
+  void check(const Case& c, DType dtype, DType out_dtype, Values values, bool biased) {
+    check(c, dtype, out_dtype, values, biased, scalar::linear);
+  }
+
+  std::mt19937 random_{1};
+};
+
+TEST_P(Linear, ReproducesTheHardwareVectors) {
+  const cli::Safetensors file("tests/data/hopper_vectors.safetensors");
+  int cases = 0;
+  for (const std::string& name : file.names()) {
+    if (!name.ends_with(".y") || name.starts_with("e4m3")) continue;
+    const std::string stem = name.substr(0, name.size() - 1);
+    const Tensor x = upload(file.tensor(stem + "x"));
+    const Tensor w = upload(file.tensor(stem + "w"));
+    const ConstView recorded = file.tensor(name);
+    for_each_plan(device(), [&] {
+      Tensor y = poisoned(recorded.shape, DType::kFloat32, device());
+      linear(y, x, w, {});
+      EXPECT_TRUE(same_bits(y, recorded)) << name;
+    });
+    ++cases;
+  }
+  EXPECT_EQ(cases, 68);
+}
+
+TEST_P(Linear, EqualsTheScalarArithmeticOnRaggedShapes) {
+  const Case cases[] = {{1, 1, 1, 1},   {3, 5, 7, 1},      {5, 40, 136, 1}, {9, 33, 300, 3},
+                        {6, 24, 56, 7}, {2, 136, 176, 11}, {7, 9, 37, 37}};
+  for (const Case& c : cases) {
+    for (const DType dtype : kHalves) {
+      for (const Values values : kAllValues) {
+        check(c, dtype, kFloats[random_() % 3], values, random_() % 2 == 0);
+      }
+    }
+  }
+}
+
+TEST_P(Linear, KeepsTheTreeForAnyNumberOfShards) {
+  for (const std::int64_t shards : {2, 3, 4, 5, 6, 8, 13, 15, 16, 17, 32, 33, 100}) {
+    check({3, 16, 8 * shards, shards}, DType::kBFloat16, DType::kBFloat16, Values::kOrdinary, true);
+  }
+  check({2, 8, 8 * kMaxShards, kMaxShards}, DType::kFloat16, DType::kFloat32, Values::kOrdinary,
+        false);
+}
+
+TEST_P(Linear, CarriesAStepThatNeeds33Bits) {
+  // The first step leaves nearly 2 in the total; the second adds sixteen products of nearly 4.
+  const float nearly_two = 2.0F - 0x1p-7F;
+  std::vector<float> x(32, nearly_two);
+  std::vector<float> w(32, nearly_two);
+  std::fill(x.begin(), x.begin() + 15, 0.0F);
+  w[15] = 1.0F;
+  Tensor y({1, 1}, DType::kFloat32, device());
+  linear(y, upload(tensor_of(x, {1, 32}, DType::kBFloat16)),
+         upload(tensor_of(w, {1, 32}, DType::kBFloat16)), {});
+  EXPECT_EQ(floats_of(y)[0], nearly_two + 16 * nearly_two * nearly_two);
+}
+
+TEST_P(Linear, ResumesFromATotalThatIsSubnormal) {
+  std::vector<float> x(512);
+  x[0] = 0x1.8p-70F;
+  Tensor y({1, 1}, DType::kFloat32, device());
+  const Tensor operand = upload(tensor_of(x, {1, 512}, DType::kBFloat16));
+  linear(y, operand, operand, {});
+  EXPECT_EQ(floats_of(y)[0], 0x1.2p-139F);
+}
+
+TEST_P(Linear, GivesTheBiasWhenKIsZeroAndNothingWhenEmpty) {
+  for (const Case& c : {Case{3, 5, 0, 1}, {3, 5, 0, 4}, {0, 8, 128, 2}, {4, 0, 128, 1}}) {
+    check(c, DType::kBFloat16, DType::kBFloat16, Values::kSpecial, true);
+  }
+}
+
+TEST_P(Linear, IsTheSameForAnyStridesAndWritesNothingElse) {
+  constexpr std::int64_t kM = 70, kN = 76, kK = 100;
+  const Tensor x = random_tensor(random_, {kM, kK}, DType::kBFloat16);
+  const Tensor w = random_tensor(random_, {kN, kK}, DType::kBFloat16);
+  Tensor expected({kM, kN}, DType::kBFloat16);
+  scalar::linear(expected, x, w);
+  struct Layout {
+    Dims strides;
+    std::int64_t offset;
+  };
+  const Layout plain{{104, 1}, 0};
+  for (const Layout& odd :
+       {plain, Layout{{104, 1}, 1}, {{101, 1}, 0}, {{1, 80}, 0}, {{1, 77}, 3}, {{208, 2}, 0}}) {
+    for (int operand = 0; operand < 3; ++operand) {
+      const auto placed = [&](int which, const Tensor& tensor) {
+        const Layout& layout = which == operand ? odd : plain;
+        return place(tensor, layout.strides, layout.offset, device());
+      };
+      const Placed placed_x = placed(0, x);
+      const Placed placed_w = placed(1, w);
+      const Placed wanted = placed(2, expected);
+      for_each_plan(device(), [&] {
+        const Placed out = placed(2, poisoned({kM, kN}, DType::kBFloat16));
+        linear(out.view, placed_x.view, placed_w.view, {});
+        EXPECT_TRUE(same_bits(out.memory, wanted.memory))
+            << "operand " << operand << " with strides " << to_string(odd.strides);
+      });
+    }
+  }
+}
+
+TEST_P(Linear, TakesLeadingDimensionsThatDoNotMerge) {
+  const Tensor x = random_tensor(random_, {2, 3, 2, 5, 64}, DType::kFloat16);
+  const Tensor w = random_tensor(random_, {72, 64}, DType::kFloat16);
+  const Tensor device_x = upload(x);
+  const Tensor device_w = upload(w);
+  for (const auto& [first, second] : {std::pair{0, 1}, {1, 2}, {0, 3}, {2, 3}}) {
+    Dims shape = x.view().transpose(first, second).shape;
+    shape[-1] = 72;
+    Tensor expected(shape, DType::kFloat16);
+    scalar::linear(expected, x.view().transpose(first, second), w, {.shards = 2});
+    for_each_plan(device(), [&] {
+      Tensor out = poisoned(shape, DType::kFloat16, device());
+      linear(out, device_x.view().transpose(first, second), device_w, {}, {.shards = 2});
+      EXPECT_TRUE(same_bits(out, expected));
+    });
+  }
+}
+
+SAMEBITS_RUN_ON(Linear, every_target());
+
+// Too large for the scalar loops to check, or for the narrowest instruction sets to run.
+class LargeLinear : public Linear {};
+
+TEST_P(LargeLinear, SpansSeveralTilesAndSlabsOfK) {
+  check({261, 136, 272, 2}, DType::kBFloat16, DType::kBFloat16, Values::kOrdinary, true);
+}
+
+TEST_P(LargeLinear, RowIsTheSameInAnyBatch) {
+  const Tensor x = upload(random_tensor(random_, {300, 512}, DType::kBFloat16));
+  const Tensor w = upload(random_tensor(random_, {264, 512}, DType::kBFloat16));
+  Tensor whole({300, 264}, DType::kBFloat16, device());
+  linear(whole, x, w, {}, {.shards = 4});
+  for (const std::int64_t rows : {1, 8, 63, 64, 65, 129, 257}) {
+    Tensor part = poisoned({rows, 264}, DType::kBFloat16, device());
+    linear(part, x.view().narrow(0, 41, rows), w, {}, {.shards = 4});
+    EXPECT_TRUE(same_bits(part, whole.view().narrow(0, 41, rows)));
+  }
+}
+
+SAMEBITS_RUN_ON(LargeLinear, both_devices());
+
+class GpuLinear : public Linear {};
+
+// Blocks take several tiles, the ring wraps, and chains are both longer and shorter than the
+// settling of the tile before.
+TEST_P(GpuLinear, EveryPlanEqualsTheCpu) {
+  const auto cpu = [](const View& out, const ConstView& x, const ConstView& w,
+                      const LinearOptions& options) { linear(out, x, w, {}, options); };
+  check({2100, 2312, 128, 1}, DType::kBFloat16, DType::kBFloat16, Values::kOrdinary, true, cpu);
+  check({1100, 1160, 16 * 24, 16}, DType::kFloat16, DType::kFloat16, Values::kOrdinary, false, cpu);
+  check({530, 1032, 7 * 328, 7}, DType::kBFloat16, DType::kBFloat16, Values::kOrdinary, true, cpu);
+  check({530, 1032, 5 * 200, 5}, DType::kFloat16, DType::kFloat32, Values::kOrdinary, true, cpu);
+  check({19, 4400, 4608, 1}, DType::kFloat16, DType::kFloat16, Values::kOrdinary, false, cpu);
+}
+
+SAMEBITS_RUN_ON(GpuLinear, std::vector<std::string>{"cuda"});
+
+}  // namespace
+}  // namespace samebits::test

@@ -1,0 +1,105 @@
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "cpp/support.h"
+
+namespace samebits::test {
+namespace {
+
+// On both sides of a pack, a warp, a span of the CPU, a block and a cluster.
+constexpr std::int64_t kWidths[] = {1,    2,    7,    8,    33,    128,   576,    1024,
+                                    1025, 2049, 7168, 7171, 32768, 32769, 151936, 800001};
+
+class Rowwise : public OnTarget {
+ protected:
+  template <class Check>
+  void for_each_input(Check check) {
+    for (const std::int64_t width : kWidths) {
+      for (const DType dtype : kFloats) {
+        for (const Values values : kAllValues) {
+          if (width > 8192 && (values != Values::kOrdinary || dtype == DType::kFloat16)) continue;
+          SCOPED_TRACE(fmt::format("width {}, values {}", width, static_cast<int>(values)));
+          check(random_tensor(random_,
+                              {width > 8192  ? 1
+                               : width > 256 ? 3
+                                             : 131,
+                               width},
+                              dtype, values));
+        }
+      }
+    }
+  }
+
+  std::mt19937 random_{2};
+};
+
+TEST_P(Rowwise, RmsNormEqualsTheScalarArithmetic) {
+  for_each_input([&](const Tensor& x) {
+    const Dims& shape = x.view().shape;
+    const Tensor weight = random_tensor(random_, {shape[1]}, kFloats[random_() % 3]);
+    const bool weighted = random_() % 4 != 0;
+    const auto options = [&](const Tensor& where) {
+      return NormOptions{weighted ? std::optional(where.view()) : std::nullopt, 1e-5F};
+    };
+    Tensor expected(shape, x.view().dtype);
+    scalar::rms_norm(expected, x, options(weight));
+    Tensor out = poisoned(shape, x.view().dtype, device());
+    Tensor in_place = upload(x);
+    const Tensor device_weight = upload(weight);
+    rms_norm(out, in_place, {}, options(device_weight));
+    rms_norm(in_place, in_place, {}, options(device_weight));
+    EXPECT_TRUE(same_bits(out, expected));
+    EXPECT_TRUE(same_bits(in_place, expected));
+  });
+}
+
+TEST_P(Rowwise, QuantizeEqualsTheScalarArithmetic) {
+  for_each_input([&](const Tensor& x) {
+    const Dims& shape = x.view().shape;
+    Tensor expected_data(shape, DType::kFloat8E4M3);
+    Tensor expected_scale({shape[0], 1}, DType::kFloat32);
+    scalar::quantize({expected_data, expected_scale}, x);
+    Tensor data = poisoned(shape, DType::kFloat8E4M3, device());
+    Tensor scale = poisoned({shape[0], 1}, DType::kFloat32, device());
+    quantize({data, scale}, upload(x), {});
+    EXPECT_TRUE(same_bits(scale, expected_scale));
+    EXPECT_TRUE(same_bits(data, expected_data));
+  });
+}
+
+TEST_P(Rowwise, IsTheSameForAnyStridesAndWritesNothingElse) {
+  const Tensor x = random_tensor(random_, {3, 4, 100}, DType::kBFloat16);
+  Tensor expected(x.view().shape, DType::kBFloat16);
+  scalar::rms_norm(expected, x);
+  const Dims layouts[] = {{400, 100, 1}, {1000, 104, 1}, {101, 303, 1}, {1, 3, 12}};
+  for (const Dims& in : layouts) {
+    for (const Dims& strides : layouts) {
+      const Placed out = place(poisoned(x.view().shape, DType::kBFloat16), strides, 8, device());
+      rms_norm(out.view, place(x, in, 1, device()).view, {});
+      EXPECT_TRUE(same_bits(out.memory, place(expected, strides, 8, Device::cpu()).memory));
+    }
+  }
+}
+
+TEST_P(Rowwise, NanOrInfinitySpoilsOnlyItsOwnRow) {
+  const Tensor x = tensor_of({0, 0, NAN, 1, INFINITY, -1, 896, -2}, {4, 2}, DType::kBFloat16);
+  Tensor data({4, 2}, DType::kFloat8E4M3, device());
+  Tensor scale({4, 1}, DType::kFloat32, device());
+  quantize({data, scale}, upload(x), {});
+  EXPECT_TRUE(same_bits(scale, tensor_of({1e-8F, NAN, INFINITY, 2}, {4, 1}, DType::kFloat32)));
+  EXPECT_TRUE(same_bits(
+      data, tensor_of({0, 0, NAN, NAN, NAN, -0.0F, 448, -1}, {4, 2}, DType::kFloat8E4M3)));
+}
+
+TEST_P(Rowwise, RowOfNoValuesGetsTheLeastScale) {
+  Tensor data({2, 0}, DType::kFloat8E4M3, device());
+  Tensor scale = poisoned({2, 1}, DType::kFloat32, device());
+  quantize({data, scale}, Tensor({2, 0}, DType::kFloat16, device()), {});
+  EXPECT_EQ(floats_of(scale), std::vector(2, 1e-8F));
+}
+
+SAMEBITS_RUN_ON(Rowwise, every_target());
+
+}  // namespace
+}  // namespace samebits::test

@@ -1,0 +1,97 @@
+"""The kernels, held to reference.py on every target."""
+
+import bridge
+import pytest
+import reference
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from support import FLOATS, HALVES, KINDS, ROOT, SEEDS, assert_bits, values
+
+WIDTHS = st.one_of(st.integers(0, 300), st.sampled_from([576, 1024, 2049, 7168, 40000]))
+
+
+def to(target, *tensors):
+    return [None if t is None else t.to(target) for t in tensors]
+
+
+def test_reference_reproduces_the_hardware():
+    vectors = load_file(ROOT / "tests/data/hopper_vectors.safetensors")
+    assert reference.check_vectors(vectors) == 17216
+
+
+@given(
+    m=st.integers(0, 20),
+    n=st.integers(0, 70),
+    length=st.one_of(st.integers(0, 150), st.sampled_from([8, 16, 64, 136, 264])),
+    shards=st.sampled_from([1, 1, 2, 3, 5, 8]),
+    dtype=st.sampled_from(HALVES),
+    out_dtype=st.sampled_from([None, *FLOATS]),
+    bias_dtype=st.sampled_from([None, *FLOATS]),
+    kinds=st.tuples(KINDS, KINDS),
+    seed=SEEDS,
+)
+def test_linear_equals_the_reference(
+    target, m, n, length, shards, dtype, out_dtype, bias_dtype, kinds, seed
+):
+    x = values((m, length * shards), dtype, kinds[0], seed)
+    w = values((n, length * shards), dtype, kinds[1], seed + 2)
+    bias = bias_dtype and values((n,), bias_dtype, kinds[0], seed + 4)
+    got = bridge.linear(*to(target, x, w, bias), shards=shards, out_dtype=out_dtype)
+    assert_bits(got, reference.linear(x, w, bias, shards, out_dtype))
+
+
+@given(
+    rows=st.integers(0, 5),
+    width=WIDTHS,
+    dtype=st.sampled_from(FLOATS),
+    weight_dtype=st.sampled_from([None, *FLOATS]),
+    eps=st.sampled_from([0.0, 1e-6, 1e-5, 1e-40]),
+    kinds=st.tuples(KINDS, KINDS),
+    seed=SEEDS,
+)
+def test_rms_norm_equals_the_reference(target, rows, width, dtype, weight_dtype, eps, kinds, seed):
+    x = values((rows, width), dtype, kinds[0], seed)
+    weight = weight_dtype and values((width,), weight_dtype, kinds[1], seed + 1)
+    assert_bits(bridge.rms_norm(*to(target, x, weight), eps), reference.rms_norm(x, weight, eps))
+
+
+@given(rows=st.integers(1, 5), width=WIDTHS, dtype=st.sampled_from(FLOATS), kind=KINDS, seed=SEEDS)
+def test_quantize_equals_the_reference(target, rows, width, dtype, kind, seed):
+    x = values((rows, width), dtype, kind, seed)
+    got = bridge.quantize_rows(x.to(target))
+    for actual, expected in zip(got, reference.quantize(x, "token"), strict=True):
+        assert_bits(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_every_value_quantizes_as_in_the_reference(target, dtype):
+    every = torch.arange(2**16).to(torch.int16).view(dtype)
+    x = torch.stack([every, torch.full_like(every, 448.0)], dim=1)  # a scale of 1, where it fits
+    assert_bits(bridge.quantize_rows(x.to(target))[0], reference.quantize(x, "token")[0])
+
+
+@given(
+    world=st.integers(2, 8),
+    shape=st.tuples(st.integers(0, 40), st.integers(1, 300)),
+    dtype=st.sampled_from(FLOATS),
+    kind=KINDS,
+    seed=SEEDS,
+)
+def test_reduce_scatter_equals_the_tree(device, world, shape, dtype, kind, seed):
+    xs = [values(shape, dtype, kind, seed + 2 * rank) for rank in range(world)]
+    padding = torch.zeros(-shape[0] % world, shape[1], dtype=dtype)
+    assert_bits(bridge.reduce_scatter(to(device, *xs)), torch.cat([reference.tree(xs), padding]))
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, reference.E4M3])
+def test_conversions_round_to_nearest_even(dtype):
+    every = torch.arange(256**dtype.itemsize).to(torch.int16 if dtype in HALVES else torch.int8)
+    every = every.view(dtype)
+    assert_bits(bridge.convert(every, torch.float32), every.float())
+    ties = ((every[:-1].double() + every[1:].double()) / 2).float()
+    beside = [torch.nextafter(ties, torch.tensor(side)) for side in (-torch.inf, torch.inf)]
+    x = torch.cat([every.float(), ties, *beside, values((99999,), torch.float32, "patterns")])
+    saturated = x if dtype in HALVES else x.clamp(-448, 448)
+    assert_bits(bridge.convert(x, dtype), saturated.to(dtype))

@@ -1,0 +1,193 @@
+"""`samebits run`, against the whole job written again on reference.py."""
+
+import os
+
+import numpy as np
+import pytest
+import reference
+import torch
+import xxhash
+from safetensors import safe_open
+from safetensors.torch import save_file
+from support import ROOT, assert_refused, has_gpu, run_json, samebits, values
+
+DEFAULT_DIGEST = "c00a93b8ded81e646bda814cf45862ea"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_TENSOR = "model.layers.0.mlp.down_proj.weight"
+MODEL_DIGEST = "85db128cfec564d57048d8553f7bb772"
+
+
+def split_mix(seed, count):
+    z = np.uint64(seed) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return z ^ z >> np.uint64(31)
+
+
+def bell(seed, *shape):
+    quarters = split_mix(seed, np.prod(shape)).view(np.uint16).reshape(*shape, 4)
+    return torch.from_numpy((quarters.sum(-1).astype(np.float64) - 2 * 0xFFFF) / 2**15)
+
+
+def expected(m, n, k, shards=8, dtype=torch.bfloat16, eps=1e-6, seed=0, fp8=True, weight=None):
+    """The digest, and the error against float64."""
+    seeds = split_mix(seed, 3)
+    x = bell(seeds[0], m, k).to(dtype)
+    w = (bell(seeds[1], n, k) / 2 ** (k.bit_length() // 2) if weight is None else weight).to(dtype)
+    norm_weight = (1 + bell(seeds[2], n) / 8).to(dtype)
+    y = reference.rms_norm(reference.linear(x, w, shards=shards), norm_weight, eps)
+    parts = reference.quantize(y, "token") if fp8 else (y,)
+    digest = xxhash.xxh3_128(b"".join(reference.bits(p).numpy().tobytes() for p in parts))
+    exact = torch.rms_norm(x.double() @ w.double().T, (n,), norm_weight.double(), eps)
+    got = parts[0].double() * (parts[1] if fp8 else 1)
+    return digest.hexdigest(), float((got - exact).norm() / exact.norm())
+
+
+def digests(report):
+    return {run["digest"] for run in report["runs"]}
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        ("", {}),
+        ("--no-all_gather", {}),
+        ("--no-fp8_out", {"fp8": False}),
+        ("--no_fp8_out --no_all_gather --fp8_out", {}),
+        ("--dtype fp16 --eps 0.25 --no-fp8_out", {"dtype": torch.half, "eps": 0.25, "fp8": False}),
+        ("--seed 18446744073709551615 --benchmark", {"seed": 2**64 - 1}),
+        ("--shards 6 --world_size 1,3,6", {"shards": 6}),
+        ("--shards 16 --world_size 16 2", {"shards": 16}),
+    ],
+)
+def test_every_world_gives_the_references_digest(device, flags, settings):
+    report = run_json("--device", device, "--m=13", "--n=75", "--k=384", "--verify", *flags.split())
+    digest, error = expected(13, 75, 384, **settings)
+    assert digests(report) == {digest}
+    assert (report["same_bits"], report["verified_rows"]) == (True, 13)
+    for run in report["runs"]:
+        assert run["verified"] is True
+        assert run["error"] == pytest.approx(error, rel=1e-6)
+        assert run["time_ms"] > 0
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 8), (3, 33, 104)])
+def test_ranks_may_have_no_rows_and_unaligned_slices(device, m, n, k):
+    report = run_json("--device", device, "--m", m, "--n", n, "--k", k, "--no-all_gather")
+    assert digests(report) == {expected(m, n, k)[0]}
+
+
+def test_default_job_keeps_its_digest(device):
+    report = run_json("--device", device, "--verify")
+    assert [run["world_size"] for run in report["runs"]] == [1, 2, 4, 8]
+    assert digests(report) == {DEFAULT_DIGEST}
+    assert 2 <= report["verified_rows"] < report["m"]
+
+
+def test_table_has_a_line_for_each_world():
+    result = samebits("run", "--world_size", "2,8")
+    assert (result.returncode, result.stderr) == (0, "")
+    lines = [line.split() for line in result.stdout.splitlines() if DEFAULT_DIGEST in line]
+    assert [line[0] for line in lines] == ["2", "8"]
+    assert all(0 < float(line[2]) < 0.05 and line[4] == "ms" for line in lines)
+    assert ("cuda:0" in result.stdout) == has_gpu()
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
+def test_stored_weight_is_rounded_to_the_dtype(device, tmp_path, stored):
+    weight = values((24, 64), stored)
+    save_file({"w": weight, "other": torch.ones(3, dtype=torch.int64)}, tmp_path / "f", {"a": "b"})
+    report = run_json("--device", device, "--m", 5, "--weights", tmp_path / "f", "--tensor", "w")
+    assert (report["n"], report["k"]) == (24, 64)
+    assert digests(report) == {expected(5, 24, 64, weight=weight)[0]}
+
+
+def test_weight_that_is_not_finite_still_gives_valid_json(device, tmp_path):
+    weight = values((8, 64), torch.bfloat16)
+    weight[3, 5] = torch.inf
+    save_file({"w": weight}, tmp_path / "f")
+    report = run_json("--device", device, "--m=2", "--weights", tmp_path / "f", "--tensor=w")
+    assert digests(report) == {expected(2, 8, 64, weight=weight)[0]}
+    assert report["runs"][0]["error"] is None
+
+
+@pytest.fixture(scope="module")
+def model_file():
+    if path := os.environ.get("SAMEBITS_TEST_MODEL"):
+        return path
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(MODEL, "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"{MODEL} cannot be downloaded: {error}")
+
+
+def test_real_weight_gives_the_digest_in_the_readme(device, model_file):
+    flags = ["--device", device, "--weights", model_file, "--tensor", MODEL_TENSOR]
+    assert digests(run_json(*flags, "--verify")) == {MODEL_DIGEST}
+    assert MODEL_DIGEST in (ROOT / "README.md").read_text()
+    with safe_open(model_file, "pt") as file:
+        weight = file.get_tensor(MODEL_TENSOR)
+    assert digests(run_json(*flags, "--m", 9)) == {expected(9, 576, 1536, weight=weight)[0]}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--k 100", "shards=8 does not divide K=100"),
+        ("--k 96 --shards 12 --world_size 4", "changes the order of the sum; use 4, 8 or 16"),
+        ("--k 96 --world_size 3", "use 3, 6 or 12"),
+        ("--shards 4", "cannot be dealt evenly to 8 ranks"),
+        ("--shards 0", "--shards"),
+        ("--world_size 17", "from 1 to 16"),
+        ("--world_size 1,two", '"two"'),
+        ("--m 0", "--m"),
+        ("--m -3", "--m"),
+        ("--n 1e3", "--n"),
+        ("--k 99999999999999999999", "--k"),
+        ("--seed -1", "--seed"),
+        ("--eps nan", "--eps"),
+        ("--eps -1e-6", "--eps"),
+        ("--eps 1e99", "--eps"),
+        ("--dtype int8", "expected bf16 or fp16"),
+        ("--device tpu", "expected cpu, cuda"),
+        ("--device cuda:99", "cuda:99"),
+        ("--weights f", "--tensor"),
+        ("--tensor w", "--weights"),
+        ("--frobnicate", "--frobnicate"),
+    ],
+)
+def test_bad_flags_are_refused(flags, words):
+    assert_refused(samebits("run", *flags.split()), words)
+
+
+@pytest.mark.parametrize("size", [10**6, 2**63 - 8])
+def test_size_beyond_memory_is_refused(device, size):
+    flags = ["--device", device, "--m", size, "--n", size, "--k", size]
+    assert_refused(samebits("run", *flags), "of memory on " + device)
+
+
+def test_missing_gpu_is_refused_and_the_default_is_the_cpu():
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    assert_refused(samebits("run", "--device", "cuda", env=hidden), "no GPU")
+    assert "device   cpu" in samebits("run", "--m", 1, env=hidden).stdout
+
+
+def test_bad_thread_count_is_refused():
+    assert_refused(samebits("run", env={"SAMEBITS_NUM_THREADS": "many"}), "SAMEBITS_NUM_THREADS")
+
+
+def test_output_that_cannot_be_written_is_a_failure():
+    with open("/dev/full", "w") as full:
+        assert_refused(samebits("run", "--m", 1, "--json", stdout=full), "cannot write")
+
+
+def test_help_version_and_info(device):
+    assert "--world_size" in samebits("run", "--help").stdout
+    assert samebits().stdout == samebits("--help").stdout
+    assert samebits("--version").stdout == f"samebits {run_json('--m', 1)['version']}\n"
+    info = samebits("info").stdout
+    report = run_json("--device", device, "--m", 1)
+    for words in (report["device_name"], report["instruction_set"], "5 device"):
+        assert words in info
