@@ -45,10 +45,16 @@ class Descriptor {
   SAMEBITS_DEVICE Descriptor(const std::byte* start, int panel_bytes)
       : low_((cute::cast_smem_ptr_to_uint(start) & 0x3FFFF) >> 4 | panel_bytes >> 4 << 16) {}
 
-  SAMEBITS_DEVICE std::uint64_t at(int offset) const {
+  SAMEBITS_DEVICE Descriptor operator+(int bytes) const {
+    Descriptor moved = *this;
+    moved.low_ += bytes >> 4;
+    return moved;
+  }
+
+  SAMEBITS_DEVICE std::uint64_t bits() const {
     constexpr std::uint64_t kSwizzle = kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3;
     constexpr std::uint64_t kGroupStride = 8 * kRowBytes >> 4;
-    return kSwizzle << 62 | kGroupStride << 32 | (low_ + (offset >> 4));
+    return kSwizzle << 62 | kGroupStride << 32 | low_;
   }
 
  private:
@@ -60,27 +66,29 @@ SAMEBITS_DEVICE int pair_row(int pair) { return threadIdx.x % 32 / 4 + pair % 2 
 SAMEBITS_DEVICE int pair_column(int pair) { return threadIdx.x % 4 * 2 + pair / 2 * 8; }
 
 template <class Config>
-struct Accumulator {
+class Accumulator {
+ public:
   float values[Config::kWidth / 2] = {};
 
-  // Starts the steps of one stage, in the order of K. `resume` is false where a chain begins.
-  SAMEBITS_DEVICE void start_stage(const std::byte* stage, int x_rows, int consumer, bool resume) {
-    constexpr bool kKMajor = Config::kMajor == Major::kK;
+  SAMEBITS_DEVICE Accumulator(const std::byte* stages, int x_rows, int consumer)
+      : x_block_bytes_(x_rows * kBlockRowBytes),
+        x_(stages + consumer * kConsumerRows * kBlockRowBytes, 0),
+        w_(stages + Config::kDepth * x_block_bytes_, kKMajor ? 0 : kBlockK * kWRowBytes) {}
+
+  // Starts the steps of the stage at `offset`, in the order of K. `resume` is false where a chain
+  // begins.
+  SAMEBITS_DEVICE void start_stage(int offset, bool resume) {
     constexpr int kStep = 16;
-    constexpr int kWRowBytes = kKMajor ? kBlockRowBytes : Config::kChunkColumns * 2;
     constexpr int kWStepBytes = kStep * (kKMajor ? 2 : kWRowBytes);
-    const int x_block_bytes = x_rows * kBlockRowBytes;
-    const Descriptor<kBlockRowBytes> x(stage + consumer * kConsumerRows * kBlockRowBytes, 0);
-    const Descriptor<kWRowBytes> w(stage + Config::kDepth * x_block_bytes,
-                                   kKMajor ? 0 : kBlockK * kWRowBytes);
     pin();
     cute::warpgroup_arrive();
 #pragma unroll
     for (int block = 0; block < Config::kDepth; ++block) {
+      const auto x = x_ + offset + block * x_block_bytes_;
+      const auto w = w_ + offset + block * Config::kWBlockBytes;
 #pragma unroll
       for (int step = 0; step < kBlockK / kStep; ++step) {
-        issue(x.at(block * x_block_bytes + step * kStep * 2),
-              w.at(block * Config::kWBlockBytes + step * kWStepBytes),
+        issue((x + step * kStep * 2).bits(), (w + step * kWStepBytes).bits(),
               resume || block > 0 || step > 0, std::make_index_sequence<Config::kWidth / 2>{});
       }
     }
@@ -95,6 +103,9 @@ struct Accumulator {
   }
 
  private:
+  static constexpr bool kKMajor = Config::kMajor == Major::kK;
+  static constexpr int kWRowBytes = kKMajor ? kBlockRowBytes : Config::kChunkColumns * 2;
+
   // The compiler does not know that wgmma is still at work on the registers after it is issued.
   SAMEBITS_DEVICE void pin() {
 #pragma unroll
@@ -104,10 +115,14 @@ struct Accumulator {
   template <std::size_t... kIndex>
   SAMEBITS_DEVICE void issue(std::uint64_t x, std::uint64_t w, bool resume,
                              std::index_sequence<kIndex...>) {
-    constexpr auto kWMajor = Config::kMajor == Major::kK ? gmma::Major::K : gmma::Major::MN;
+    constexpr auto kWMajor = kKMajor ? gmma::Major::K : gmma::Major::MN;
     Instruction<typename Config::In, Config::kWidth, kWMajor>::fma(
         x, w, values[kIndex]..., resume ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
   }
+
+  int x_block_bytes_;
+  Descriptor<kBlockRowBytes> x_;
+  Descriptor<kWRowBytes> w_;
 };
 
 }  // namespace samebits::gpu

@@ -27,10 +27,11 @@ class Loader {
     cute::prefetch_tma_descriptor(&p_.w_map);
   }
 
-  // Starts this block's share of a stage's weights on their way to L2. That is safe even while
+  // Starts this block's share of a stage's weights, counted over all shards, on their way to L2. That is safe even while
   // another kernel writes them, because all of the GPU's writes go through L2.
-  SAMEBITS_DEVICE void prefetch_weights(const Tile& tile, int shard, int stage) const {
-    for_each_weight_box(tile, stage, [&](int, int first, int second) {
+  SAMEBITS_DEVICE void prefetch_weights(const Tile& tile, int stage) const {
+    const int shard = stage / p_.stages_per_shard;
+    for_each_weight_box(tile, stage - shard * p_.stages_per_shard, [&](int, int first, int second) {
       cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&p_.w_map, first, second, shard,
                                              p_.inner.moves_w ? tile.inner : 0,
                                              p_.outer.moves_w ? tile.outer : 0);

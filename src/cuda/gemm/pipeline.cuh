@@ -3,6 +3,8 @@
 
 #include <cutlass/arch/barrier.h>
 
+#include <cute/arch/cluster_sm90.hpp>
+
 #include "arith/pairs.cuh"
 #include "cuda/gemm/wgmma_params.h"
 
@@ -12,56 +14,57 @@ namespace samebits::gpu {
 class Pipeline {
  public:
   SAMEBITS_DEVICE Pipeline(std::byte* shared, const WgmmaParams& params)
-      : shared_(shared),
-        layout_(params.shared),
+      : barriers_(shared + params.shared.barrier_offset),
+        stages_(params.shared.stages),
+        stage_bytes_(params.shared.stage_bytes),
         cluster_(params.tiling.cluster_m * params.tiling.cluster_n) {}
 
   // Called by the whole block. A stage is empty again when every consumer warp of the cluster has
   // read it, since a producer's multicast overwrites it in other blocks too.
   SAMEBITS_DEVICE void initialize(int consumers) const {
-    if (threadIdx.x < layout_.stages) {
+    if (threadIdx.x < stages_) {
       full(threadIdx.x).init(1);
       empty(threadIdx.x).init(consumers * (kConsumerRows / kWarpRows) * cluster_);
       cutlass::arch::fence_barrier_init();
       cutlass::arch::fence_view_async_shared();
     }
     __syncthreads();
-    if (cluster_ > 1) {
-      __cluster_barrier_arrive_relaxed();
-      __cluster_barrier_wait();
-    }
+    meet_cluster();
   }
 
   // Called by the whole block. Its barriers must outlive the last arrival from the cluster.
-  SAMEBITS_DEVICE void finish() const {
-    if (cluster_ > 1) {
-      __cluster_barrier_arrive_relaxed();
-      __cluster_barrier_wait();
+  SAMEBITS_DEVICE void finish() const { meet_cluster(); }
+
+  // For a producer warp: waits for the stage to be empty, and has one of its threads call
+  // load(the stage's offset, its barrier).
+  template <class Load>
+  SAMEBITS_DEVICE void fill(Load load) const {
+    empty(stage_).wait(phase_ ^ 1);
+    if (cute::elect_one_sync()) {
+      full(stage_).arrive_and_expect_tx(stage_bytes_);
+      load(offset_, reinterpret_cast<std::uint64_t*>(&full(stage_)));
     }
   }
 
-  // For the producer: waits for a stage to be empty, and has load(memory, barrier) fill it.
-  template <class Load>
-  SAMEBITS_DEVICE void fill(Load load) {
-    empty(stage_).wait(phase_ ^ 1);
-    full(stage_).arrive_and_expect_tx(layout_.stage_bytes);
-    load(memory(), reinterpret_cast<std::uint64_t*>(&full(stage_)));
-    advance();
-  }
-
-  // For a consumer: waits for the next stage to be full.
-  SAMEBITS_DEVICE const std::byte* acquire() {
+  // For a consumer: waits for the stage to be full, and returns its offset.
+  SAMEBITS_DEVICE int acquire() const {
     full(stage_).wait(phase_);
-    const std::byte* stage = memory();
-    advance();
-    return stage;
+    return offset_;
   }
 
-  // For a consumer: gives back the stage that it acquired `age` stages before the latest.
-  SAMEBITS_DEVICE void release(int age) const {
-    const int stage = stage_ - 1 - age;
+  SAMEBITS_DEVICE void advance() {
+    previous_ = stage_++;
+    offset_ += stage_bytes_;
+    if (stage_ == stages_) {
+      stage_ = offset_ = 0;
+      phase_ ^= 1;
+    }
+  }
+
+  // For a consumer: gives back the stage that it last advanced from.
+  SAMEBITS_DEVICE void release_previous(bool wanted = true) const {
     const unsigned lane = threadIdx.x % 32;
-    empty(stage < 0 ? stage + layout_.stages : stage).arrive(lane, lane < cluster_);
+    empty(previous_).arrive(lane, wanted && lane < cluster_);
   }
 
  private:
@@ -69,24 +72,25 @@ class Pipeline {
   using EmptyBarrier = cutlass::arch::ClusterBarrier;
 
   SAMEBITS_DEVICE FullBarrier& full(int stage) const {
-    return reinterpret_cast<FullBarrier*>(shared_ + layout_.barrier_offset)[stage];
+    return reinterpret_cast<FullBarrier*>(barriers_)[stage];
   }
   SAMEBITS_DEVICE EmptyBarrier& empty(int stage) const {
-    return reinterpret_cast<EmptyBarrier*>(shared_ + layout_.barrier_offset)[kMaxStages + stage];
-  }
-  SAMEBITS_DEVICE std::byte* memory() const { return shared_ + stage_ * layout_.stage_bytes; }
-
-  SAMEBITS_DEVICE void advance() {
-    if (++stage_ == layout_.stages) {
-      stage_ = 0;
-      phase_ ^= 1;
-    }
+    return reinterpret_cast<EmptyBarrier*>(barriers_)[kMaxStages + stage];
   }
 
-  std::byte* shared_;
-  const SharedLayout& layout_;
+  SAMEBITS_DEVICE void meet_cluster() const {
+    if (cluster_ == 1) return;
+    __cluster_barrier_arrive_relaxed();
+    __cluster_barrier_wait();
+  }
+
+  std::byte* barriers_;
+  int stages_;
+  int stage_bytes_;
   int cluster_;
   int stage_ = 0;
+  int previous_ = 0;
+  int offset_ = 0;
   int phase_ = 0;
 };
 

@@ -1,11 +1,9 @@
-// The product on Hopper: persistent blocks, in which one thread feeds a ring of stages by TMA and
+// The product on Hopper: persistent blocks, in which two warps feed a ring of stages by TMA and
 // one or two warpgroups drain it with wgmma. Every output has one accumulator that walks a shard of
 // K upward, so no choice of tile, cluster or order can change a bit.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
-
-#include <cute/arch/cluster_sm90.hpp>
 
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/gemm/loader.cuh"
@@ -31,60 +29,66 @@ struct WgmmaConfig {
   static_assert(kChunkColumns >= 16, "a row of a chunk is the narrowest swizzle, 32 bytes");
 };
 
+// A whole warp runs this, which lets the compiler keep the coordinates in uniform registers.
 template <class Config>
-SAMEBITS_DEVICE void produce(const WgmmaParams& params, Pipeline& pipeline) {
+SAMEBITS_DEVICE void produce(const WgmmaParams& params, Pipeline& pipeline, std::byte* shared,
+                             int producer) {
   const Schedule schedule(params, Config::kWidth);
   const Loader<Config> loader(params, schedule);
-  loader.prefetch_descriptors();
-  const Tile first = *schedule.begin();
-  for (int i = 0; i < params.prefetched_stages; ++i) {
-    loader.prefetch_weights(first, i / params.stages_per_shard, i % params.stages_per_shard);
-  }
-  cudaGridDependencySynchronize();
+  if (cute::elect_one_sync()) loader.prefetch_descriptors();
 
+  unsigned turn = 0;
   for (const Tile tile : schedule) {
+    if (turn == 0) {
+      for (int stage = producer; stage < params.prefetched_stages; stage += kProducers) {
+        if (cute::elect_one_sync()) loader.prefetch_weights(tile, stage);
+      }
+      cudaGridDependencySynchronize();
+    }
     for (int shard = 0; shard < params.shards; ++shard) {
-      for (int stage = 0; stage < params.stages_per_shard; ++stage) {
-        pipeline.fill([&](std::byte* to, std::uint64_t* barrier) {
-          loader.load(tile, shard, stage, to, barrier);
+      for (int stage = 0; stage < params.stages_per_shard; ++stage, pipeline.advance()) {
+        if (turn++ % kProducers != producer) continue;
+        pipeline.fill([&](int offset, std::uint64_t* barrier) {
+          loader.load(tile, shard, stage, shared + offset, barrier);
         });
       }
     }
   }
 }
 
+// These threads touch global memory only after a stage has arrived, and its producer has by then
+// waited for the previous kernel.
 template <class Config>
 SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std::byte* shared,
                              int warp) {
-  const Schedule schedule(params, Config::kWidth);
-  const int consumer = warp / (kConsumerRows / kWarpRows);
-  Accumulator<Config> chain;
+  Accumulator<Config> chain(shared, params.shared.x_rows, warp / (kConsumerRows / kWarpRows));
   ParkedSubtrees<Config> parked;
   ShardTree<Config> tree(parked, params.shards);
   Epilogue<Config> epilogue(params, shared, warp);
 
+  const auto run_stage = [&](bool resume) {
+    chain.start_stage(pipeline.acquire(), resume);
+    chain.template wait<1>();
+    pipeline.release_previous(resume);
+    pipeline.advance();
+  };
   Tile settling{};  // the tile whose shard was pushed last
   const auto settle_chunk = [&] {
     tree.settle_chunk(
         [&](const Chunk<Config>& chunk, int index) { epilogue.store(settling, chunk, index); });
   };
 
-  // These threads touch global memory only after a stage has arrived, and the producer has by then
-  // waited for the previous kernel.
-  for (const Tile tile : schedule) {
+  for (const Tile tile : Schedule(params, Config::kWidth)) {
     for (int shard = 0; shard < params.shards; ++shard) {
-      for (int stage = 0; stage < params.stages_per_shard; ++stage) {
-        chain.start_stage(pipeline.acquire(), params.shared.x_rows, consumer, stage > 0);
-        chain.template wait<1>();
-        if (stage > 0) pipeline.release(1);
-        while (!tree.is_settled()) {
-          settle_chunk();
-          if (stage + 1 < params.stages_per_shard)
-            break;  // a chunk to a stage, while there are any
-        }
-      }
+      int stage = 0;
+      do {  // a chunk is settled in the shadow of each stage, for as long as there are both
+        if (stage < params.stages_per_shard) run_stage(stage++ > 0);
+        if (!tree.is_settled()) settle_chunk();
+      } while (!tree.is_settled());
+#pragma unroll 1
+      for (; stage < params.stages_per_shard; ++stage) run_stage(true);
       chain.template wait<0>();
-      pipeline.release(0);
+      pipeline.release_previous();
       if (shard == 0 && params.addend.data != nullptr) epilogue.join_addend(chain, tile);
       tree.push(chain, shard);
       settling = tile;
@@ -97,21 +101,23 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
 template <class Config>
 __global__ void __launch_bounds__(Config::kMaxThreads, Config::kMinBlocks)
     wgmma_gemm(const __grid_constant__ WgmmaParams params) {
-  extern __shared__ __align__(1024) std::byte shared[];
+  extern __shared__ __align__(1024) std::byte memory[];
   cudaTriggerProgrammaticLaunchCompletion();
+  // A shuffle tells the compiler that a value is the same across the warp. It also keeps the
+  // address from being worked out again, from a slow special register, in the inner loops.
+  const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
+  auto* shared = static_cast<std::byte*>(
+      __cvta_shared_to_generic(__shfl_sync(~0U, cute::cast_smem_ptr_to_uint(memory), 0)));
   Pipeline pipeline(shared, params);
   pipeline.initialize(params.tiling.consumers);
 
-  // The shuffle tells the compiler that the whole warp takes the same branch.
-  const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
-  const int consumer_warps = params.tiling.consumers * (kConsumerRows / kWarpRows);
-  if (warp >= consumer_warps) {
-    if constexpr (Config::kTraits.trades_registers()) cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == consumer_warps && cute::elect_one_sync()) produce<Config>(params, pipeline);
-    __syncwarp();
+  const int producer = warp - params.tiling.consumers * (kConsumerRows / kWarpRows);
+  if (producer >= 0) {
+    if constexpr (Config::kTraits.trades_registers()) cutlass::arch::warpgroup_reg_dealloc<24>();
+    if (producer < kProducers) produce<Config>(params, pipeline, shared, producer);
     pipeline.finish();
   } else {
-    if constexpr (Config::kTraits.trades_registers()) cutlass::arch::warpgroup_reg_alloc<232>();
+    if constexpr (Config::kTraits.trades_registers()) cutlass::arch::warpgroup_reg_alloc<240>();
     consume<Config>(params, pipeline, shared, warp);
     pipeline.finish();
   }

@@ -16,6 +16,9 @@ inline constexpr int kConsumerRows = 64;
 inline constexpr int kWarpRows = 16;
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kMaxConsumers = 2;
+// Warps that take turns at filling a stage. One alone cannot issue copies as fast as narrow tiles
+// use them up.
+inline constexpr int kProducers = 2;
 // A block of K is one 128-byte row of the swizzled layout.
 inline constexpr int kBlockK = 64;
 inline constexpr int kBlockRowBytes = 128;
@@ -36,19 +39,23 @@ struct TileTraits {
   // Results leave the registers, and weights stored as [K, N] arrive, this many columns at a time.
   SAMEBITS_HD constexpr int chunk_columns() const { return lesser(width & -width, 64); }
   SAMEBITS_HD constexpr bool can_stage_output() const { return out_bytes == 2 && width >= 64; }
-  // The consumers need more registers than an even split gives, and take the producer's.
-  SAMEBITS_HD constexpr bool trades_registers() const { return width * (4 + out_bytes) > 128 * 6; }
-  SAMEBITS_HD constexpr int producer_threads() const {
-    return trades_registers() ? kWarpgroupThreads : 32;
+  // How many levels of the shard tree fit in a consumer's registers, beside its accumulator.
+  SAMEBITS_HD constexpr int register_levels() const {
+    return lesser((200 - width / 2) / (level_bytes() / 4), 3);
   }
+  // Those above wait in local memory. The driver reserves 1 KiB of that for each thread, and a
+  // kernel that asked for more would stall the device while the reserve grew.
+  SAMEBITS_HD constexpr int parked_levels() const { return lesser(768 / level_bytes(), 4); }
+  SAMEBITS_HD constexpr int level_bytes() const { return width / 2 * out_bytes; }
+  SAMEBITS_HD constexpr int max_shards() const { return 1 << (register_levels() + parked_levels()); }
+  // The consumers need more registers than an even split gives, and take the producers'.
+  SAMEBITS_HD constexpr bool trades_registers() const { return width > 96; }
   // So few registers that a second block fits, which may be the next kernel's.
-  SAMEBITS_HD constexpr int blocks_per_multiprocessor() const { return width <= 64 ? 2 : 1; }
-  // Subtrees of shards wait in local memory. The driver reserves 1 KiB of that for each thread, and
-  // a kernel that asked for more would stall the device while the reserve grew.
-  SAMEBITS_HD constexpr int parked_levels() const {
-    return lesser(768 / (width / 2 * out_bytes), 8);
+  SAMEBITS_HD constexpr int blocks_per_multiprocessor() const { return level_bytes() <= 48 ? 2 : 1; }
+  // Registers are traded by the warpgroup, so the others bring a whole one.
+  SAMEBITS_HD constexpr int producer_threads() const {
+    return blocks_per_multiprocessor() == 2 ? kProducers * 32 : kWarpgroupThreads;
   }
-  SAMEBITS_HD constexpr int max_shards() const { return 2 << parked_levels(); }
   // Two buffers for each consumer warp.
   SAMEBITS_HD constexpr int staging_bytes_per_warp() const {
     return 2 * kWarpRows * chunk_columns() * out_bytes;
