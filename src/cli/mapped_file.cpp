@@ -19,7 +19,7 @@ MappedFile::MappedFile(const std::string& path) {
   std::string problem;
   // Without O_NONBLOCK, opening a pipe would wait for a writer.
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  struct stat status {};
+  struct stat status{};
   if (descriptor < 0 || fstat(descriptor, &status) != 0) {
     problem = reason();
   } else if (S_ISDIR(status.st_mode)) {

@@ -111,7 +111,7 @@ void run(const RunOptions& options) {
 // Adds a flag whose text goes to `take`.
 template <class Take>
 CLI::Option* add_value(CLI::App& command, const std::string& flag, const std::string& placeholder,
-                       const std::string& help, Take take) {
+                       const std::string& help, const Take& take) {
   return command.add_option_function<std::string>(flag, take, help)->type_name(placeholder);
 }
 

@@ -62,9 +62,8 @@ const char* bridge_set_num_threads(int threads) {
 
 const char* bridge_linear(const CView* out, const CView* x, const CView* weight, const CView* bias,
                           int shards, void* stream) {
-  return attempt([&] {
-    linear(view(out), view(x), view(weight), {stream}, {optional_view(bias), shards});
-  });
+  return attempt(
+      [&] { linear(view(out), view(x), view(weight), {stream}, {optional_view(bias), shards}); });
 }
 
 const char* bridge_rms_norm(const CView* out, const CView* x, const CView* weight, float eps,

@@ -9,21 +9,12 @@ TEST(Arguments, LinearNamesWhatIsWrong) {
   Tensor out = bf16({2, 3});
   const Tensor x = bf16({2, 12});
   const Tensor w = bf16({3, 12});
-  EXPECT_TRUE(refuses(
-      [&] {
-        linear(out, x, bf16({3, 11}), {});
-      },
-      "linear: x has shape [2, 12] and weight has shape [3, 11]"));
-  EXPECT_TRUE(refuses(
-      [&] {
-        linear(out, x, Tensor({3, 12}, DType::kFloat16), {});
-      },
-      "linear: weight is fp16; expected bf16"));
-  EXPECT_TRUE(refuses(
-      [&] {
-        linear(bf16({3, 2}), x, w, {});
-      },
-      "out has shape [3, 2]; expected [2, 3]"));
+  EXPECT_TRUE(refuses([&] { linear(out, x, bf16({3, 11}), {}); },
+                      "linear: x has shape [2, 12] and weight has shape [3, 11]"));
+  EXPECT_TRUE(refuses([&] { linear(out, x, Tensor({3, 12}, DType::kFloat16), {}); },
+                      "linear: weight is fp16; expected bf16"));
+  EXPECT_TRUE(
+      refuses([&] { linear(bf16({3, 2}), x, w, {}); }, "out has shape [3, 2]; expected [2, 3]"));
   EXPECT_TRUE(
       refuses([&] { linear(out, x, w, {}, {.bias = x.view()}); }, "bias has shape [2, 12]"));
   EXPECT_TRUE(refuses([&] { linear(out, x, w, {}, {.shards = 5}); },
@@ -75,11 +66,8 @@ TEST(Arguments, RowOperationsNameWhatIsWrong) {
   EXPECT_TRUE(refuses([&] { rms_norm(x, x, {}, {.eps = -1}); }, "rms_norm: eps=-1"));
   EXPECT_TRUE(refuses([&] { rms_norm(x, x, {}, {.weight = bf16({5}).view()}); }, "expected [4]"));
   EXPECT_TRUE(refuses([&] { rms_norm(data, data, {}); }, "x is e4m3; expected bf16, fp16 or fp32"));
-  EXPECT_TRUE(refuses(
-      [&] {
-        quantize({data, Tensor({2}, DType::kFloat32)}, x, {});
-      },
-      "quantize: scale has shape [2]; expected [2, 1]"));
+  EXPECT_TRUE(refuses([&] { quantize({data, Tensor({2}, DType::kFloat32)}, x, {}); },
+                      "quantize: scale has shape [2]; expected [2, 1]"));
 }
 
 TEST(Arguments, GroupsNameWhatIsWrong) {
@@ -92,11 +80,8 @@ TEST(Arguments, GroupsNameWhatIsWrong) {
       [](Group& group) {
         Tensor x = bf16({5, 4});
         EXPECT_TRUE(refuses([&] { group.reduce_scatter(bf16({2, 4}), x, {}); }, "expected [3, 4]"));
-        EXPECT_TRUE(refuses(
-            [&] {
-              group.all_gather(bf16({8, 5}), x.view().transpose(0, 1), {});
-            },
-            "must be contiguous"));
+        EXPECT_TRUE(refuses([&] { group.all_gather(bf16({8, 5}), x.view().transpose(0, 1), {}); },
+                            "must be contiguous"));
       },
       2);
 }

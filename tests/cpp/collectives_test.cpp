@@ -62,11 +62,8 @@ TEST_P(Collectives, FollowTheTreeOnAnyWorldAndPadWithZeros) {
 
 TEST_P(Collectives, AreTheSameForAMessageLargerThanTheHeap) {
   for (const std::int64_t heap_size : {1 << 12, 1 << 16, 1 << 28}) {
-    launch(
-        [](Group& group) {
-          check_round(group, 1, {37, 4001}, DType::kBFloat16);
-        },
-        3, {.device = device(), .heap_size = heap_size, .timeout = std::chrono::seconds(60)});
+    launch([](Group& group) { check_round(group, 1, {37, 4001}, DType::kBFloat16); }, 3,
+           {.device = device(), .heap_size = heap_size, .timeout = std::chrono::seconds(60)});
   }
 }
 

@@ -86,11 +86,8 @@ TEST_P(Faults, KernelThatGivesUpWritesNanAndSaysWhoWasLate) {
 }
 
 TEST_P(Faults, TensorBeyondMemoryIsRefused) {
-  EXPECT_TRUE(refuses(
-      [] {
-        Tensor({1 << 22, 1 << 22}, DType::kFloat32, device());
-      },
-      "out of memory"));
+  EXPECT_TRUE(
+      refuses([] { Tensor({1 << 22, 1 << 22}, DType::kFloat32, device()); }, "out of memory"));
 }
 
 SAMEBITS_RUN_ON(Faults, both_devices());

@@ -1,4 +1,4 @@
-"""Files that `samebits run --weights` must refuse in a few lines, or read in spite of their looks."""
+"""Files that `samebits run --weights` must refuse in a few lines, or read despite their looks."""
 
 import json
 import os
@@ -28,7 +28,10 @@ BAD = {
     "cut in the length": (GOOD[:5], "cut short"),
     "cut in the header": (GOOD[:20], "cut short"),
     "cut in the data": (GOOD[:-1], "cut short"),
-    "cut after the tensor": (contents({"w": ENTRY, "z": ENTRY | {"data_offsets": [32, 64]}}), "cut"),
+    "cut after the tensor": (
+        contents({"w": ENTRY, "z": ENTRY | {"data_offsets": [32, 64]}}),
+        "cut",
+    ),
     "lfs pointer": (LFS, "Git LFS pointer"),
     "lfs pointer from windows": (b"\xef\xbb\xbf" + LFS.replace(b"\n", b"\r\n"), "Git LFS pointer"),
     "web page": (b"<!DOCTYPE html><html></html>", "not a safetensors file"),
@@ -86,10 +89,14 @@ def test_sizes_that_contradict_the_tensor_are_refused(tmp_path):
     assert_refused(samebits("run", *flags(written(tmp_path, GOOD)), "--k", 16), "N=2 and K=8")
 
 
-@pytest.mark.parametrize("wanted", ["layers.1.mlp.down_proj", "model.layers.1.mlp.donw_proj.weight"])
+@pytest.mark.parametrize(
+    "wanted", ["layers.1.mlp.down_proj", "model.layers.1.mlp.donw_proj.weight"]
+)
 def test_unknown_tensor_gets_near_names(tmp_path, wanted):
     names = [f"model.layers.{i}.mlp.{p}_proj.weight" for i in range(12) for p in ("up", "down")]
-    result = samebits("run", *flags(written(tmp_path, contents(dict.fromkeys(names, ENTRY))), wanted))
+    result = samebits(
+        "run", *flags(written(tmp_path, contents(dict.fromkeys(names, ENTRY))), wanted)
+    )
     assert_refused(result, 'the nearest names are "model.layers.1.mlp.down_proj.weight"')
 
 

@@ -27,8 +27,9 @@ class Loader {
     cute::prefetch_tma_descriptor(&p_.w_map);
   }
 
-  // Starts this block's share of a stage's weights, counted over all shards, on their way to L2. That is safe even while
-  // another kernel writes them, because all of the GPU's writes go through L2.
+  // Starts this block's share of a stage's weights, counted over all shards, on their way to L2.
+  // That is safe even while another kernel writes them, because all of the GPU's writes go through
+  // L2.
   SAMEBITS_DEVICE void prefetch_weights(const Tile& tile, int stage) const {
     const int shard = stage / p_.stages_per_shard;
     for_each_weight_box(tile, stage - shard * p_.stages_per_shard, [&](int, int first, int second) {

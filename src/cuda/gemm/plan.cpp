@@ -42,8 +42,8 @@ void complete(const Gpu& gpu, const GemmProblem& p, GemmPlan& plan) {
   const SharedLayout one = shared_layout(p, plan);
   const int overhead = one.barrier_offset + kBarrierBytes - one.stage_bytes;
   plan.stages = std::min(kMaxStages, (gpu.shared_memory - overhead) / one.stage_bytes);
-  plan.prefetched_stages =
-      static_cast<int>(std::min<std::int64_t>(plan.stages / 2, p.shards * stages_per_shard(p, tile)));
+  plan.prefetched_stages = static_cast<int>(
+      std::min<std::int64_t>(plan.stages / 2, p.shards * stages_per_shard(p, tile)));
 }
 
 template <class Visit>
@@ -123,10 +123,12 @@ double estimate_cycles(const Gpu& gpu, const GemmProblem& p, const GemmPlan& pla
 
   const double tensor = plan.consumers * std::max(plan.width / 2.0, 16 + plan.width / 4.0);
   const double arrive = (x_rows + plan.width) * 32 / 56.0;
-  const double from_l2 = (x_rows / plan.cluster_n + 1.0 * plan.width / plan.cluster_m) * 32 * plan.clusters * cluster / 4500.0;
+  const double from_l2 = (x_rows / plan.cluster_n + 1.0 * plan.width / plan.cluster_m) * 32 *
+                         plan.clusters * cluster / 4500.0;
   const double step = std::max({tensor, arrive, from_l2}) + 0.05 * from_l2;
   const std::int64_t parks = ceil_div(p.shards, 1 << tile.register_levels()) - 1;
-  return waves * (steps * step + 300 + 4000.0 * static_cast<double>(parks)) + (cluster > 1 ? 300 : 0);
+  return waves * (steps * step + 300 + 4000.0 * static_cast<double>(parks)) +
+         (cluster > 1 ? 300 : 0);
 }
 
 std::vector<GemmPlan> candidate_plans(const Gpu& gpu, const GemmProblem& problem) {

@@ -47,11 +47,15 @@ struct TileTraits {
   // kernel that asked for more would stall the device while the reserve grew.
   SAMEBITS_HD constexpr int parked_levels() const { return lesser(768 / level_bytes(), 4); }
   SAMEBITS_HD constexpr int level_bytes() const { return width / 2 * out_bytes; }
-  SAMEBITS_HD constexpr int max_shards() const { return 1 << (register_levels() + parked_levels()); }
+  SAMEBITS_HD constexpr int max_shards() const {
+    return 1 << (register_levels() + parked_levels());
+  }
   // The consumers need more registers than an even split gives, and take the producers'.
   SAMEBITS_HD constexpr bool trades_registers() const { return width > 96; }
   // So few registers that a second block fits, which may be the next kernel's.
-  SAMEBITS_HD constexpr int blocks_per_multiprocessor() const { return level_bytes() <= 48 ? 2 : 1; }
+  SAMEBITS_HD constexpr int blocks_per_multiprocessor() const {
+    return level_bytes() <= 48 ? 2 : 1;
+  }
   // Registers are traded by the warpgroup, so the others bring a whole one.
   SAMEBITS_HD constexpr int producer_threads() const {
     return blocks_per_multiprocessor() == 2 ? kProducers * 32 : kWarpgroupThreads;

@@ -79,8 +79,7 @@ class RmsNorm {
 
   SAMEBITS_DEVICE RmsNorm(Team& team, const RowProblem& problem, const RowOffsets& offsets)
       : weight_(problem.weight), source_(team, problem, offsets) {
-    const float squares = team.reduce(
-        source_, 0.0F, [](float x) { return x * x; }, arith::Plus{});
+    const float squares = team.reduce(source_, 0.0F, [](float x) { return x * x; }, arith::Plus{});
     inverse_ = arith::inverse_rms(squares, problem.width, problem.eps);
   }
 

@@ -5,8 +5,6 @@
 // of the team cannot change a bit. A row wider than its team takes several spans.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include <cstdint>
 
 #include "arith/tree.h"
@@ -137,10 +135,11 @@ class Team {
       return across_lanes(lane < warps_ ? partials[lane] : identity, join);
     }
 #if __CUDA_ARCH__ >= 900
-    const auto cluster = cooperative_groups::this_cluster();
     if (reductions_ == 1) __cluster_barrier_wait();
-    if (lane < shape_.blocks) cluster.map_shared_rank(partials, lane)[warp_] = value;
-    cluster.sync();
+    if (lane < shape_.blocks)
+      static_cast<T*>(__cluster_map_shared_rank(partials, lane))[warp_] = value;
+    __cluster_barrier_arrive();
+    __cluster_barrier_wait();
 #endif
     constexpr int kEach = kMaxTeamWarps / kWarpSize;
     T mine[kEach];
