@@ -3,6 +3,7 @@ project(samebits VERSION 0.1.0 LANGUAGES CXX)
 
 set(SAMEBITS_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO if there is an nvcc")
 set(SAMEBITS_SANITIZE "" CACHE STRING "Sanitizers for host code: address,undefined or thread")
+option(SAMEBITS_BUILD_TORCH "Build the operators for the PyTorch that Python_EXECUTABLE has" OFF)
 option(SAMEBITS_BUILD_TESTS "Build the tests" OFF)
 option(SAMEBITS_WERROR "Make warnings errors" OFF)
 
@@ -54,6 +55,7 @@ add_library(samebits_internal STATIC
   src/ops/matmul.cpp
   src/ops/rowwise.cpp
   src/ops/scalar.cpp
+  src/ops/shards.cpp
   src/ops/tensor.cpp)
 target_include_directories(samebits_internal PUBLIC include src)
 target_link_libraries(samebits_internal PUBLIC dependency::fmt dependency::highway Threads::Threads)
@@ -68,13 +70,17 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/gemm/wgmma_fp16_n_major.cu)
   set(portable_kernels
     src/cuda/collective/exchange.cu
+    src/cuda/gemm/fma.cu
     src/cuda/gemm/mma_sync.cu
-    src/cuda/rowwise/rows.cu)
+    src/cuda/rowwise/norms.cu
+    src/cuda/rowwise/reductions.cu
+    src/cuda/rowwise/softmax.cu)
   target_sources(samebits_internal PRIVATE ${hopper_kernels} ${portable_kernels}
     src/cuda/backend.cpp
     src/cuda/gemm/gemm.cpp
     src/cuda/gemm/launch_wgmma.cpp
     src/cuda/gemm/plan.cpp
+    src/cuda/rowwise/rows.cpp
     src/cuda/runtime.cpp)
   set_source_files_properties(${hopper_kernels} PROPERTIES COMPILE_OPTIONS "${hopper_targets}")
   set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS "${portable_targets}")
@@ -95,6 +101,10 @@ target_link_options(samebits PRIVATE LINKER:--exclude-libs,ALL)
 
 add_subdirectory(src/cli)
 include(cmake/install.cmake)
+
+if(SAMEBITS_BUILD_TORCH)
+  add_subdirectory(src/torch)
+endif()
 
 if(SAMEBITS_BUILD_TESTS)
   enable_testing()

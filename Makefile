@@ -15,6 +15,7 @@ NEEDS_PACKAGES := $(if $(filter .venv/%,$(PYTHON)),.venv/packages)
 GENERATOR := $(if $(shell command -v ninja),-G Ninja)
 
 export SAMEBITS_BUILD := $(abspath $(BUILD))
+WITH_PACKAGE := PYTHONPATH=$(SAMEBITS_BUILD)/python $(PYTHON)
 
 # $(call compile,directory,flags,targets)
 define compile
@@ -32,18 +33,19 @@ run: command
 command: $(NEEDS_CMAKE)
 	$(call compile,$(BUILD),,samebits_command)
 
-tests: $(NEEDS_CMAKE)
-	$(call compile,$(BUILD),-DSAMEBITS_BUILD_TESTS=ON,all)
+WITH_TORCH = -DSAMEBITS_BUILD_TORCH=ON -DPython_EXECUTABLE=$(shell $(PYTHON) -c 'import sys; print(sys.executable)')
+tests: $(NEEDS_CMAKE) $(NEEDS_PACKAGES)
+	$(call compile,$(BUILD),-DSAMEBITS_BUILD_TESTS=ON $(WITH_TORCH),all)
 
-test: tests $(NEEDS_PACKAGES)
+test: tests
 	$(BUILD)/bin/samebits_tests --gtest_brief=1
-	$(PYTHON) -m pytest -q $(ARGS)
+	$(WITH_PACKAGE) -m pytest -q $(ARGS)
 
 # Here a test that finds no GPU fails.
 test-gpu memcheck: export SAMEBITS_REQUIRE_GPU := 1
-test-gpu: tests $(NEEDS_PACKAGES)
+test-gpu: tests
 	$(BUILD)/bin/samebits_tests --gtest_brief=1 --gtest_filter='*/cuda'
-	$(PYTHON) -m pytest -q -m gpu $(ARGS)
+	$(WITH_PACKAGE) -m pytest -q -m gpu $(ARGS)
 
 # One test asks for more memory than there is, which would be reported.
 memcheck: tests
@@ -51,15 +53,17 @@ memcheck: tests
 	  $(BUILD)/bin/samebits_tests --gtest_brief=1 --gtest_filter='*/cuda:-*BeyondMemory*'
 
 SANITIZED := -DSAMEBITS_BUILD_TESTS=ON -DSAMEBITS_CUDA=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1
-test-sanitizers: $(NEEDS_CMAKE) $(NEEDS_PACKAGES)
+test-sanitizers: $(NEEDS_CMAKE)
 	$(call compile,build/asan,$(SANITIZED) -DSAMEBITS_SANITIZE=address$(COMMA)undefined,samebits_tests samebits_command)
 	build/asan/bin/samebits_tests --gtest_brief=1 --gtest_filter='-*/cuda'
+	build/asan/bin/samebits check
 	$(call compile,build/tsan,$(SANITIZED) -DSAMEBITS_SANITIZE=thread,samebits_tests)
 	setarch -R build/tsan/bin/samebits_tests --gtest_brief=1 --gtest_filter='-*/cuda'
 COMMA := ,
 
-benchmark: tests $(NEEDS_PACKAGES)
-	PYTHONPATH=tests/bridge $(PYTHON) benchmarks/linear.py $(ARGS)
+benchmark: tests
+	$(WITH_PACKAGE) benchmarks/linear.py $(ARGS)
+	$(WITH_PACKAGE) benchmarks/operators.py
 
 .venv/bin/python:
 	python3 -m venv .venv

@@ -5,9 +5,10 @@ import resource
 import statistics
 from functools import partial
 
-import bridge
-import torch
 from timing import cpu_microseconds, gpu_microseconds
+
+import samebits as sb
+import torch
 
 # (N, K): the projections of Llama-3-8B, two of Llama-3-70B on 8 ranks, and a small model's.
 LAYERS = [
@@ -27,8 +28,8 @@ def on_gpu(rows: list[int]) -> None:
     print("     M      N      K  cuBLAS us  shards=1 us  speed  shards=8 us  speed")
     candidates = {
         "cublas": torch.nn.functional.linear,
-        "shards=1": bridge.linear,
-        "shards=8": partial(bridge.linear, shards=8),
+        "shards=1": sb.linear,
+        "shards=8": partial(sb.linear, shards=8),
     }
     speeds: dict[str, list[float]] = {"shards=1": [], "shards=8": []}
     for n, k in LAYERS:
@@ -54,20 +55,19 @@ def peak_mebibytes() -> float:
 
 
 def on_cpu(m: int = 512, n: int = 4096, k: int = 4096) -> None:
-    bridge.set_num_threads(torch.get_num_threads())
     x, w = torch.randn(m, k), torch.randn(n, k)
     half_x, half_w = x.bfloat16(), w.bfloat16()
     before = peak_mebibytes()
-    result = bridge.linear(half_x, half_w, shards=8)
+    result = sb.linear(half_x, half_w, shards=8)
     scratch = peak_mebibytes() - before - result.nbytes / 2**20
     times = cpu_microseconds(
         {
             "PyTorch fp32": [lambda: x @ w.T],
-            "shards=1": [lambda: bridge.linear(half_x, half_w)],
-            "shards=8": [lambda: bridge.linear(half_x, half_w, shards=8)],
+            "shards=1": [lambda: sb.linear(half_x, half_w)],
+            "shards=8": [lambda: sb.linear(half_x, half_w, shards=8)],
         }
     )
-    print(f"{m} x {n} x {k} on {torch.get_num_threads()} threads, {bridge.instruction_sets()[0]}")
+    print(f"{m} x {n} x {k} on {torch.get_num_threads()} threads")
     for name, time in times.items():
         rate, speed = 2 * m * n * k / time / 1000, times["PyTorch fp32"] / time
         print(f"{name:12} {time / 1000:8.1f} ms {rate:8.1f} GFLOP/s  speed {speed:.2f}")

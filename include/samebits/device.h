@@ -56,6 +56,8 @@ SAMEBITS_API DeviceInfo device_info(Device device);
 /// The CPU, then every GPU that samebits can run on.
 SAMEBITS_API std::vector<Device> devices();
 
+inline constexpr int kMaxThreads = 1024;
+
 /// How many threads a CPU operation uses. It starts as `SAMEBITS_NUM_THREADS`, or else the cores
 /// that the process may run on, and never changes a result.
 SAMEBITS_API int num_threads();

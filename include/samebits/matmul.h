@@ -19,10 +19,27 @@ struct LinearOptions {
 
 /// out[..., N] = x[..., K] @ weight[N, K]^T + bias.
 ///
-/// `x` and `weight` are both bf16 or both fp16; `out` and the bias are bf16, fp16 or fp32. Any
-/// strides and alignment give the same bits. `out` must not overlap an input.
+/// Every tensor is bf16, fp16 or fp32, and `x` and `weight` are of one type. Any strides and
+/// alignment give the same bits. `out` must not overlap an input.
 SAMEBITS_API void linear(const View& out, const ConstView& x, const ConstView& weight,
                          Stream stream, const LinearOptions& options = {});
+
+struct MatmulOptions {
+  /// Broadcast to the output's shape. Like a bias it joins the first shard, as
+  /// fma(alpha, chain, beta * addend). With none, or if beta is 0, that is fma(alpha, chain, 0).
+  std::optional<ConstView> addend = std::nullopt;
+  double alpha = 1;  ///< Rounded to fp32, and so is beta.
+  double beta = 1;
+  /// As for `linear`.
+  std::int64_t shards = 1;
+};
+
+/// The shape of a @ b, by NumPy's rules: leading dimensions broadcast, and either may be a vector.
+SAMEBITS_API Dims matmul_shape(const Dims& a, const Dims& b);
+
+/// out = a @ b, with the types that `linear` takes and its bits. A whole batch is one kernel.
+SAMEBITS_API void matmul(const View& out, const ConstView& a, const ConstView& b, Stream stream,
+                         const MatmulOptions& options = {});
 
 /// The `shards` that each of `world_size` ranks passes to `linear` for its slice of a layer that
 /// has `shards` over all of `k`. Throws if that world would change the order of the sum.

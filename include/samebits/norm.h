@@ -9,7 +9,8 @@ namespace samebits {
 struct NormOptions {
   /// [N], in bf16, fp16 or fp32 whatever the input's type.
   std::optional<ConstView> weight = std::nullopt;
-  float eps = 1e-6F;
+  /// Rounded to fp32.
+  double eps = 1e-6;
 };
 
 /// out = x / sqrt(mean(x^2) + eps) over the last dimension, rounded to x's type, times the weight.
@@ -17,5 +18,11 @@ struct NormOptions {
 /// `x` is bf16, fp16 or fp32, with any strides. `out` has its shape and type, and may be `x`.
 SAMEBITS_API void rms_norm(const View& out, const ConstView& x, Stream stream,
                            const NormOptions& options = {});
+
+/// total = x + residual, and out = rms_norm(total), in one pass. All four have one shape and type,
+/// and each output may be one of the inputs.
+SAMEBITS_API void add_rms_norm(const View& out, const View& total, const ConstView& x,
+                               const ConstView& residual, Stream stream,
+                               const NormOptions& options = {});
 
 }  // namespace samebits

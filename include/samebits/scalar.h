@@ -3,6 +3,7 @@
 #include "samebits/matmul.h"
 #include "samebits/norm.h"
 #include "samebits/quantize.h"
+#include "samebits/reduce.h"
 
 /// The arithmetic in plain loops on one CPU thread: slow, and there to check the kernels against.
 /// Each function takes what its namesake takes, on the CPU, and gives the same bits.
@@ -10,7 +11,15 @@ namespace samebits::scalar {
 
 SAMEBITS_API void linear(const View& out, const ConstView& x, const ConstView& weight,
                          const LinearOptions& options = {});
+SAMEBITS_API void matmul(const View& out, const ConstView& a, const ConstView& b,
+                         const MatmulOptions& options = {});
 SAMEBITS_API void rms_norm(const View& out, const ConstView& x, const NormOptions& options = {});
+SAMEBITS_API void add_rms_norm(const View& out, const View& total, const ConstView& x,
+                               const ConstView& residual, const NormOptions& options = {});
+SAMEBITS_API void softmax(const View& out, const ConstView& x);
+SAMEBITS_API void log_softmax(const View& out, const ConstView& x);
+SAMEBITS_API void sum(const View& out, const ConstView& x);
+SAMEBITS_API void mean(const View& out, const ConstView& x, const MeanOptions& options = {});
 SAMEBITS_API void quantize(const QuantizedView& out, const ConstView& x);
 
 /// Rounds contiguous `from` to the type of `to`, to nearest even. e4m3 saturates at 448. The

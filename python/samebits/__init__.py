@@ -1,10 +1,24 @@
 """Tensor-parallel layers with the same bits on any batch, world size and device."""
 
-from importlib.metadata import version as _version
-from pathlib import Path as _Path
+from . import compat
+from ._functional import add_rms_norm, linear, log_softmax, matmul, mean, rms_norm, softmax, sum
+from ._library import cmake_prefix_path
+from ._mode import disable, enable, mode
 
-__all__ = ["__version__", "cmake_prefix_path"]
+__all__ = [
+    "add_rms_norm",
+    "cmake_prefix_path",
+    "compat",
+    "disable",
+    "enable",
+    "linear",
+    "log_softmax",
+    "matmul",
+    "mean",
+    "mode",
+    "rms_norm",
+    "softmax",
+    "sum",
+]
 
-__version__: str = _version("samebits")
-#: For CMAKE_PREFIX_PATH, so that `find_package(samebits)` finds the C++ library in this package.
-cmake_prefix_path: str = str(_Path(__file__).parent)
+__version__ = "0.1.0"

@@ -1,5 +1,5 @@
-// The chain: a dot product as a Hopper tensor core computes it. It is all integer or exact
-// floating-point work, so it does not depend on the rounding mode.
+// The chain: a dot product as a Hopper tensor core computes it. For bf16 and fp16 it is all integer
+// or exact floating-point work, so it does not depend on the rounding mode.
 #pragma once
 
 #include <algorithm>
@@ -77,6 +77,13 @@ float chain(float total, const T* x, std::int64_t x_stride, const T* w, std::int
         detail::chain_step(total, x + k * x_stride, x_stride, w + k * w_stride, w_stride, count);
   }
   return total;
+}
+
+// fp32 has no tensor core: it is one FMA after another, rounded to nearest. A zero is +0.
+inline float chain(float total, const float* x, std::int64_t x_stride, const float* w,
+                   std::int64_t w_stride, std::int64_t length) {
+  for (std::int64_t k = 0; k < length; ++k) total = fmaf(x[k * x_stride], w[k * w_stride], total);
+  return total + 0.0F;
 }
 
 }  // namespace samebits::arith

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "arith/elementary.h"
 #include "arith/formats.h"
 
 namespace samebits::arith {
@@ -13,11 +14,10 @@ SAMEBITS_HD float join_addend(float chain, float alpha, float beta, float addend
   return fmaf(alpha, chain, beta * addend);
 }
 
-// A row's sum from its tree. A zero becomes +0, so padding a row with zeros changes nothing.
-SAMEBITS_HD float row_sum(float tree) { return tree + 0.0F; }
-
-SAMEBITS_HD float row_mean(float tree, std::int64_t width) {
-  return row_sum(tree) / static_cast<float>(width);
+// A row's tree over `count`, which is 1 for a sum. A zero becomes +0, so padding a row with zeros
+// changes nothing.
+SAMEBITS_HD float row_mean(float tree, std::int64_t count) {
+  return (tree + 0.0F) / static_cast<float>(count);
 }
 
 SAMEBITS_HD float inverse_rms(float tree_of_squares, std::int64_t width, float eps) {
@@ -29,6 +29,43 @@ template <class T>
 SAMEBITS_HD float normalize(float x, float inverse_rms, float weight) {
   return round_to<T>(x * inverse_rms) * weight;
 }
+
+// It passes over a NaN, which spoils the row through the sum of the exponentials instead.
+struct Larger {
+  SAMEBITS_HD float operator()(float a, float b) const {
+#ifdef __CUDA_ARCH__
+    return fmaxf(a, b);
+#else
+    return b > a || is_nan(a) ? b : a;
+#endif
+  }
+};
+
+SAMEBITS_HD float softmax_term(float x, float largest) { return exp_of_nonpositive(x - largest); }
+
+// A row's values, from its largest and the tree of its terms. That is at least 1, or NaN.
+class Softmax {
+ public:
+  Softmax() = default;
+  SAMEBITS_HD Softmax(float largest, float terms) : largest_(largest), inverse_(1.0F / terms) {}
+  SAMEBITS_HD float operator()(float x) const { return softmax_term(x, largest_) * inverse_; }
+
+ private:
+  float largest_;
+  float inverse_;
+};
+
+class LogSoftmax {
+ public:
+  LogSoftmax() = default;
+  SAMEBITS_HD LogSoftmax(float largest, float terms)
+      : largest_(largest), log_(log_of_normal(terms)) {}
+  SAMEBITS_HD float operator()(float x) const { return (x - largest_) - log_; }
+
+ private:
+  float largest_;
+  float log_;
+};
 
 // The scale of values whose largest magnitude_bits is `amax`. The floor keeps zeros from 0 / 0.
 SAMEBITS_HD float fp8_scale(std::uint32_t amax) {

@@ -1,15 +1,20 @@
 # All of the command but its flags, which the tests link too. It calls the public API only.
 add_library(samebits_cli STATIC
+  cases.cpp
+  digest.cpp
   job.cpp
+  laws.cpp
   layer.cpp
   mapped_file.cpp
   oracle.cpp
   report.cpp
   safetensors.cpp
+  seeded.cpp
   text.cpp)
 target_include_directories(samebits_cli PUBLIC .. ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(samebits_cli PUBLIC dependency::fmt dependency::json dependency::xxhash)
 
-add_executable(samebits_command arguments.cpp info_command.cpp main.cpp run_command.cpp)
+add_executable(samebits_command
+  arguments.cpp check_command.cpp info_command.cpp main.cpp run_command.cpp)
 set_target_properties(samebits_command PROPERTIES OUTPUT_NAME samebits)
 target_link_libraries(samebits_command PRIVATE samebits_cli samebits dependency::cli11)

@@ -8,6 +8,7 @@
 namespace samebits::cli {
 
 void add_run_command(CLI::App& app);
+void add_check_command(CLI::App& app);
 void add_info_command(CLI::App& app);
 
 // To standard output, at once. Throws if that fails, so that a full disk is not taken for success.

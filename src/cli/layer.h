@@ -46,7 +46,7 @@ struct Output {
   void copy_rows(std::int64_t to, const Output& other, std::int64_t from, std::int64_t rows,
                  Stream stream = {});
 
-  // XXH3-128 of the data's bytes followed by the scales', in hexadecimal. For one on the CPU.
+  // Of the data followed by the scales. For one on the CPU.
   std::string digest() const;
 };
 

@@ -52,4 +52,12 @@ class FloatEnvironment {
 #endif
 };
 
+// To nearest, and keeping a subnormal, whatever the caller's state.
+inline float to_fp32(double value) {
+  const volatile double wide = value;
+  const FloatEnvironment environment;
+  const volatile auto rounded = static_cast<float>(wide);
+  return rounded;
+}
+
 }  // namespace samebits

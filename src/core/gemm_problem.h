@@ -38,6 +38,8 @@ struct GemmProblem {
 
   SAMEBITS_HD std::int64_t shard_length() const { return k / shards; }
   SAMEBITS_HD bool has_addend() const { return addend.data != nullptr; }
+  // Whether the first chain has to go through arith::join_addend, if only with a zero.
+  SAMEBITS_HD bool joins() const { return has_addend() || alpha != 1.0F; }
 };
 
 }  // namespace samebits

@@ -54,7 +54,7 @@ struct alignas(64) UnpackedRow {
   HWY_INLINE void unpack(const T* HWY_RESTRICT from, int depth) {
     for (int k = 0; k < depth; ++k) {
       values[k] = arith::widen(from[k]);
-      exponents[k] = exponent_field<T>(values[k]) * 0x10001U;
+      if constexpr (sizeof(T) == 2) exponents[k] = exponent_field<T>(values[k]) * 0x10001U;
     }
   }
 };
@@ -68,13 +68,39 @@ struct alignas(64) UnpackedPanel {
   HWY_INLINE void unpack(const T (*HWY_RESTRICT from)[kPanelColumns], int depth) {
     for (int k = 0; k < depth; ++k) {
       for (int i = 0; i < kLanes; ++i) {
-        const float low = values[k][i] = arith::widen(from[k][i]);
-        const float high = values[k][i + kLanes] = arith::widen(from[k][i + kLanes]);
-        exponents[k][i] = exponent_field<T>(low) | exponent_field<T>(high) << 16;
+        values[k][i] = arith::widen(from[k][i]);
+        values[k][i + kLanes] = arith::widen(from[k][i + kLanes]);
+        if constexpr (sizeof(T) == 2) {
+          exponents[k][i] =
+              exponent_field<T>(values[k][i]) | exponent_field<T>(values[k][i + kLanes]) << 16;
+        }
       }
     }
   }
 };
+
+namespace hn = hwy::HWY_NAMESPACE;
+inline constexpr hn::ScalableTag<float> kF32;
+using F32 = hn::Vec<decltype(kF32)>;
+
+// The chains of fp32. Returns false where Highway's MulAdd would round twice.
+template <int kRows>
+HWY_NOINLINE bool advance_fma_chains(const UnpackedRow* x, const UnpackedPanel& w, int depth,
+                                     float (*totals)[kPanelColumns]) {
+  if (!HWY_NATIVE_FMA || HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128) return false;
+  F32 total[2 * kRows];
+  for (int i = 0; i < 2 * kRows; ++i) total[i] = hn::LoadU(kF32, totals[i / 2] + i % 2 * kLanes);
+  for (int k = 0; k < depth; ++k) {
+    for (int i = 0; i < 2 * kRows; ++i) {
+      total[i] = hn::MulAdd(hn::Set(kF32, x[i / 2].values[k]),
+                            hn::Load(kF32, w.values[k] + i % 2 * kLanes), total[i]);
+    }
+  }
+  for (int i = 0; i < 2 * kRows; ++i) {
+    hn::StoreU(hn::Add(total[i], hn::Zero(kF32)), kF32, totals[i / 2] + i % 2 * kLanes);
+  }
+  return true;
+}
 
 #if HWY_TARGET == HWY_SCALAR
 
@@ -85,14 +111,10 @@ bool advance_chains(const UnpackedRow*, const UnpackedPanel&, int, float (*)[kPa
 
 #else
 
-namespace hn = hwy::HWY_NAMESPACE;
-
-inline constexpr hn::ScalableTag<float> kF32;
 inline constexpr hn::ScalableTag<std::int32_t> kI32;
 inline constexpr hn::ScalableTag<std::uint32_t> kU32;
 inline constexpr hn::ScalableTag<std::int16_t> kI16;
 inline constexpr hn::ScalableTag<std::uint16_t> kU16;
-using F32 = hn::Vec<decltype(kF32)>;
 using I32 = hn::Vec<decltype(kI32)>;
 using I16 = hn::Vec<decltype(kI16)>;
 

@@ -70,7 +70,7 @@ class Tile {
       const arith::TreeStep step(shard, p_.shards);
       TileValues& totals = scratch_.level(step.pending);
       chain<In>(totals, shard * p_.shard_length());
-      if (shard == 0 && p_.has_addend()) join_addend(totals);
+      if (shard == 0 && p_.joins()) join_addend(totals);
       with_float(p_.out.dtype, [&]<class Out>(Out) { push<Out>(step); });
     }
     with_float(p_.out.dtype, [&]<class Out>(Out) { store<Out>(); });
@@ -82,7 +82,9 @@ class Tile {
     for (int panel = 0; panel < panels_; ++panel) {
       std::fill_n(&totals[panel][0][0], rows_ * kPanelColumns, 0.0F);
     }
-    const FloatEnvironment environment(FloatEnvironment::Rounding::kTowardZero);
+    using Rounding = FloatEnvironment::Rounding;
+    const FloatEnvironment environment(sizeof(In) == 2 ? Rounding::kTowardZero
+                                                       : Rounding::kNearest);
     for (std::int64_t done = 0; done < p_.shard_length(); done += kDepth) {
       const auto depth = static_cast<int>(std::min<std::int64_t>(kDepth, p_.shard_length() - done));
       const In* x = static_cast<const In*>(p_.x.data) + offsets_.of[GemmProblem::kX] +
@@ -138,10 +140,9 @@ class Tile {
   template <int kRows, class In>
   void advance(float (*totals)[kPanelColumns], const In* x, const In* w, int first_row, int columns,
                int depth) {
-    if (advance_chains<kRows>(scratch_.x + first_row, scratch_.w,
-                              round_up(depth, arith::kChainStep), totals + first_row)) {
-      return;
-    }
+    constexpr auto kAdvance = sizeof(In) == 2 ? advance_chains<kRows> : advance_fma_chains<kRows>;
+    const int padded = round_up(depth, arith::kChainStep);
+    if (kAdvance(scratch_.x + first_row, scratch_.w, padded, totals + first_row)) return;
     for (int row = first_row; row < first_row + kRows; ++row) {
       for (int column = 0; column < columns; ++column) {
         float& total = totals[row][column];
@@ -157,8 +158,9 @@ class Tile {
         const std::int64_t at =
             offsets_.of[GemmProblem::kAddend] + p_.addend.at(row_ + row, column_ + column);
         float& total = totals[column / kPanelColumns][row][column % kPanelColumns];
-        total = arith::join_addend(total, p_.alpha, p_.beta,
-                                   load_float(p_.addend.data, p_.addend.dtype, at));
+        total = arith::join_addend(
+            total, p_.alpha, p_.beta,
+            p_.has_addend() ? load_float(p_.addend.data, p_.addend.dtype, at) : 0.0F);
       }
     }
   }
@@ -209,7 +211,7 @@ void compute_tile(const GemmProblem& problem, std::int64_t task) {
   const std::int64_t index = task % tiles_per_item(problem);
   Tile tile(problem, task / tiles_per_item(problem), index / across * kTileRows,
             index % across * kTileColumns);
-  with_half(problem.x.dtype, [&]<class In>(In) { tile.compute<In>(); });
+  with_float(problem.x.dtype, [&]<class In>(In) { tile.compute<In>(); });
 }
 
 }  // namespace

@@ -61,20 +61,23 @@ struct Span {
   }
 
   // Spoils the values.
-  float tree() {
+  template <class Join>
+  float tree(Join join) {
     float spare[kSpan / 2];
     float* from = values;
     float* to = spare;
     for (int length = count; length > 1; length = (length + 1) / 2) {
-      add_neighbours(to, from, length);
+      join_neighbours(to, from, length, join);
       std::swap(from, to);
     }
     return from[0];
   }
 
  private:
-  static void add_neighbours(float* HWY_RESTRICT to, const float* HWY_RESTRICT from, int length) {
-    for (std::int64_t i = 0; i < length / 2; ++i) to[i] = from[2 * i] + from[2 * i + 1];
+  template <class Join>
+  static void join_neighbours(float* HWY_RESTRICT to, const float* HWY_RESTRICT from, int length,
+                              Join join) {
+    for (std::int64_t i = 0; i < length / 2; ++i) to[i] = join(from[2 * i], from[2 * i + 1]);
     if (length % 2 != 0) to[length / 2] = from[length - 1];
   }
 };
@@ -87,39 +90,67 @@ float row_tree(std::int64_t width, Fill fill) {
   for (std::int64_t first = 0; first < width; first += kSpan) {
     Span span(first, width);
     fill(span);
-    sum = tree.push(span.tree(), arith::Plus{});
+    sum = tree.push(span.tree(arith::Plus{}), arith::Plus{});
   }
   return sum;
 }
 
 // A producer makes any span of its row's values, already rounded to the type that they would have
-// if they were stored.
+// if they were stored. A sink makes several passes, and says which is the last.
+enum class Pass : std::uint8_t { kEarlier, kLast };
+
 template <class T>
 class Identity {
  public:
+  using Value = T;
+
   Identity(const RowProblem& problem, const Offsets& offsets)
       : x_(problem.x), offset_(offsets.of[RowProblem::kX]) {}
 
-  void fill(Span& span) const { span.load<T>(x_, offset_); }
+  void fill(Span& span, Pass) const { span.load<T>(x_, offset_); }
 
  private:
   const RowOperand<const void>& x_;
   std::int64_t offset_;
 };
 
+// x + residual. It is stored only in the last pass, since it may overwrite either of them.
 template <class T>
+class Added {
+ public:
+  using Value = T;
+
+  Added(const RowProblem& problem, const Offsets& offsets) : p_(problem), offsets_(offsets) {}
+
+  void fill(Span& span, Pass pass) const {
+    Span residual(span.first, p_.width);
+    span.load<T>(p_.x, offsets_.of[RowProblem::kX]);
+    residual.load<T>(p_.residual, offsets_.of[RowProblem::kResidual]);
+    for (int i = 0; i < span.count; ++i) {
+      span.values[i] = arith::round_to<T>(span.values[i] + residual.values[i]);
+    }
+    if (pass == Pass::kLast) span.store<T>(p_.total, offsets_.of[RowProblem::kTotal]);
+  }
+
+ private:
+  const RowProblem& p_;
+  const Offsets& offsets_;
+};
+
+template <class Source>
 class RmsNorm {
  public:
   RmsNorm(const RowProblem& problem, const Offsets& offsets) : p_(problem), x_(problem, offsets) {
     const float squares = row_tree(p_.width, [&](Span& span) HWY_ATTR {
-      x_.fill(span);
+      x_.fill(span, Pass::kEarlier);
       for (float& value : span) value *= value;
     });
     inverse_ = arith::inverse_rms(squares, p_.width, p_.eps);
   }
 
-  void fill(Span& span) const {
-    x_.fill(span);
+  void fill(Span& span, Pass pass) const {
+    using T = typename Source::Value;
+    x_.fill(span, pass);
     Span weight(span.first, p_.width);
     if (p_.weight.data != nullptr) {
       with_float(p_.weight.dtype, [&]<class W>(W) { weight.load<W>(p_.weight, 0); });
@@ -134,15 +165,45 @@ class RmsNorm {
 
  private:
   const RowProblem& p_;
-  Identity<T> x_;
+  Source x_;
   float inverse_;
+};
+
+// Its values are rounded only when they are stored, which may be in fp32.
+template <class T, class Formula>
+class Exponential {
+ public:
+  Exponential(const RowProblem& problem, const Offsets& offsets) : x_(problem, offsets) {
+    float largest = -INFINITY;
+    for (std::int64_t first = 0; first < problem.width; first += kSpan) {
+      Span span(first, problem.width);
+      x_.fill(span, Pass::kEarlier);
+      largest = arith::Larger{}(largest, span.tree(arith::Larger{}));
+    }
+    const float terms = row_tree(problem.width, [&](Span& span) HWY_ATTR {
+      x_.fill(span, Pass::kEarlier);
+      const float shift = largest;
+      for (float& value : span) value = arith::softmax_term(value, shift);
+    });
+    formula_ = Formula(largest, terms);
+  }
+
+  void fill(Span& span, Pass pass) const {
+    x_.fill(span, pass);
+    const Formula formula = formula_;
+    for (float& value : span) value = formula(value);
+  }
+
+ private:
+  Identity<T> x_;
+  Formula formula_;
 };
 
 template <class Producer>
 void store(const RowProblem& p, const Offsets& offsets, const Producer& producer) {
   for (std::int64_t first = 0; first < p.width; first += kSpan) {
     Span span(first, p.width);
-    producer.fill(span);
+    producer.fill(span, Pass::kLast);
     with_float(p.out.dtype,
                [&]<class T>(T) { span.store<T>(p.out, offsets.of[RowProblem::kOut]); });
   }
@@ -153,37 +214,41 @@ void quantize_token(const RowProblem& p, const Offsets& offsets, const Producer&
   std::uint32_t amax = 0;
   for (std::int64_t first = 0; first < p.width; first += kSpan) {
     Span span(first, p.width);
-    producer.fill(span);
+    producer.fill(span, Pass::kEarlier);
     for (const float value : span) amax = greater(amax, arith::magnitude_bits(value));
   }
-  const float scale = p.scale[offsets.of[RowProblem::kScale]] = arith::fp8_scale(amax);
+  const float scale = arith::fp8_scale(amax);
+  static_cast<float*>(p.per_row.data)[offsets.of[RowProblem::kPerRow]] = scale;
   const float multiplier = arith::fp8_multiplier(scale);
   for (std::int64_t first = 0; first < p.width; first += kSpan) {
     Span span(first, p.width);
-    producer.fill(span);
+    producer.fill(span, Pass::kLast);
     for (float& value : span) value *= multiplier;
     span.store<arith::E4M3>(p.out, offsets.of[RowProblem::kOut]);
   }
 }
 
 template <class Producer>
-void drain(const RowProblem& p, const Offsets& offsets) {
-  const Producer producer(p, offsets);
-  switch (p.sink) {
-    case RowProblem::Sink::kStore:
-      return store(p, offsets, producer);
-    case RowProblem::Sink::kQuantizeToken:
-      return quantize_token(p, offsets, producer);
-  }
+void mean(const RowProblem& p, const Offsets& offsets, const Producer& producer) {
+  const float tree = row_tree(p.width, [&](Span& span) { producer.fill(span, Pass::kLast); });
+  store_float(p.per_row.data, p.per_row.dtype, offsets.of[RowProblem::kPerRow],
+              arith::row_mean(tree, p.count));
 }
 
 template <class T>
 void run_row(const RowProblem& p, const Offsets& offsets) {
   switch (p.producer) {
     case RowProblem::Producer::kIdentity:
-      return drain<Identity<T>>(p, offsets);
+      if (p.sink == RowProblem::Sink::kMean) return mean(p, offsets, Identity<T>(p, offsets));
+      return quantize_token(p, offsets, Identity<T>(p, offsets));
     case RowProblem::Producer::kRmsNorm:
-      return drain<RmsNorm<T>>(p, offsets);
+      return store(p, offsets, RmsNorm<Identity<T>>(p, offsets));
+    case RowProblem::Producer::kAddRmsNorm:
+      return store(p, offsets, RmsNorm<Added<T>>(p, offsets));
+    case RowProblem::Producer::kSoftmax:
+      return store(p, offsets, Exponential<T, arith::Softmax>(p, offsets));
+    case RowProblem::Producer::kLogSoftmax:
+      return store(p, offsets, Exponential<T, arith::LogSoftmax>(p, offsets));
   }
 }
 

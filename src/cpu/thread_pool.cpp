@@ -16,6 +16,7 @@
 
 #include "core/fail.h"
 #include "core/float_environment.h"
+#include "samebits/device.h"
 
 namespace samebits::cpu {
 namespace {

@@ -5,8 +5,6 @@
 
 namespace samebits::cpu {
 
-inline constexpr int kMaxThreads = 1024;
-
 int thread_count();
 void set_thread_count(int threads);
 

@@ -75,7 +75,7 @@ void Checks::apart(const ConstView& out, std::string_view name, const ConstView&
            (distance < static_cast<std::uintptr_t>(outer.bytes()) && outer.is_contiguous());
   };
   if (starts_inside(out, view) || starts_inside(view, out)) {
-    fail(op_, "out overlaps {}; give it memory of its own", name);
+    fail(op_, "an output overlaps {}; give it memory of its own", name);
   }
 }
 

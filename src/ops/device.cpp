@@ -37,8 +37,8 @@ std::vector<Device> devices() {
 int num_threads() { return cpu::thread_count(); }
 
 void set_num_threads(int threads) {
-  if (threads < 1 || threads > cpu::kMaxThreads) {
-    fail("set_num_threads", "{} threads; use 1 to {}", threads, cpu::kMaxThreads);
+  if (threads < 1 || threads > kMaxThreads) {
+    fail("set_num_threads", "{} threads; use 1 to {}", threads, kMaxThreads);
   }
   cpu::set_thread_count(threads);
 }

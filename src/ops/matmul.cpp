@@ -1,55 +1,23 @@
 #include "samebits/matmul.h"
 
-#include <fmt/ranges.h>
-
-#include <bit>
-#include <vector>
-
 #include "core/fail.h"
+#include "core/float_environment.h"
 #include "ops/backends.h"
 #include "ops/checks.h"
 #include "ops/problems.h"
+#include "ops/shards.h"
 
 namespace samebits {
 namespace {
 
-// The few counts nearest to `shards` that `fits` accepts, as "use 4, 8 or 16".
-template <class Fits>
-std::string suggest_shards(std::int64_t shards, Fits fits) {
-  std::vector<std::int64_t> counts;
-  for (std::int64_t count = 1; count <= kMaxShards; ++count) {
-    if (!fits(count)) continue;
-    if (counts.size() == 3) {
-      if (counts.back() > shards) break;
-      counts.erase(counts.begin());
-    }
-    counts.push_back(count);
-  }
-  if (counts.empty()) return "no number of shards fits both K and this world";
-  const std::int64_t last = counts.back();
-  counts.pop_back();
-  return counts.empty() ? fmt::format("use {}", last)
-                        : fmt::format("use {} or {}", fmt::join(counts, ", "), last);
+// Dimensions are counted from the end, as broadcasting lines them up. One that is absent has
+// size 1.
+std::int64_t size_from_end(const Dims& shape, int dim) {
+  return -dim <= shape.size() ? shape[dim] : 1;
 }
 
-bool keeps_order(std::int64_t shards, int world_size) {
-  return world_size == 1 || (shards % world_size == 0 &&
-                             std::has_single_bit(static_cast<std::uint64_t>(shards / world_size)));
-}
-
-void check_shards(std::string_view op, std::int64_t k, std::int64_t shards, int world_size = 1) {
-  if (shards < 1 || shards > kMaxShards) fail(op, "shards={}; use 1 to {}", shards, kMaxShards);
-  const auto fits = [&](std::int64_t count) {
-    return k % count == 0 && keeps_order(count, world_size);
-  };
-  if (fits(shards)) return;
-  const std::string way_out = suggest_shards(shards, fits);
-  if (k % shards != 0) fail(op, "shards={} does not divide K={}; {}", shards, k, way_out);
-  if (shards % world_size != 0) {
-    fail(op, "shards={} cannot be dealt evenly to {} ranks; {}", shards, world_size, way_out);
-  }
-  fail(op, "shards={} over {} ranks leaves {} on each, which changes the order of the sum; {}",
-       shards, world_size, shards / world_size, way_out);
+std::int64_t stride_from_end(const ConstView& view, int dim) {
+  return size_from_end(view.shape, dim) == 1 ? 0 : view.strides[dim];
 }
 
 // The batch holds the rows of x as its innermost dimension, merged with as many of the dimensions
@@ -67,51 +35,123 @@ void take_rows_from_batch(GemmProblem& problem) {
   problem.addend.row_stride = strides[GemmProblem::kAddend];
 }
 
+void check_operands(const Checks& check, std::string_view a_name, const ConstView& a,
+                    std::string_view b_name, const ConstView& b) {
+  check.input(a_name, a);
+  check.input(b_name, b);
+  check.has_dimensions(a_name, a);
+  check.floating(a_name, a);
+  check.dtype(b_name, b, a.dtype);
+}
+
+// The operands have been checked, against each other and against `out`.
+std::optional<GemmProblem> product(const Checks& check, const View& out, const ConstView& a,
+                                   const ConstView& b, const MatmulOptions& options) {
+  check.floating("out", out);
+  check_shards(check.op(), a.shape[-1], options.shards);
+  if (out.count() == 0) return std::nullopt;
+
+  GemmProblem problem;
+  problem.k = a.shape[-1];
+  problem.shards = options.shards;
+  problem.alpha = to_fp32(options.alpha);
+  static const ConstView kNothing;
+  const ConstView& c = options.addend && options.beta != 0 ? *options.addend : kNothing;
+  if (c.data != nullptr) problem.beta = to_fp32(options.beta);
+
+  // A vector on the right leaves the output without N, and one on the left without M.
+  const bool has_m = a.rank() > 1;
+  const bool has_n = b.rank() > 1;
+  const int m_dim = has_n ? -2 : -1;
+  const int batch_end = has_m ? m_dim : m_dim + 1;
+  problem.n = has_n ? b.shape[-1] : 1;
+  problem.x = {a.data, a.dtype, 0, a.strides[-1]};
+  problem.w = {b.data, b.dtype, has_n ? b.strides[-1] : 0, b.strides[has_n ? -2 : -1]};
+  problem.out = {out.data, out.dtype, 0, has_n ? out.strides[-1] : 0};
+  problem.addend = {c.data, c.dtype, 0, has_n ? stride_from_end(c, -1) : 0};
+  for (int dim = -out.rank(); dim < batch_end; ++dim) {
+    const int of_operands = dim - batch_end - 2;
+    problem.batch.append(out.shape[dim],
+                         {stride_from_end(a, of_operands), stride_from_end(b, of_operands),
+                          out.strides[dim], stride_from_end(c, dim)});
+  }
+  if (has_m) {
+    problem.batch.append(a.shape[-2],
+                         {a.strides[-2], 0, out.strides[m_dim], stride_from_end(c, m_dim)});
+  }
+  take_rows_from_batch(problem);
+  return problem;
+}
+
 }  // namespace
+
+Dims matmul_shape(const Dims& a, const Dims& b) {
+  const auto refuse = [&](std::string_view reason) {
+    fail("matmul", "a has shape {} and b has shape {}; {}", to_string(a), to_string(b), reason);
+  };
+  if (a.size() == 0 || b.size() == 0) refuse("each needs at least one dimension");
+  if (a[-1] != b[b.size() > 1 ? -2 : -1]) refuse("expected [..., M, K] and [..., K, N]");
+  Dims shape;
+  for (int dim = -std::max(a.size(), b.size()); dim < -2; ++dim) {
+    const std::int64_t of_a = size_from_end(a, dim);
+    const std::int64_t of_b = size_from_end(b, dim);
+    if (of_a != of_b && of_a != 1 && of_b != 1) refuse("their batches do not broadcast");
+    shape.push_back(of_a == 1 ? of_b : of_a);
+  }
+  if (a.size() > 1) shape.push_back(a[-2]);
+  if (b.size() > 1) shape.push_back(b[-1]);
+  return shape;
+}
+
+std::optional<GemmProblem> matmul_problem(Device device, const View& out, const ConstView& a,
+                                          const ConstView& b, const MatmulOptions& options) {
+  const Checks check("matmul", device);
+  check_operands(check, "a", a, "b", b);
+  check.output("out", out, matmul_shape(a.shape, b.shape));
+  check.apart(out, "a", a);
+  check.apart(out, "b", b);
+  if (const auto& addend = options.addend) {
+    check.input("addend", *addend);
+    check.floating("addend", *addend);
+    check.apart(out, "addend", *addend);
+    for (int dim = -addend->rank(); dim < 0; ++dim) {
+      if (-dim > out.rank() || (addend->shape[dim] != 1 && addend->shape[dim] != out.shape[dim])) {
+        fail(check.op(), "addend has shape {}, which does not broadcast to {}",
+             to_string(addend->shape), to_string(out.shape));
+      }
+    }
+  }
+  return product(check, out, a, b, options);
+}
 
 std::optional<GemmProblem> linear_problem(Device device, const View& out, const ConstView& x,
                                           const ConstView& weight, const LinearOptions& options) {
   const Checks check("linear", device);
-  check.input("x", x);
-  check.input("weight", weight);
-  check.has_dimensions("x", x);
-  if (x.dtype != DType::kBFloat16 && x.dtype != DType::kFloat16) {
-    fail(check.op(), "x is {}; expected bf16 or fp16", to_string(x.dtype));
-  }
-  check.dtype("weight", weight, x.dtype);
+  check_operands(check, "x", x, "weight", weight);
   if (weight.rank() != 2 || weight.shape[1] != x.shape[-1]) {
     fail(check.op(), "x has shape {} and weight has shape {}; expected [..., K] and [N, K]",
          to_string(x.shape), to_string(weight.shape));
   }
-  GemmProblem problem;
-  problem.n = weight.shape[0];
-  problem.k = weight.shape[1];
-  problem.shards = options.shards;
-  check_shards(check.op(), problem.k, problem.shards);
-
   Dims shape = x.shape;
-  shape[-1] = problem.n;
+  shape[-1] = weight.shape[0];
   check.output("out", out, shape);
-  check.floating("out", out);
   check.apart(out, "x", x);
   check.apart(out, "weight", weight);
   if (const auto& bias = options.bias) {
     check.input("bias", *bias);
     check.floating("bias", *bias);
-    check.shape("bias", *bias, {problem.n});
+    check.shape("bias", *bias, {weight.shape[0]});
     check.apart(out, "bias", *bias);
-    problem.addend = {bias->data, bias->dtype, 0, bias->strides[0]};
   }
-  if (out.count() == 0) return std::nullopt;
+  return product(check, out, x, weight.transpose(0, 1),
+                 {.addend = options.bias, .shards = options.shards});
+}
 
-  problem.x = {x.data, x.dtype, 0, x.strides[-1]};
-  problem.w = {weight.data, weight.dtype, weight.strides[0], weight.strides[1]};
-  problem.out = {out.data, out.dtype, 0, out.strides[-1]};
-  for (int dim = 0; dim < x.rank() - 1; ++dim) {
-    problem.batch.append(x.shape[dim], {x.strides[dim], 0, out.strides[dim], 0});
+void matmul(const View& out, const ConstView& a, const ConstView& b, Stream stream,
+            const MatmulOptions& options) {
+  if (const auto problem = matmul_problem(a.device, out, a, b, options)) {
+    backend_for(a.device).gemm(*problem, stream);
   }
-  take_rows_from_batch(problem);
-  return problem;
 }
 
 void linear(const View& out, const ConstView& x, const ConstView& weight, Stream stream,
@@ -119,12 +159,6 @@ void linear(const View& out, const ConstView& x, const ConstView& weight, Stream
   if (const auto problem = linear_problem(x.device, out, x, weight, options)) {
     backend_for(x.device).gemm(*problem, stream);
   }
-}
-
-std::int64_t shards_per_rank(std::int64_t k, std::int64_t shards, int world_size) {
-  if (world_size < 1) fail("linear", "world_size={}; it must be at least 1", world_size);
-  check_shards("linear", k, shards, world_size);
-  return shards / world_size;
 }
 
 }  // namespace samebits

@@ -9,14 +9,29 @@
 #include "samebits/matmul.h"
 #include "samebits/norm.h"
 #include "samebits/quantize.h"
+#include "samebits/reduce.h"
 
 namespace samebits {
 
 std::optional<GemmProblem> linear_problem(Device device, const View& out, const ConstView& x,
                                           const ConstView& weight, const LinearOptions& options);
 
+std::optional<GemmProblem> matmul_problem(Device device, const View& out, const ConstView& a,
+                                          const ConstView& b, const MatmulOptions& options);
+
 std::optional<RowProblem> rms_norm_problem(Device device, const View& out, const ConstView& x,
                                            const NormOptions& options);
+
+std::optional<RowProblem> add_rms_norm_problem(Device device, const View& out, const View& total,
+                                               const ConstView& x, const ConstView& residual,
+                                               const NormOptions& options);
+
+std::optional<RowProblem> softmax_problem(Device device, const View& out, const ConstView& x);
+std::optional<RowProblem> log_softmax_problem(Device device, const View& out, const ConstView& x);
+
+std::optional<RowProblem> sum_problem(Device device, const View& out, const ConstView& x);
+std::optional<RowProblem> mean_problem(Device device, const View& out, const ConstView& x,
+                                       const MeanOptions& options);
 
 std::optional<RowProblem> quantize_problem(Device device, const QuantizedView& out,
                                            const ConstView& x);

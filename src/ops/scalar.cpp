@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
+#include <numeric>
 #include <vector>
 
 #include "arith/chain.h"
@@ -40,10 +42,11 @@ void multiply(const GemmProblem& p, std::int64_t item) {
             p.k == 0 ? 0.0F
                      : arith::chain(0.0F, x + p.x.at(row, k), p.x.column_stride,
                                     w + p.w.at(column, k), p.w.column_stride, p.shard_length());
-        if (shard == 0 && p.has_addend()) {
+        if (shard == 0 && p.joins()) {
           const std::int64_t at = offsets.of[GemmProblem::kAddend] + p.addend.at(row, column);
-          total = arith::join_addend(total, p.alpha, p.beta,
-                                     load_float(p.addend.data, p.addend.dtype, at));
+          total = arith::join_addend(
+              total, p.alpha, p.beta,
+              p.has_addend() ? load_float(p.addend.data, p.addend.dtype, at) : 0.0F);
         }
         partials[shard] = arith::narrow<Out>(total);
       }
@@ -61,59 +64,113 @@ std::vector<float> read(const RowOperand<const void>& operand, std::int64_t offs
   return values;
 }
 
+void write(const RowOperand<void>& operand, std::int64_t offset, const std::vector<float>& values) {
+  with_any(operand.dtype, [&]<class T>(T) {
+    for (std::int64_t i = 0; i < std::ssize(values); ++i) {
+      static_cast<T*>(operand.data)[offset + i * operand.stride] = arith::narrow<T>(values[i]);
+    }
+  });
+}
+
+template <class Map>
+float tree_of(std::vector<float> values, Map map) {
+  std::ranges::transform(values, values.begin(), map);
+  return values.empty() ? 0.0F : tree_of(values);
+}
+
+template <class Formula>
+void apply_softmax(std::vector<float>& values) {
+  const float largest = std::accumulate(values.begin(), values.end(), -INFINITY, arith::Larger{});
+  const float terms = tree_of(values, [&](float x) { return arith::softmax_term(x, largest); });
+  std::ranges::transform(values, values.begin(), Formula(largest, terms));
+}
+
+template <class T>
+void run_row(const RowProblem& p, std::int64_t row) {
+  using Producer = RowProblem::Producer;
+  const auto [offsets] = p.rows.offsets(row);
+  auto values = read(p.x, offsets[RowProblem::kX], p.width);
+  if (p.producer == Producer::kAddRmsNorm) {
+    const auto residual = read(p.residual, offsets[RowProblem::kResidual], p.width);
+    for (std::int64_t i = 0; i < p.width; ++i)
+      values[i] = arith::round_to<T>(values[i] + residual[i]);
+    write(p.total, offsets[RowProblem::kTotal], values);
+  }
+  if (p.producer == Producer::kRmsNorm || p.producer == Producer::kAddRmsNorm) {
+    const auto weight =
+        p.weight.data != nullptr ? read(p.weight, 0, p.width) : std::vector(p.width, 1.0F);
+    const float inverse =
+        arith::inverse_rms(tree_of(values, [](float x) { return x * x; }), p.width, p.eps);
+    for (std::int64_t i = 0; i < p.width; ++i) {
+      values[i] = arith::normalize<T>(values[i], inverse, weight[i]);
+    }
+  }
+  if (p.producer == Producer::kSoftmax) apply_softmax<arith::Softmax>(values);
+  if (p.producer == Producer::kLogSoftmax) apply_softmax<arith::LogSoftmax>(values);
+
+  if (p.sink == RowProblem::Sink::kMean) {
+    return write(p.per_row, offsets[RowProblem::kPerRow],
+                 {arith::row_mean(tree_of(values, std::identity{}), p.count)});
+  }
+  if (p.sink == RowProblem::Sink::kQuantizeToken) {
+    std::uint32_t amax = 0;
+    for (const float value : values) amax = std::max(amax, arith::magnitude_bits(value));
+    const float scale = arith::fp8_scale(amax);
+    write(p.per_row, offsets[RowProblem::kPerRow], {scale});
+    for (float& value : values) value *= arith::fp8_multiplier(scale);
+  }
+  write(p.out, offsets[RowProblem::kOut], values);
+}
+
+void run(const std::optional<RowProblem>& problem) {
+  const FloatEnvironment environment;
+  for (std::int64_t row = 0; problem && row < problem->rows.count; ++row) {
+    with_float(problem->x.dtype, [&]<class T>(T) { run_row<T>(*problem, row); });
+  }
+}
+
+void run(const std::optional<GemmProblem>& problem) {
+  const FloatEnvironment environment;
+  for (std::int64_t item = 0; problem && item < problem->batch.count; ++item) {
+    with_float(problem->x.dtype, [&]<class In>(In) {
+      with_float(problem->out.dtype, [&]<class Out>(Out) { multiply<In, Out>(*problem, item); });
+    });
+  }
+}
+
+constexpr Device kCpu = Device::cpu();
+
 }  // namespace
 
 void linear(const View& out, const ConstView& x, const ConstView& weight,
             const LinearOptions& options) {
-  const auto problem = linear_problem(Device::cpu(), out, x, weight, options);
-  if (!problem) return;
-  const FloatEnvironment environment;
-  with_half(x.dtype, [&]<class In>(In) {
-    with_float(out.dtype, [&]<class Out>(Out) {
-      for (std::int64_t item = 0; item < problem->batch.count; ++item) {
-        multiply<In, Out>(*problem, item);
-      }
-    });
-  });
+  run(linear_problem(kCpu, out, x, weight, options));
+}
+
+void matmul(const View& out, const ConstView& a, const ConstView& b, const MatmulOptions& options) {
+  run(matmul_problem(kCpu, out, a, b, options));
 }
 
 void rms_norm(const View& out, const ConstView& x, const NormOptions& options) {
-  const auto problem = rms_norm_problem(Device::cpu(), out, x, options);
-  if (!problem) return;
-  const RowProblem& p = *problem;
-  const FloatEnvironment environment;
-  const auto weight = options.weight ? read(p.weight, 0, p.width) : std::vector(p.width, 1.0F);
-  for (std::int64_t row = 0; row < p.rows.count; ++row) {
-    const auto offsets = p.rows.offsets(row);
-    const auto values = read(p.x, offsets.of[RowProblem::kX], p.width);
-    auto squares = values;
-    for (float& square : squares) square *= square;
-    const float inverse = arith::inverse_rms(tree_of(squares), p.width, p.eps);
-    for (std::int64_t i = 0; i < p.width; ++i) {
-      const float y = with_float(
-          x.dtype, [&]<class T>(T) { return arith::normalize<T>(values[i], inverse, weight[i]); });
-      store_float(p.out.data, p.out.dtype, offsets.of[RowProblem::kOut] + i * p.out.stride, y);
-    }
-  }
+  run(rms_norm_problem(kCpu, out, x, options));
 }
 
-void quantize(const QuantizedView& out, const ConstView& x) {
-  const auto problem = quantize_problem(Device::cpu(), out, x);
-  if (!problem) return;
-  const RowProblem& p = *problem;
-  const FloatEnvironment environment;
-  for (std::int64_t row = 0; row < p.rows.count; ++row) {
-    const auto offsets = p.rows.offsets(row);
-    const auto values = read(p.x, offsets.of[RowProblem::kX], p.width);
-    std::uint32_t amax = 0;
-    for (const float value : values) amax = std::max(amax, arith::magnitude_bits(value));
-    const float scale = p.scale[offsets.of[RowProblem::kScale]] = arith::fp8_scale(amax);
-    for (std::int64_t i = 0; i < p.width; ++i) {
-      static_cast<arith::E4M3*>(p.out.data)[offsets.of[RowProblem::kOut] + i * p.out.stride] =
-          arith::narrow<arith::E4M3>(values[i] * arith::fp8_multiplier(scale));
-    }
-  }
+void add_rms_norm(const View& out, const View& total, const ConstView& x, const ConstView& residual,
+                  const NormOptions& options) {
+  run(add_rms_norm_problem(kCpu, out, total, x, residual, options));
 }
+
+void softmax(const View& out, const ConstView& x) { run(softmax_problem(kCpu, out, x)); }
+
+void log_softmax(const View& out, const ConstView& x) { run(log_softmax_problem(kCpu, out, x)); }
+
+void sum(const View& out, const ConstView& x) { run(sum_problem(kCpu, out, x)); }
+
+void mean(const View& out, const ConstView& x, const MeanOptions& options) {
+  run(mean_problem(kCpu, out, x, options));
+}
+
+void quantize(const QuantizedView& out, const ConstView& x) { run(quantize_problem(kCpu, out, x)); }
 
 void convert(const View& to, const ConstView& from) {
   const Checks check("convert", Device::cpu());

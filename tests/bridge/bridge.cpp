@@ -56,10 +56,6 @@ const char* bridge_force_instruction_set(const char* name) {
   return attempt([&] { cpu::force_instruction_set(name); });
 }
 
-const char* bridge_set_num_threads(int threads) {
-  return attempt([&] { set_num_threads(threads); });
-}
-
 const char* bridge_linear(const CView* out, const CView* x, const CView* weight, const CView* bias,
                           int shards, void* stream) {
   return attempt(

@@ -1,4 +1,5 @@
-"""The C++ library on PyTorch tensors, through ctypes, for the tests and benchmarks."""
+"""The C++ library on PyTorch tensors, through ctypes, for what the package does not expose:
+the choice of instruction set, and operations that only C++ has."""
 
 import ctypes
 import os
@@ -53,10 +54,6 @@ def instruction_sets():
 
 def force_instruction_set(name):
     _call("force_instruction_set", name.encode())
-
-
-def set_num_threads(threads):
-    _call("set_num_threads", threads)
 
 
 def linear(x, weight, bias=None, *, shards=1, out_dtype=None):

@@ -42,7 +42,7 @@ TEST(Arguments, MalformedViewsAreRefused) {
   EXPECT_TRUE(refuses(with([](View& v) { v.strides = {4}; }), "strides [4]"));
   EXPECT_TRUE(refuses(with([](View& v) { v.strides = {-4, 1}; }), "strides [-4, 1]"));
   EXPECT_TRUE(refuses(with([](View& v) { v.strides = {0, 1}; }), "share one address"));
-  EXPECT_TRUE(refuses(with([&](View& v) { v = x; }), "out overlaps x"));
+  EXPECT_TRUE(refuses(with([&](View& v) { v = x; }), "an output overlaps x"));
   EXPECT_TRUE(refuses([&] { x.view().narrow(0, 3, 2); }, "do not fit"));
   EXPECT_TRUE(refuses([&] { x.view().narrow(2, 0, 1); }, "[4, 4] has no dimension 2"));
   EXPECT_TRUE(refuses([] { bf16({-1, 2}); }, "negative size"));

@@ -1,4 +1,5 @@
 // The command's own checks can fail. The kernels never give them cause, so here they are given it.
+#include "cli/laws.h"
 #include "cli/oracle.h"
 #include "cli/report.h"
 #include "cli/text.h"
@@ -34,6 +35,14 @@ TEST(Command, FailsIfAnyBitsDiffer) {
   EXPECT_FALSE(report.same_bits());
   report.runs[1].ranks_agree = false;
   EXPECT_EQ(report.failure(), "the 2 ranks gathered different rows");
+}
+
+TEST(Command, CheckNamesACaseWhoseDigestHasChanged) {
+  cli::Case changed = cli::stored_cases().front();
+  const std::vector devices = {Device::cpu()};
+  EXPECT_EQ(cli::try_release_law({&changed, 1}, devices).broken_by, "");
+  changed.digest = "0";
+  EXPECT_EQ(cli::try_release_law({&changed, 1}, devices).broken_by, changed.name() + " on cpu");
 }
 
 TEST(Command, ShowsControlCharactersAndKeepsText) {

@@ -31,6 +31,9 @@ class Environment : public OnTarget {
       linear(result({6, 300}, dtype), few, x, {}, {.shards = 4});
       scalar::linear(result({6, 6}, dtype), few, few, {.shards = 4});
       rms_norm(result({300, 64}, dtype), x, {}, {.eps = 0});
+      softmax(result({300, 64}, DType::kFloat32), x, {});
+      mean(result({300}, DType::kFloat32), x, {});
+      matmul(result({6, 300}, dtype), few, x.view().transpose(0, 1), {}, {.alpha = 0.1});
       quantize({result({300, 64}, DType::kFloat8E4M3), result({300, 1}, DType::kFloat32)}, x, {});
       const std::array sums = {result({150, 64}, dtype), result({150, 64}, dtype)};
       launch([&](Group& group) { group.reduce_scatter(sums[group.rank()], x, {}); }, 2);
@@ -48,7 +51,7 @@ class Environment : public OnTarget {
   static std::vector<Tensor> make_inputs() {
     std::mt19937 random(3);
     std::vector<Tensor> inputs;
-    for (const DType dtype : kHalves) {
+    for (const DType dtype : kFloats) {
       for (const Values values : {Values::kOrdinary, Values::kTiny, Values::kTiny, Values::kWide}) {
         inputs.push_back(random_tensor(random, {300, 64}, dtype, values));
       }

@@ -101,7 +101,7 @@ TEST_P(Linear, EqualsTheScalarArithmeticOnRaggedShapes) {
   const Case cases[] = {{1, 1, 1, 1},   {3, 5, 7, 1},      {5, 40, 136, 1}, {9, 33, 300, 3},
                         {6, 24, 56, 7}, {2, 136, 176, 11}, {7, 9, 37, 37}};
   for (const Case& c : cases) {
-    for (const DType dtype : kHalves) {
+    for (const DType dtype : kFloats) {
       for (const Values values : kAllValues) {
         check(c, dtype, kFloats[random_() % 3], values, random_() % 2 == 0);
       }
@@ -194,6 +194,44 @@ TEST_P(Linear, TakesLeadingDimensionsThatDoNotMerge) {
   }
 }
 
+TEST_P(Linear, MatmulBroadcastsOperandsAndAddendInEveryPlan) {
+  struct Shapes {
+    Dims a, b, addend;
+  };
+  const Shapes cases[] = {{{3, 9, 32}, {3, 32, 72}, {3, 9, 72}},
+                          {{2, 1, 9, 32}, {3, 32, 72}, {2, 1, 9, 1}},
+                          {{2, 3, 9, 32}, {2, 1, 32, 72}, {3, 1, 72}},
+                          {{2, 1, 2, 3, 16}, {3, 1, 16, 8}, {}},
+                          {{9, 32}, {2, 32, 72}, {72}},
+                          {{32}, {2, 32, 72}, {2, 1}},
+                          {{2, 70, 32}, {32}, {70}},
+                          {{32}, {32}, {}}};
+  for (const Shapes& shapes : cases) {
+    for (const DType dtype : kFloats) {
+      const Tensor a = random_tensor(random_, shapes.a, dtype);
+      const Tensor b = random_tensor(random_, shapes.b, dtype);
+      const Tensor addend = random_tensor(random_, shapes.addend, dtype);
+      const double beta = random_() % 4 == 0 ? 0 : 0.3;
+      const Dims shape = matmul_shape(shapes.a, shapes.b);
+      Tensor expected(shape, dtype);
+      scalar::matmul(expected, a, b, {addend.view(), -1.7, beta, 2});
+      const std::array inputs = {upload(a), upload(b), upload(addend)};
+      for_each_plan(device(), [&] {
+        Tensor out = poisoned(shape, dtype, device());
+        matmul(out, inputs[0], inputs[1], {}, {inputs[2].view(), -1.7, beta, 2});
+        EXPECT_TRUE(same_bits(out, expected)) << to_string(shapes.a) << to_string(shapes.b);
+      });
+    }
+  }
+}
+
+TEST_P(Linear, Fp32ChainThatUnderflowsIsPlusZero) {
+  Tensor y({1, 1}, DType::kFloat32, device());
+  linear(y, upload(tensor_of(std::vector(16, -0x1p-100F), {1, 16}, DType::kFloat32)),
+         upload(tensor_of(std::vector(16, 0x1p-100F), {1, 16}, DType::kFloat32)), {});
+  EXPECT_TRUE(same_bits(y, tensor_of({0.0F}, {1, 1}, DType::kFloat32)));
+}
+
 SAMEBITS_RUN_ON(Linear, every_target());
 
 // Too large for the scalar loops to check, or for the narrowest instruction sets to run.
@@ -201,6 +239,7 @@ class LargeLinear : public Linear {};
 
 TEST_P(LargeLinear, SpansSeveralTilesAndSlabsOfK) {
   check({261, 136, 272, 2}, DType::kBFloat16, DType::kBFloat16, Values::kOrdinary, true);
+  check({261, 136, 272, 2}, DType::kFloat32, DType::kFloat32, Values::kOrdinary, true);
 }
 
 TEST_P(LargeLinear, RowIsTheSameInAnyBatch) {

@@ -54,6 +54,48 @@ TEST_P(Rowwise, RmsNormEqualsTheScalarArithmetic) {
   });
 }
 
+TEST_P(Rowwise, AddRmsNormEqualsTheScalarArithmeticInPlace) {
+  for_each_input([&](const Tensor& x) {
+    const ConstView like = x;
+    const Tensor residual = random_tensor(random_, like.shape, like.dtype);
+    Tensor expected(like.shape, like.dtype);
+    Tensor expected_total(like.shape, like.dtype);
+    scalar::add_rms_norm(expected, expected_total, x, residual);
+    Tensor out = upload(x);
+    Tensor total = upload(residual);
+    add_rms_norm(out, total, out, total, {});
+    EXPECT_TRUE(same_bits(out, expected));
+    EXPECT_TRUE(same_bits(total, expected_total));
+  });
+}
+
+TEST_P(Rowwise, SoftmaxesEqualTheScalarArithmetic) {
+  for_each_input([&](const Tensor& x) {
+    const DType dtype = random_() % 2 == 0 ? DType::kFloat32 : x.view().dtype;
+    const bool takes_log = random_() % 2 == 0;
+    Tensor expected(x.view().shape, dtype);
+    (takes_log ? scalar::log_softmax : scalar::softmax)(expected, x);
+    Tensor out = poisoned(x.view().shape, dtype, device());
+    (takes_log ? log_softmax : softmax)(out, upload(x), {});
+    EXPECT_TRUE(same_bits(out, expected)) << "log: " << takes_log;
+  });
+}
+
+TEST_P(Rowwise, SumAndMeanEqualTheScalarArithmetic) {
+  for_each_input([&](const Tensor& x) {
+    const Dims shape{x.view().shape[0]};
+    const DType dtype = kFloats[random_() % 3];
+    Tensor expected(shape, dtype);
+    Tensor out = poisoned(shape, dtype, device());
+    scalar::sum(expected, x);
+    sum(out, upload(x), {});
+    EXPECT_TRUE(same_bits(out, expected));
+    scalar::mean(expected, x);
+    mean(out, upload(x), {});
+    EXPECT_TRUE(same_bits(out, expected));
+  });
+}
+
 TEST_P(Rowwise, QuantizeEqualsTheScalarArithmetic) {
   for_each_input([&](const Tensor& x) {
     const Dims& shape = x.view().shape;

@@ -11,7 +11,6 @@
 
 namespace samebits::test {
 
-inline constexpr DType kHalves[] = {DType::kBFloat16, DType::kFloat16};
 inline constexpr DType kFloats[] = {DType::kBFloat16, DType::kFloat16, DType::kFloat32};
 
 // A test that runs on "cuda", or on the CPU with the instruction set that its parameter names.

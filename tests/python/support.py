@@ -5,9 +5,12 @@ import subprocess
 from pathlib import Path
 
 import bridge
+import numpy as np
 import reference
-import torch
+import xxhash
 from hypothesis import strategies as st
+
+import torch
 
 ROOT = Path(__file__).parents[2]
 COMMAND = bridge.BUILD / "bin" / "samebits"
@@ -16,7 +19,7 @@ FLOATS = [*HALVES, torch.float32]
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
-def samebits(*arguments, env=None, **options):
+def command(*arguments, env=None, **options):
     return subprocess.run(
         [COMMAND, *map(str, arguments)],
         **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
@@ -28,7 +31,7 @@ def samebits(*arguments, env=None, **options):
 
 
 def run_json(*arguments):
-    result = samebits("run", "--json", *arguments)
+    result = command("run", "--json", *arguments)
     assert (result.returncode, result.stderr) == (0, "")
     return json.loads(result.stdout)
 
@@ -44,7 +47,7 @@ def assert_refused(result, *words):
 
 @functools.cache
 def has_gpu():
-    return "no GPU" not in samebits("info").stdout and torch.cuda.is_available()
+    return "no GPU" not in command("info").stdout and torch.cuda.is_available()
 
 
 def assert_bits(actual, expected):
@@ -56,6 +59,7 @@ def assert_bits(actual, expected):
 
 
 KINDS = st.sampled_from(["ordinary", "ordinary", "wide", "tiny", "huge", "special", "patterns"])
+WIDTHS = st.one_of(st.integers(0, 300), st.sampled_from([576, 1024, 2049, 7168, 40000]))
 SEEDS = st.integers(0, 2**32 - 1)
 
 
@@ -83,3 +87,42 @@ def values(shape, dtype, kind="ordinary", seed=0):
             x[draw < below] = value
         x[draw < 2] = -torch.nan
     return x.to(dtype)
+
+
+def split_mix(seed, count):
+    z = np.uint64(seed) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return z ^ z >> np.uint64(31)
+
+
+def bell(seed, *shape):
+    quarters = split_mix(seed, np.prod(shape)).view(np.uint16).reshape(*shape, 4)
+    return torch.from_numpy((quarters.sum(-1).astype(np.float64) - 2 * 0xFFFF) / 2**15)
+
+
+def digest_of(*parts):
+    """Of the reference's results, as the command computes it."""
+    return xxhash.xxh3_128(b"".join(reference.bits(p).numpy().tobytes() for p in parts)).hexdigest()
+
+
+def to(device, *tensors):
+    return [None if t is None else t.to(device) for t in tensors]
+
+
+def same(a, b):
+    """Whether two of samebits' results have the same bits."""
+    integer = INTEGERS[a.element_size()]
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and torch.equal(
+        a.cpu().view(integer), b.cpu().view(integer)
+    )
+
+
+def layouts(x):
+    """The same values at an odd offset, with padded rows, with gaps, and transposed."""
+    flat = x.new_full((x.numel() + 1,), torch.nan)
+    yield flat[1:].view(x.shape).copy_(x)
+    for width, step in ((x.shape[-1] + 3, 1), (3 * x.shape[-1], 1), (2 * x.shape[-1], 2)):
+        wide = x.new_full((*x.shape[:-1], width), torch.nan)
+        yield wide[..., ::step][..., -x.shape[-1] :].copy_(x)
+    yield x.mT.contiguous().mT

@@ -3,17 +3,12 @@
 import bridge
 import pytest
 import reference
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support import FLOATS, HALVES, KINDS, ROOT, SEEDS, assert_bits, values
+from support import FLOATS, HALVES, KINDS, ROOT, SEEDS, WIDTHS, assert_bits, to, values
 
-WIDTHS = st.one_of(st.integers(0, 300), st.sampled_from([576, 1024, 2049, 7168, 40000]))
-
-
-def to(target, *tensors):
-    return [None if t is None else t.to(target) for t in tensors]
+import torch
 
 
 def test_reference_reproduces_the_hardware():
@@ -21,12 +16,26 @@ def test_reference_reproduces_the_hardware():
     assert reference.check_vectors(vectors) == 17216
 
 
+@pytest.mark.parametrize("name", ["exp", "log"])
+def test_reference_exp_and_log_are_within_two_ulp(name):
+    x = torch.cat(
+        [values((200_000,), torch.float32, "patterns"), torch.linspace(-110, 90, 200_001)]
+    )
+    got, exact = getattr(reference, name)(x), getattr(torch, name)(x.double())
+    finite = exact.float().isfinite()
+    ulp = 2.0 ** (torch.frexp(exact).exponent.double() - 24).where(exact != 0, -149).clamp(min=-149)
+    assert ((got - exact).abs() / ulp)[finite].max() < 2
+    assert torch.equal(reference.bits(got[~finite]), reference.bits(exact.float()[~finite]))
+    assert reference.exp(torch.tensor([0, -torch.inf])).tolist() == [1, 0]
+    assert reference.log(torch.tensor([1.0, 0.0])).tolist() == [0, -torch.inf]
+
+
 @given(
     m=st.integers(0, 20),
     n=st.integers(0, 70),
     length=st.one_of(st.integers(0, 150), st.sampled_from([8, 16, 64, 136, 264])),
     shards=st.sampled_from([1, 1, 2, 3, 5, 8]),
-    dtype=st.sampled_from(HALVES),
+    dtype=st.sampled_from(FLOATS),
     out_dtype=st.sampled_from([None, *FLOATS]),
     bias_dtype=st.sampled_from([None, *FLOATS]),
     kinds=st.tuples(KINDS, KINDS),

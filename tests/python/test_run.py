@@ -2,31 +2,28 @@
 
 import os
 
-import numpy as np
 import pytest
 import reference
-import torch
-import xxhash
 from safetensors import safe_open
 from safetensors.torch import save_file
-from support import ROOT, assert_refused, has_gpu, run_json, samebits, values
+from support import (
+    ROOT,
+    assert_refused,
+    bell,
+    command,
+    digest_of,
+    has_gpu,
+    run_json,
+    split_mix,
+    values,
+)
+
+import torch
 
 DEFAULT_DIGEST = "c00a93b8ded81e646bda814cf45862ea"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_TENSOR = "model.layers.0.mlp.down_proj.weight"
 MODEL_DIGEST = "85db128cfec564d57048d8553f7bb772"
-
-
-def split_mix(seed, count):
-    z = np.uint64(seed) + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return z ^ z >> np.uint64(31)
-
-
-def bell(seed, *shape):
-    quarters = split_mix(seed, np.prod(shape)).view(np.uint16).reshape(*shape, 4)
-    return torch.from_numpy((quarters.sum(-1).astype(np.float64) - 2 * 0xFFFF) / 2**15)
 
 
 def expected(m, n, k, shards=8, dtype=torch.bfloat16, eps=1e-6, seed=0, fp8=True, weight=None):
@@ -37,10 +34,9 @@ def expected(m, n, k, shards=8, dtype=torch.bfloat16, eps=1e-6, seed=0, fp8=True
     norm_weight = (1 + bell(seeds[2], n) / 8).to(dtype)
     y = reference.rms_norm(reference.linear(x, w, shards=shards), norm_weight, eps)
     parts = reference.quantize(y, "token") if fp8 else (y,)
-    digest = xxhash.xxh3_128(b"".join(reference.bits(p).numpy().tobytes() for p in parts))
     exact = torch.rms_norm(x.double() @ w.double().T, (n,), norm_weight.double(), eps)
     got = parts[0].double() * (parts[1] if fp8 else 1)
-    return digest.hexdigest(), float((got - exact).norm() / exact.norm())
+    return digest_of(*parts), float((got - exact).norm() / exact.norm())
 
 
 def digests(report):
@@ -85,7 +81,7 @@ def test_default_job_keeps_its_digest(device):
 
 
 def test_table_has_a_line_for_each_world():
-    result = samebits("run", "--world_size", "2,8")
+    result = command("run", "--world_size", "2,8")
     assert (result.returncode, result.stderr) == (0, "")
     lines = [line.split() for line in result.stdout.splitlines() if DEFAULT_DIGEST in line]
     assert [line[0] for line in lines] == ["2", "8"]
@@ -159,35 +155,35 @@ def test_real_weight_gives_the_digest_in_the_readme(device, model_file):
     ],
 )
 def test_bad_flags_are_refused(flags, words):
-    assert_refused(samebits("run", *flags.split()), words)
+    assert_refused(command("run", *flags.split()), words)
 
 
 @pytest.mark.parametrize("size", [10**6, 2**63 - 8])
 def test_size_beyond_memory_is_refused(device, size):
     flags = ["--device", device, "--m", size, "--n", size, "--k", size]
-    assert_refused(samebits("run", *flags), "of memory on " + device)
+    assert_refused(command("run", *flags), "of memory on " + device)
 
 
 def test_missing_gpu_is_refused_and_the_default_is_the_cpu():
     hidden = {"CUDA_VISIBLE_DEVICES": ""}
-    assert_refused(samebits("run", "--device", "cuda", env=hidden), "no GPU")
-    assert "device   cpu" in samebits("run", "--m", 1, env=hidden).stdout
+    assert_refused(command("run", "--device", "cuda", env=hidden), "no GPU")
+    assert "device   cpu" in command("run", "--m", 1, env=hidden).stdout
 
 
 def test_bad_thread_count_is_refused():
-    assert_refused(samebits("run", env={"SAMEBITS_NUM_THREADS": "many"}), "SAMEBITS_NUM_THREADS")
+    assert_refused(command("run", env={"SAMEBITS_NUM_THREADS": "many"}), "SAMEBITS_NUM_THREADS")
 
 
 def test_output_that_cannot_be_written_is_a_failure():
     with open("/dev/full", "w") as full:
-        assert_refused(samebits("run", "--m", 1, "--json", stdout=full), "cannot write")
+        assert_refused(command("run", "--m", 1, "--json", stdout=full), "cannot write")
 
 
 def test_help_version_and_info(device):
-    assert "--world_size" in samebits("run", "--help").stdout
-    assert samebits().stdout == samebits("--help").stdout
-    assert samebits("--version").stdout == f"samebits {run_json('--m', 1)['version']}\n"
-    info = samebits("info").stdout
+    assert "--world_size" in command("run", "--help").stdout
+    assert command().stdout == command("--help").stdout
+    assert command("--version").stdout == f"samebits {run_json('--m', 1)['version']}\n"
+    info = command("info").stdout
     report = run_json("--device", device, "--m", 1)
     for words in (report["device_name"], report["instruction_set"], "5 device"):
         assert words in info

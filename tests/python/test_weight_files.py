@@ -6,7 +6,7 @@ import resource
 import struct
 
 import pytest
-from support import assert_refused, run_json, samebits
+from support import assert_refused, command, run_json
 
 ENTRY = {"dtype": "BF16", "shape": [2, 8], "data_offsets": [0, 32]}
 DATA = bytes(range(32))
@@ -75,18 +75,18 @@ def written(directory, data, name="weights.safetensors"):
 @pytest.mark.parametrize("case", BAD)
 def test_bad_file_is_refused(tmp_path, case):
     data, words = BAD[case]
-    assert_refused(samebits("run", *flags(written(tmp_path, data))), words)
+    assert_refused(command("run", *flags(written(tmp_path, data))), words)
 
 
 def test_path_that_is_no_file_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    assert_refused(samebits("run", *flags(tmp_path / "absent")), "absent", "No such file")
-    assert_refused(samebits("run", *flags(tmp_path)), "directory")
-    assert_refused(samebits("run", *flags(tmp_path / "pipe")), "not a regular file")
+    assert_refused(command("run", *flags(tmp_path / "absent")), "absent", "No such file")
+    assert_refused(command("run", *flags(tmp_path)), "directory")
+    assert_refused(command("run", *flags(tmp_path / "pipe")), "not a regular file")
 
 
 def test_sizes_that_contradict_the_tensor_are_refused(tmp_path):
-    assert_refused(samebits("run", *flags(written(tmp_path, GOOD)), "--k", 16), "N=2 and K=8")
+    assert_refused(command("run", *flags(written(tmp_path, GOOD)), "--k", 16), "N=2 and K=8")
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_sizes_that_contradict_the_tensor_are_refused(tmp_path):
 )
 def test_unknown_tensor_gets_near_names(tmp_path, wanted):
     names = [f"model.layers.{i}.mlp.{p}_proj.weight" for i in range(12) for p in ("up", "down")]
-    result = samebits(
+    result = command(
         "run", *flags(written(tmp_path, contents(dict.fromkeys(names, ENTRY))), wanted)
     )
     assert_refused(result, 'the nearest names are "model.layers.1.mlp.down_proj.weight"')
@@ -104,9 +104,9 @@ def test_names_stay_text(tmp_path):
     name = 'w\x1b[2J\n"{}\u202e'
     path = written(tmp_path, contents({name: ENTRY}), os.fsdecode(b"a\x1b]0;\n\xff"))
     assert run_json(*flags(path, name))["tensor"] == name
-    refusal = samebits("run", *flags(path))
+    refusal = command("run", *flags(path))
     assert_refused(refusal, "w\\x1b[2J\\x0a")
-    for text in (refusal.stderr, samebits("run", *flags(path, name)).stdout):
+    for text in (refusal.stderr, command("run", *flags(path, name)).stdout):
         assert "\\x1b" in text
         assert not {"\x1b", "\u202e"} & set(text)
 
@@ -129,4 +129,4 @@ def test_file_is_mapped_and_not_read(tmp_path):
     def limit_memory():
         resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
 
-    assert samebits("run", *flags(path), preexec_fn=limit_memory).returncode == 0
+    assert command("run", *flags(path), preexec_fn=limit_memory).returncode == 0

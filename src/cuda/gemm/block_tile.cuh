@@ -48,16 +48,33 @@ class Slab {
         data_(static_cast<const T*>(matrix.data) + offset + matrix.at(first_row, 0)),
         rows_(static_cast<int>(lesser(rows - first_row, kRows))) {}
 
-  // What lies past `end`, or past the last row, is zero.
-  SAMEBITS_DEVICE void fetch(std::int64_t first, std::int64_t end) {
-    const int depth = static_cast<int>(lesser(end - first, kDepth));
+  // Readies a walk over K from `first`.
+  SAMEBITS_DEVICE void seek(std::int64_t first) {
+    const auto [row, k] = place(0);
+    next_ = data_ + row * row_stride_ + (first + k) * k_stride_;
+    const std::int64_t outer = along_k_ ? row_stride_ : k_stride_;
+    whole_ = rows_ == kRows && (along_k_ ? k_stride_ : row_stride_) == 1 && outer % kSize == 0 &&
+             is_aligned(next_, 16);
+  }
+
+  // Takes the next kDepth of K, of which `left` are within the range. The rest is zero, and so is
+  // what lies past the last row.
+  SAMEBITS_DEVICE void fetch(std::int64_t left) {
+    const int first_row = place(0).x;
+    if (whole_ && left >= kDepth) {
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      const auto [row, k] = place(i);
-      const int valid = along_k_ ? (row < rows_ ? depth - k : 0) : (k < depth ? rows_ - row : 0);
-      packs_[i] = Pack<T>::load(data_ + row * row_stride_ + (first + k) * k_stride_,
-                                along_k_ ? k_stride_ : 1, valid);
+      for (int i = 0; i < kPacks; ++i)
+        packs_[i] = Pack<T>::load_aligned(next_ + i * kRowStep * row_stride_);
+    } else {
+      const int depth = static_cast<int>(greater(lesser(left, kDepth), 0)) - place(0).y;
+#pragma unroll
+      for (int i = 0; i < kPacks; ++i) {
+        const int rows = rows_ - first_row - i * kRowStep;
+        packs_[i] = Pack<T>::load(next_ + i * kRowStep * row_stride_, along_k_ ? k_stride_ : 1,
+                                  along_k_ ? (rows > 0 ? depth : 0) : (depth > 0 ? rows : 0));
+      }
     }
+    next_ += kDepth * k_stride_;
   }
 
   // Writes element (row, k) to to[row * kRowStride + k * kKStride]. One of the strides is 1.
@@ -81,16 +98,21 @@ class Slab {
   static constexpr int kSize = Pack<T>::kSize;
   static constexpr int kPacks = kRows * kDepth / kSize / kThreads;
   static_assert(kPacks * kSize * kThreads == kRows * kDepth);
+  static constexpr int kRowStep = kRows / kPacks;  // between a thread's packs, either way
 
+  // (row, k) of a pack's first value.
   SAMEBITS_DEVICE int2 place(int pack) const {
-    const unsigned index = pack * kThreads + threadIdx.x;
-    if (along_k_) return make_int2(index / (kDepth / kSize), index % (kDepth / kSize) * kSize);
-    // A warp takes 32 bytes of each of 16 values of K, which spreads its deposits over the banks.
-    const unsigned strip = index / (2 * kDepth) * 2 + index % 2;
-    return make_int2(strip * kSize, index / 2 % kDepth);
+    const unsigned thread = threadIdx.x;
+    // Along rows, a warp takes 32 bytes at each of 16 values of K, which spreads it over the banks.
+    const unsigned row =
+        along_k_ ? thread / (kDepth / kSize) : (thread / (2 * kDepth) * 2 + thread % 2) * kSize;
+    const unsigned k = along_k_ ? thread % (kDepth / kSize) * kSize : thread / 2 % kDepth;
+    return make_int2(row + pack * kRowStep, k);
   }
 
   bool along_k_;
+  bool whole_ = false;  // whether every pack of this walk is one aligned load, but for the last
+  const T* next_ = nullptr;
   std::int64_t row_stride_;
   std::int64_t k_stride_;
   const T* data_;
@@ -107,8 +129,28 @@ struct Fragment {
 template <int kCount>
 inline constexpr int kFragmentLevels = 768 / sizeof(Fragment<kCount>);
 
-// Runs a tile's shards and stores their sum. chain(first, end) gives this thread's fragment for a
-// range of K, and place(i) says where in the tile value i of a fragment lies, as (row, column).
+// Walks a range of K through two buffers of shared memory that take turns, so that one barrier to a
+// slab is enough. deposit(buffer) fills one from the slabs, and multiply(buffer) reads it.
+template <int kDepth, class XSlab, class WSlab, class Deposit, class Multiply>
+SAMEBITS_DEVICE void walk(XSlab& x, WSlab& w, std::int64_t first, std::int64_t length,
+                          Deposit deposit, Multiply multiply) {
+  x.seek(first);
+  w.seek(first);
+  x.fetch(length);
+  w.fetch(length);
+  __syncthreads();  // the walk before has finished reading
+  for (int buffer = 0; length > 0; buffer ^= 1) {
+    deposit(buffer);
+    __syncthreads();
+    length -= kDepth;
+    x.fetch(length);
+    w.fetch(length);
+    multiply(buffer);
+  }
+}
+
+// Runs a tile's shards and stores their sum. chain(first, length) gives this thread's fragment for
+// a range of K, and place(i) says where in the tile value i of a fragment lies, as (row, column).
 template <int kCount, class Tile, class Chain, class Place>
 SAMEBITS_DEVICE void sum_shards(const GemmProblem& p, const Tile& tile, Chain chain, Place place) {
   const auto for_each_inside = [&](auto visit) {
@@ -129,8 +171,11 @@ SAMEBITS_DEVICE void sum_shards(const GemmProblem& p, const Tile& tile, Chain ch
 
   Fragment<kCount> stack[kFragmentLevels<kCount>];
   for (std::int64_t shard = 0;; ++shard) {
-    Fragment<kCount> sum = chain(shard * p.shard_length(), (shard + 1) * p.shard_length());
-    if (shard == 0 && p.has_addend()) {
+    Fragment<kCount> sum = chain(shard * p.shard_length(), p.shard_length());
+    if (shard == 0 && p.joins() && !p.has_addend()) {
+#pragma unroll
+      for (float& value : sum.of) value = arith::join_addend(value, p.alpha, p.beta, 0.0F);
+    } else if (shard == 0 && p.joins()) {
       with_float(p.addend.dtype, [&](auto type) {
         const auto* addend = static_cast<const decltype(type)*>(p.addend.data) +
                              tile.offsets.of[GemmProblem::kAddend];

@@ -19,7 +19,10 @@ class Epilogue {
         staging_(shared + params.shared.staging_offset + warp * kStagingBytes) {}
 
   SAMEBITS_DEVICE void join_addend(Accumulator<Config>& chain, const Tile& tile) const {
-    if (p_.addend.dtype == DType::kFloat32) {
+    if (p_.addend.data == nullptr) {
+#pragma unroll
+      for (float& value : chain.values) value = arith::join_addend(value, p_.alpha, p_.beta, 0.0F);
+    } else if (p_.addend.dtype == DType::kFloat32) {
       join<float>(chain, tile);
     } else {
       join<typename Config::In>(chain, tile);

@@ -1,3 +1,6 @@
+#include <map>
+#include <tuple>
+
 #include "cuda/gemm/launchers.h"
 #include "cuda/kernels.h"
 
@@ -6,17 +9,31 @@ namespace {
 
 thread_local PlanChooser plan_override = nullptr;
 
+// Weighing the candidates takes longer than a launch, so a thread remembers what it chose. The key
+// is all that choose_plan looks at.
+GemmPlan remembered_plan(const Gpu& gpu, const GemmProblem& p) {
+  constexpr std::size_t kMostPlans = 4096;
+  const std::tuple key(p.m, p.n, p.k, p.shards, p.batch.count, p.x.dtype, p.out.dtype, gpu.index,
+                       wgmma_major(gpu, p), can_stage_output(p));
+  thread_local std::map<std::remove_const_t<decltype(key)>, GemmPlan> plans;
+  if (const auto found = plans.find(key); found != plans.end()) return found->second;
+  if (plans.size() == kMostPlans) plans.clear();
+  return plans[key] = choose_plan(gpu, p);
+}
+
 }  // namespace
 
 void override_plans(PlanChooser choose) { plan_override = choose; }
 
 void gemm(const Gpu& gpu, const GemmProblem& problem, Stream stream) {
-  const GemmPlan plan = (plan_override != nullptr ? plan_override : choose_plan)(gpu, problem);
+  const GemmPlan plan = (plan_override != nullptr ? plan_override : remembered_plan)(gpu, problem);
   switch (plan.kernel) {
     case GemmPlan::Kernel::kWgmma:
       return launch_wgmma(gpu, problem, plan, stream);
     case GemmPlan::Kernel::kMmaSync:
       return launch_mma_sync(gpu, problem, plan, stream);
+    case GemmPlan::Kernel::kFma:
+      return launch_fma(gpu, problem, plan, stream);
   }
 }
 

@@ -111,8 +111,8 @@ std::optional<Major> wgmma_major(const Gpu& gpu, const GemmProblem& p) {
   };
   const bool addend_fits =
       !p.has_addend() || (is_compiled(p.addend.dtype) && (p.addend.column_stride <= 1 || p.n == 1));
-  if (!gpu.is_hopper() || p.k == 0 || p.batch.rank > 2 || !is_compiled(p.out.dtype) ||
-      (p.out.column_stride != 1 && p.n > 1) || !addend_fits ||
+  if (!gpu.is_hopper() || p.x.dtype == DType::kFloat32 || p.k == 0 || p.batch.rank > 2 ||
+      !is_compiled(p.out.dtype) || (p.out.column_stride != 1 && p.n > 1) || !addend_fits ||
       p.batch.count * ceil_div(p.m, kConsumerRows) * ceil_div(p.n, kWidths[0]) > kLargestExtent ||
       !input_tensor(p, GemmProblem::kX, Major::kK).is_addressable()) {
     return std::nullopt;
@@ -139,6 +139,7 @@ void launch_wgmma(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan, St
   params.shards = static_cast<int>(p.shards);
   params.stages_per_shard = static_cast<int>(stages_per_shard(p, tile));
   params.prefetched_stages = plan.prefetched_stages;
+  params.joins = p.joins();
   params.staged = plan.staged;
   params.streams_w = plan.streams_w;
   params.inner = batch_dimension(p, 0);

@@ -19,10 +19,11 @@ void launch_wgmma(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& pl
 // The square tiles of the kernels that take any strides.
 inline constexpr int kSmallTile = 64;
 inline constexpr int kLargeTile = 128;
-SAMEBITS_HD constexpr std::int64_t mma_sync_max_shards(int tile) {
+SAMEBITS_HD constexpr std::int64_t square_tile_max_shards(int tile) {
   return tile == kLargeTile ? 8 : kMaxShards;
 }
 void launch_mma_sync(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan,
                      Stream stream);
+void launch_fma(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan, Stream stream);
 
 }  // namespace samebits::gpu

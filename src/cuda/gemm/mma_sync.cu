@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads) mma_sync_gemm(const __grid_constant_
   constexpr int kDown = kTile / kWarpsDown / 16;
   constexpr int kAcross = kTile / kWarpsAcross / 8;
   constexpr int kCount = kDown * kAcross * 4;
-  static_assert(1 << kFragmentLevels<kCount> >= mma_sync_max_shards(kTile));
+  static_assert(1 << kFragmentLevels<kCount> >= square_tile_max_shards(kTile));
   __shared__ alignas(16) In xs[2][kTile * kPitch];
   __shared__ alignas(16) In ws[2][kTile * kPitch];
 
@@ -48,17 +48,13 @@ __global__ void __launch_bounds__(kThreads) mma_sync_gemm(const __grid_constant_
   const int warp_row = threadIdx.x / 32 / kWarpsAcross * kDown * 16;
   const int warp_column = threadIdx.x / 32 % kWarpsAcross * kAcross * 8;
 
-  int buffer = 0;  // two take turns, so one barrier to a slab is enough
-  const auto chain = [&](std::int64_t first, std::int64_t end) {
+  const auto deposit = [&](int buffer) {
+    x.template deposit<kPitch, 1>(xs[buffer]);
+    w.template deposit<kPitch, 1>(ws[buffer]);
+  };
+  const auto chain = [&](std::int64_t first, std::int64_t length) {
     Fragment<kCount> total{};
-    x.fetch(first, end);
-    w.fetch(first, end);
-    for (std::int64_t k = first; k < end; k += kDepth, buffer ^= 1) {
-      x.template deposit<kPitch, 1>(xs[buffer]);
-      w.template deposit<kPitch, 1>(ws[buffer]);
-      __syncthreads();
-      x.fetch(k + kDepth, end);
-      w.fetch(k + kDepth, end);
+    walk<kDepth>(x, w, first, length, deposit, [&](int buffer) {
 #pragma unroll
       for (int step = 0; step < kDepth; step += kStep) {
 #pragma unroll
@@ -76,7 +72,7 @@ __global__ void __launch_bounds__(kThreads) mma_sync_gemm(const __grid_constant_
           }
         }
       }
-    }
+    });
     return total;
   };
   sum_shards<kCount>(p, tile, chain, [&](int i) {

@@ -49,7 +49,9 @@ void complete(const Gpu& gpu, const GemmProblem& p, GemmPlan& plan) {
 template <class Visit>
 void for_each_plan(const Gpu& gpu, const GemmProblem& p, Visit visit) {
   for (const int tile : {kSmallTile, kLargeTile}) {
-    if (p.shards <= mma_sync_max_shards(tile)) visit(GemmPlan{.width = tile});
+    using Kernel = GemmPlan::Kernel;
+    const Kernel kernel = p.x.dtype == DType::kFloat32 ? Kernel::kFma : Kernel::kMmaSync;
+    if (p.shards <= square_tile_max_shards(tile)) visit(GemmPlan{kernel, tile});
   }
   const std::optional<Major> major = wgmma_major(gpu, p);
   if (!major) return;
@@ -108,7 +110,7 @@ SharedLayout shared_layout(const GemmProblem& problem, const GemmPlan& plan) {
 }
 
 double estimate_cycles(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan) {
-  if (plan.kernel == GemmPlan::Kernel::kMmaSync) {
+  if (plan.kernel != GemmPlan::Kernel::kWgmma) {
     const std::int64_t tiles =
         p.batch.count * ceil_div(p.m, plan.width) * ceil_div(p.n, plan.width);
     const double waves = static_cast<double>(ceil_div(tiles, gpu.multiprocessors));

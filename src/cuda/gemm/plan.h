@@ -12,7 +12,7 @@
 namespace samebits::gpu {
 
 struct GemmPlan {
-  enum class Kernel : std::uint8_t { kWgmma, kMmaSync };
+  enum class Kernel : std::uint8_t { kWgmma, kMmaSync, kFma };
 
   Kernel kernel = Kernel::kMmaSync;
   int width = 0;  // of a tile

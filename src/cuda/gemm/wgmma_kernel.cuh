@@ -89,7 +89,7 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
       for (; stage < params.stages_per_shard; ++stage) run_stage(true);
       chain.template wait<0>();
       pipeline.release_previous();
-      if (shard == 0 && params.addend.data != nullptr) epilogue.join_addend(chain, tile);
+      if (shard == 0 && params.joins) epilogue.join_addend(chain, tile);
       tree.push(chain, shard);
       settling = tile;
     }

@@ -114,6 +114,7 @@ struct WgmmaParams {
   int shards;
   int stages_per_shard;
   int prefetched_stages;
+  bool joins;  // see GemmProblem
   bool staged;
   bool streams_w;  // each weight is read once, so it need not stay in L2
   BatchDimension inner;

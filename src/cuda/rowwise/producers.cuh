@@ -1,6 +1,7 @@
 // A producer makes a row's values. seek(team, span) readies a span, and values(place) gives a pack
 // of it, rounded to the type that it would have if it were stored. That rounding is why a fused
-// sink sees the very values that a separate kernel would read.
+// sink sees the very values that a separate kernel would read. finish(place) comes once for each
+// pack, when it will not be read again.
 #pragma once
 
 #include "arith/formulas.h"
@@ -23,6 +24,13 @@ SAMEBITS_DEVICE RowPack<T> load(const RowOperand<const void>& operand, std::int6
 }
 
 template <class T>
+SAMEBITS_DEVICE void store(const RowOperand<void>& operand, std::int64_t offset, const Place& at,
+                           const RowPack<T>& pack) {
+  T* row = static_cast<T*>(operand.data) + offset;
+  pack.store(row + at.column * operand.stride, operand.stride, at.valid);
+}
+
+template <class T>
 SAMEBITS_DEVICE Values<float> widen(const RowPack<T>& pack) {
   Values<float> values;
 #pragma unroll
@@ -40,15 +48,16 @@ SAMEBITS_DEVICE RowPack<T> narrow(const Values<float>& values) {
   return pack;
 }
 
-// x itself. A row that its team can hold is read once, however many passes are made over it.
-template <class T, class TeamType>
-class Identity {
+// x, or x + residual if kAdds. A row that its team can hold is read once, however many passes are
+// made over it.
+template <class T, class TeamType, bool kAdds = false>
+class Input {
  public:
   using Team = TeamType;
   using Out = T;
 
-  SAMEBITS_DEVICE Identity(Team& team, const RowProblem& problem, const RowOffsets& offsets)
-      : x_(problem.x), offset_(offsets.of[RowProblem::kX]) {
+  SAMEBITS_DEVICE Input(Team& team, const RowProblem& problem, const RowOffsets& offsets)
+      : p_(problem), offsets_(offsets) {
     if (team.holds_whole_row()) read(team, 0);
   }
 
@@ -58,17 +67,64 @@ class Identity {
 
   SAMEBITS_DEVICE Values<float> values(const Place& at) const { return widen(packs_[at.pack]); }
 
+  SAMEBITS_DEVICE void finish(const Place& at) const {
+    if constexpr (kAdds) store(p_.total, offsets_.of[RowProblem::kTotal], at, packs_[at.pack]);
+  }
+
  private:
   SAMEBITS_DEVICE void read(const Team& team, int span) {
+    read(team, span, p_.x, offsets_.of[RowProblem::kX], packs_);
+    if constexpr (kAdds) {
+      RowPack<T> residual[Team::kPacks];
+      read(team, span, p_.residual, offsets_.of[RowProblem::kResidual], residual);
 #pragma unroll
-    for (int pack = 0; pack < Team::kPacks; ++pack) {
-      packs_[pack] = load<T>(x_, offset_, team.place(span, pack));
+      for (int pack = 0; pack < Team::kPacks; ++pack) packs_[pack] = packs_[pack] + residual[pack];
     }
   }
 
-  const RowOperand<const void>& x_;
-  std::int64_t offset_;
+  SAMEBITS_DEVICE static void read(const Team& team, int span,
+                                   const RowOperand<const void>& operand, std::int64_t offset,
+                                   RowPack<T> (&packs)[Team::kPacks]) {
+#pragma unroll
+    for (int pack = 0; pack < Team::kPacks; ++pack) {
+      packs[pack] = load<T>(operand, offset, team.place(span, pack));
+    }
+  }
+
+  const RowProblem& p_;
+  const RowOffsets& offsets_;
   RowPack<T> packs_[Team::kPacks];
+};
+
+// softmax or log_softmax. Its values are rounded only when they are stored, which may be in fp32.
+template <class Source, class Formula>
+class Exponential {
+ public:
+  using Team = typename Source::Team;
+  using Out = typename Source::Out;
+
+  SAMEBITS_DEVICE Exponential(Team& team, const RowProblem& problem, const RowOffsets& offsets)
+      : source_(team, problem, offsets) {
+    const float largest =
+        team.reduce(source_, -INFINITY, [](float x) { return x; }, arith::Larger{});
+    const float terms = team.reduce(
+        source_, 0.0F, [&](float x) { return arith::softmax_term(x, largest); }, arith::Plus{});
+    formula_ = Formula(largest, terms);
+  }
+
+  SAMEBITS_DEVICE void seek(const Team& team, int span) { source_.seek(team, span); }
+  SAMEBITS_DEVICE void finish(const Place& at) const { source_.finish(at); }
+
+  SAMEBITS_DEVICE Values<float> values(const Place& at) const {
+    Values<float> y = source_.values(at);
+#pragma unroll
+    for (float& value : y.of) value = formula_(value);
+    return y;
+  }
+
+ private:
+  Source source_;
+  Formula formula_;
 };
 
 template <class Source>
@@ -84,6 +140,7 @@ class RmsNorm {
   }
 
   SAMEBITS_DEVICE void seek(const Team& team, int span) { source_.seek(team, span); }
+  SAMEBITS_DEVICE void finish(const Place& at) const { source_.finish(at); }
 
   SAMEBITS_DEVICE Values<float> values(const Place& at) const {
     Values<float> weights{{1, 1, 1, 1, 1, 1, 1, 1}};

@@ -5,19 +5,19 @@
 
 namespace samebits::gpu {
 
-template <class T>
-SAMEBITS_DEVICE void store(const RowOperand<void>& operand, std::int64_t offset, const Place& at,
-                           const Values<float>& values) {
-  T* row = static_cast<T*>(operand.data) + offset;
-  narrow<T>(values).store(row + at.column * operand.stride, operand.stride, at.valid);
-}
-
+// In the producer's type, or in fp32 if kMayWiden and the output is.
+template <bool kMayWiden = false>
 struct Store {
   template <class Team, class Producer>
   SAMEBITS_DEVICE static void drain(Team& team, Producer& producer, const RowProblem& problem,
                                     const RowOffsets& offsets) {
     team.for_each(producer, [&](const Place& at, const Values<float>& values) {
-      store<typename Producer::Out>(problem.out, offsets.of[RowProblem::kOut], at, values);
+      const std::int64_t row = offsets.of[RowProblem::kOut];
+      if (kMayWiden && problem.out.dtype == DType::kFloat32) {
+        store(problem.out, row, at, narrow<float>(values));
+      } else {
+        store(problem.out, row, at, narrow<typename Producer::Out>(values));
+      }
     });
   }
 };
@@ -29,13 +29,25 @@ struct QuantizeToken {
     const float scale = arith::fp8_scale(team.reduce(
         producer, 0U, [](float value) { return arith::magnitude_bits(value); },
         [](std::uint32_t a, std::uint32_t b) { return greater(a, b); }));
-    if (team.leads()) problem.scale[offsets.of[RowProblem::kScale]] = scale;
+    if (team.leads())
+      static_cast<float*>(problem.per_row.data)[offsets.of[RowProblem::kPerRow]] = scale;
     const float multiplier = arith::fp8_multiplier(scale);
     team.for_each(producer, [&](const Place& at, Values<float> values) {
 #pragma unroll
       for (float& value : values.of) value *= multiplier;
-      store<arith::E4M3>(problem.out, offsets.of[RowProblem::kOut], at, values);
+      store(problem.out, offsets.of[RowProblem::kOut], at, narrow<arith::E4M3>(values));
     });
+  }
+};
+
+struct Mean {
+  template <class Team, class Producer>
+  SAMEBITS_DEVICE static void drain(Team& team, Producer& producer, const RowProblem& problem,
+                                    const RowOffsets& offsets) {
+    const float tree = team.reduce(producer, 0.0F, [](float x) { return x; }, arith::Plus{});
+    if (!team.leads()) return;
+    store_float(problem.per_row.data, problem.per_row.dtype, offsets.of[RowProblem::kPerRow],
+                arith::row_mean(tree, problem.count));
   }
 };
 

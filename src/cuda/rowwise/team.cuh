@@ -9,22 +9,12 @@
 
 #include "arith/tree.h"
 #include "cuda/pack.cuh"
+#include "cuda/rowwise/row_kernels.h"
 
 namespace samebits::gpu {
 
-inline constexpr int kPackColumns = 8;
-inline constexpr int kWarpSize = 32;
-inline constexpr int kMaxTeamWarps = 256;
-// A row of several spans has this many to a level of its tree, at most.
+// The tree over a row's spans has no more levels than this.
 inline constexpr int kSpanLevels = 24;
-
-// blockDim.x threads of each of `blocks` blocks share a row, and a block has blockDim.y rows.
-// blockDim.x is a multiple of the warp, or else a power of two. With several spans, the team's size
-// is a power of two.
-struct TeamShape {
-  int blocks = 1;
-  int spans = 1;
-};
 
 // Where one of a thread's packs lies in the row.
 struct Place {
@@ -67,7 +57,8 @@ class Team {
     return {pack, column, static_cast<int>(greater(lesser(width_ - column, kPackColumns), 0))};
   }
 
-  // Calls visit(place, values) for each of this thread's packs of the producer's row.
+  // The last pass over the producer's row: calls visit(place, values) for each of this thread's
+  // packs.
   template <class Producer, class Visit>
   SAMEBITS_DEVICE void for_each(Producer& producer, Visit visit) const {
     for (int span = 0; span < shape_.spans; ++span) {
@@ -75,7 +66,9 @@ class Team {
 #pragma unroll
       for (int pack = 0; pack < kPacks; ++pack) {
         const Place at = place(span, pack);
-        if (at.valid > 0) visit(at, producer.values(at));
+        if (at.valid == 0) continue;
+        producer.finish(at);
+        visit(at, producer.values(at));
       }
     }
   }

@@ -1,0 +1,153 @@
+"""The operators' gradients. They repeat on one device and shape, but the laws do not cover them.
+
+They are made of differentiable steps, so they can be differentiated again.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _library as ops
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    result: Tensor = ops.call(ops.MATMUL, a, b, 1, None)
+    return result
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _sum_to(gradient: Tensor, like: Tensor) -> Tensor:
+    """Undoes broadcasting."""
+    return gradient.sum_to_size(like.shape).to(like.dtype)
+
+
+def _product_gradients(
+    gradient: Tensor, a: Tensor, b: Tensor, needed: tuple[bool, ...]
+) -> Gradients:
+    gradient = gradient.to(a.dtype)
+    left, right = a, b
+    if b.dim() == 1:
+        right, gradient = b[:, None], gradient[..., None]
+    if a.dim() == 1:
+        left, gradient = a[None], gradient[..., None, :]
+    of_a = of_b = None
+    if needed[0]:
+        of_a = _sum_to(_product(gradient, right.mT), left).reshape(a.shape)
+    if needed[1]:
+        if right.dim() == 2:  # one product over all rows, instead of one for each item
+            left, gradient = _as_rows(left), _as_rows(gradient)
+        of_b = _sum_to(_product(left.mT, gradient), right).reshape(b.shape)
+    return of_a, of_b
+
+
+def _matmul(ctx: Any, gradient: Tensor) -> Gradients:
+    a, b = ctx.saved_tensors
+    return *_product_gradients(gradient, a, b, ctx.needs_input_grad), None, None
+
+
+def _addmm(ctx: Any, gradient: Tensor) -> Gradients:
+    addend, a, b = ctx.saved_tensors
+    beta, alpha, _ = ctx.settings
+    of_addend = _sum_to(gradient * beta, addend) if ctx.needs_input_grad[0] else None
+    of_product = _product_gradients(gradient * alpha, a, b, ctx.needs_input_grad[1:])
+    return of_addend, *of_product, None, None, None
+
+
+def _linear(ctx: Any, gradient: Tensor) -> Gradients:
+    x, weight, bias = ctx.saved_tensors
+    needed = ctx.needs_input_grad
+    of_bias = _sum_to(gradient.to(bias.dtype), bias) if needed[2] else None
+    gradient = gradient.to(x.dtype)
+    of_x = _product(gradient, weight) if needed[0] else None
+    of_weight = _product(_as_rows(gradient).mT, _as_rows(x)) if needed[1] else None
+    return of_x, of_weight, of_bias, None, None
+
+
+def _norm_gradients(
+    gradient: Tensor, x: Tensor, weight: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor | None]:
+    """That of x is left in fp32."""
+    gradient, wide = gradient.float(), x.float()
+    inverse = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+    normalized = wide * inverse
+    of_weight = None
+    if weight is not None:
+        of_weight = _sum_to(gradient * normalized, weight) if weight.requires_grad else None
+        gradient = gradient * weight
+    along = (gradient * normalized).mean(-1, keepdim=True)
+    return (gradient - normalized * along) * inverse, of_weight
+
+
+def _rms_norm(ctx: Any, gradient: Tensor) -> Gradients:
+    x, weight = ctx.saved_tensors
+    of_x, of_weight = _norm_gradients(gradient, x, weight, *ctx.settings)
+    return of_x.to(x.dtype), of_weight, None
+
+
+def _add_rms_norm(ctx: Any, gradient: Tensor, of_total: Tensor) -> Gradients:
+    total, weight = ctx.saved_tensors
+    through_norm, of_weight = _norm_gradients(gradient, total, weight, *ctx.settings)
+    of_both = (through_norm + of_total).to(total.dtype)
+    return of_both, of_both, of_weight, None
+
+
+def _softmax_gradient(stock: Callable[..., Tensor]) -> Callable[..., Gradients]:
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        (y,) = ctx.saved_tensors
+        return stock(gradient, y, ctx.dim, y.dtype).to(ctx.dtype), None, None
+
+    return backward
+
+
+def _sum(ctx: Any, gradient: Tensor) -> Gradients:
+    gradient = gradient.to(ctx.dtype)
+    return gradient[..., None].expand(ctx.shape) if ctx.shape else gradient, None
+
+
+def _mean(ctx: Any, gradient: Tensor) -> Gradients:
+    return _sum(ctx, gradient / ctx.shape[-1] if ctx.shape else gradient)
+
+
+def _keep_tensors(count: int) -> Callable[..., None]:
+    """Keeps the first `count` inputs, which are tensors, and the others as settings."""
+
+    def keep(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+        ctx.save_for_backward(*inputs[:count])
+        ctx.settings = inputs[count:]
+
+    return keep
+
+
+def _keep_total(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _keep_tensors(2)(ctx, (output[1], *inputs[2:]), output)
+
+
+def _keep_output(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(output)
+    ctx.dtype, ctx.dim = inputs[0].dtype, inputs[1]
+
+
+def _keep_shape(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.dtype, ctx.shape = inputs[0].dtype, inputs[0].shape
+
+
+for _op, _backward, _keep in (
+    (ops.MATMUL, _matmul, _keep_tensors(2)),
+    (ops.ADDMM, _addmm, _keep_tensors(3)),
+    (ops.LINEAR, _linear, _keep_tensors(3)),
+    (ops.RMS_NORM, _rms_norm, _keep_tensors(2)),
+    (ops.ADD_RMS_NORM, _add_rms_norm, _keep_total),
+    (ops.SOFTMAX, _softmax_gradient(torch.ops.aten._softmax_backward_data), _keep_output),
+    (ops.LOG_SOFTMAX, _softmax_gradient(torch.ops.aten._log_softmax_backward_data), _keep_output),
+    (ops.SUM, _sum, _keep_shape),
+    (ops.MEAN, _mean, _keep_shape),
+):
+    torch.library.register_autograd(_op, _backward, setup_context=_keep)

@@ -1,0 +1,85 @@
+"""Each operator's result without its values, for torch.compile and the meta device.
+
+They check what a shape depends on. The kernels check the rest when they run.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import _library as ops
+
+
+def product_shape(a: Tensor, b: Tensor) -> Sequence[int]:
+    def problem() -> str:
+        return (
+            f"matmul: a has shape {list(a.shape)} and b has shape {list(b.shape)}; "
+            "expected [..., M, K] and [..., K, N]"
+        )
+
+    torch._check(a.dim() > 0 and b.dim() > 0, problem)
+    torch._check(a.shape[-1] == b.shape[-2 if b.dim() > 1 else -1], problem)
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ()))
+
+
+def _matmul(a: Tensor, b: Tensor, shards: int, out_dtype: torch.dtype | None) -> Tensor:
+    return a.new_empty(product_shape(a, b), dtype=out_dtype)
+
+
+def _matmul_out(a: Tensor, b: Tensor, shards: int, out: Tensor) -> None:
+    product_shape(a, b)
+
+
+def _addmm(
+    addend: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float, out_dtype: torch.dtype | None
+) -> Tensor:
+    return a.new_empty(product_shape(a, b), dtype=out_dtype)
+
+
+def _linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, shards: int, out_dtype: torch.dtype | None
+) -> Tensor:
+    def problem() -> str:
+        return (
+            f"linear: x has shape {list(x.shape)} and weight has shape {list(weight.shape)}; "
+            "expected [..., K] and [N, K]"
+        )
+
+    torch._check(x.dim() > 0 and weight.dim() == 2, problem)
+    torch._check(x.shape[-1] == weight.shape[1], problem)
+    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out_dtype)
+
+
+def _rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(x.shape)
+
+
+def _softmax(x: Tensor, dim: int, out_dtype: torch.dtype | None) -> Tensor:
+    return x.new_empty(x.shape, dtype=out_dtype)
+
+
+def _reduce(x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+    return x.new_empty(x.shape[:-1], dtype=out_dtype)
+
+
+for _op, _fake in (
+    (ops.MATMUL, _matmul),
+    (ops.MATMUL_OUT, _matmul_out),
+    (ops.ADDMM, _addmm),
+    (ops.LINEAR, _linear),
+    (ops.RMS_NORM, _rms_norm),
+    (ops.ADD_RMS_NORM, _add_rms_norm),
+    (ops.SOFTMAX, _softmax),
+    (ops.LOG_SOFTMAX, _softmax),
+    (ops.SUM, _reduce),
+    (ops.MEAN, _reduce),
+):
+    torch.library.register_fake(_op, _fake)

@@ -1,0 +1,38 @@
+"""Loads the operators, and calls them."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+#: For CMAKE_PREFIX_PATH, so that `find_package(samebits)` finds the C++ library in this package.
+cmake_prefix_path: str = str(Path(__file__).parent)
+
+torch.ops.load_library(f"{cmake_prefix_path}/lib/libsamebits_torch.so")
+
+MATMUL = torch.ops.samebits.matmul.default
+MATMUL_OUT = torch.ops.samebits.matmul_out.default
+ADDMM = torch.ops.samebits.addmm.default
+LINEAR = torch.ops.samebits.linear.default
+RMS_NORM = torch.ops.samebits.rms_norm.default
+ADD_RMS_NORM = torch.ops.samebits.add_rms_norm.default
+SOFTMAX = torch.ops.samebits.softmax.default
+LOG_SOFTMAX = torch.ops.samebits.log_softmax.default
+SUM = torch.ops.samebits.sum.default
+MEAN = torch.ops.samebits.mean.default
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+_is_compiling = torch.compiler.is_compiling
+_is_grad_enabled = torch.is_grad_enabled
+_any_requires_grad = torch._C._any_requires_grad
+_BelowAutograd = torch._C._AutoDispatchBelowAutograd
+
+
+def call(op: Any, *arguments: object) -> Any:
+    """An operator's autograd kernel is Python, and costs more than the rest of a call even when
+    there is nothing to record. This goes around it then."""
+    if _is_compiling() or (_is_grad_enabled() and _any_requires_grad(*arguments)):
+        return op(*arguments)
+    with _BelowAutograd():
+        return op(*arguments)

@@ -1,0 +1,45 @@
+"""The names that users of vLLM's and SGLang's batch-invariant operators already call."""
+
+import contextlib as _contextlib
+from collections.abc import Iterator as _Iterator
+
+from torch import Tensor as _Tensor
+
+from . import _functional, _mode
+
+__all__ = [
+    "disable_batch_invariant_mode",
+    "enable_batch_invariant_mode",
+    "is_batch_invariant_mode_enabled",
+    "matmul_batch_invariant",
+    "set_batch_invariant_mode",
+]
+
+
+def matmul_batch_invariant(a: _Tensor, b: _Tensor, *, out: _Tensor | None = None) -> _Tensor:
+    """`samebits.matmul`."""
+    return _functional.matmul(a, b, out=out)
+
+
+def is_batch_invariant_mode_enabled() -> bool:
+    return _mode.depth() > 0
+
+
+def enable_batch_invariant_mode() -> None:
+    """Turns the mode on. Unlike `samebits.enable`, calling it again changes nothing."""
+    _mode.change_depth(lambda depth: max(depth, 1))
+
+
+def disable_batch_invariant_mode() -> None:
+    """Turns the mode off, however often it was turned on."""
+    _mode.change_depth(lambda _: 0)
+
+
+@_contextlib.contextmanager
+def set_batch_invariant_mode(enabled: bool = True) -> _Iterator[None]:
+    """Has the mode on or off within it, and afterwards as it was."""
+    before = _mode.change_depth(lambda depth: max(depth, 1) if enabled else 0)
+    try:
+        yield
+    finally:
+        _mode.change_depth(lambda _: before)

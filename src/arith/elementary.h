@@ -1,0 +1,51 @@
+// exp and log as FMA polynomials, within 2 ulp. Neither device's own library promises its bits.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "arith/formats.h"
+
+namespace samebits::arith {
+
+// ln 2 is their sum.
+inline constexpr float kLn2High = 0x1.62e43p-1F;
+inline constexpr float kLn2Low = -0x1.05c61p-29F;
+
+// For x of at most 0, or NaN. It is 2^n * exp(r), where n is the integer nearest to x / ln 2.
+SAMEBITS_HD float exp_of_nonpositive(float x) {
+  constexpr float kUnderflows = -104.0F;
+  constexpr float kRounder = 0x1.8p23F;  // adding it leaves n in the last places
+  x = x < kUnderflows ? kUnderflows : x;
+  const float shifted = fmaf(x, 0x1.715476p+0F, kRounder);
+  const float n = shifted - kRounder;
+  const float r = fmaf(n, -kLn2Low, fmaf(n, -kLn2High, x));
+  float p = fmaf(0x1.6a4e9p-10F, r, 0x1.12397ep-7F);
+  p = fmaf(p, r, 0x1.5558aep-5F);
+  p = fmaf(p, r, 0x1.555492p-3F);
+  p = fmaf(p, r, 0x1.fffffcp-2F);
+  p = fmaf(p, r, 1.0F);
+  p = fmaf(p, r, 1.0F);
+  // 2^n may be subnormal and 2^(n + 64) is not, so only the last product rounds.
+  return p * from_bits((to_bits(shifted) << 23) + to_bits(0x1p64F)) * 0x1p-64F;
+}
+
+// For x that is positive and normal, or NaN. It is n * ln 2 + log(1 + f), where 1 + f lies within a
+// factor of the square root of 2 from 1.
+SAMEBITS_HD float log_of_normal(float x) {
+  constexpr std::uint32_t kRootHalfBits = 0x3F3504F3U;
+  const int exponent = static_cast<std::int32_t>(to_bits(x) - kRootHalfBits) >> 23;
+  const float f = from_bits(to_bits(x) - (static_cast<std::uint32_t>(exponent) << 23)) - 1.0F;
+  float p = fmaf(-0x1.383ebcp-4F, f, 0x1.087e6p-3F);
+  p = fmaf(p, f, -0x1.0f4f0ep-3F);
+  p = fmaf(p, f, 0x1.226b2ap-3F);
+  p = fmaf(p, f, -0x1.542402p-3F);
+  p = fmaf(p, f, 0x1.99a428p-3F);
+  p = fmaf(p, f, -0x1.000438p-2F);
+  p = fmaf(p, f, 0x1.55555p-2F);
+  p = fmaf(p, f, -0x1.fffff8p-2F);
+  const auto n = static_cast<float>(exponent);
+  return is_nan(x) ? x : fmaf(n, kLn2High, fmaf(n, kLn2Low, fmaf(f * f, p, f)));
+}
+
+}  // namespace samebits::arith

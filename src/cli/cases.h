@@ -1,0 +1,44 @@
+// The seeded operations whose digests `samebits check` has stored.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "samebits/tensor.h"
+
+namespace samebits::cli {
+
+// Its inputs are a[m, k], of about 2^exponent; b[n, k], a weight or a residual; and a vector that
+// is a bias or a norm's weight.
+struct Case {
+  std::string_view op;
+  DType dtype;
+  std::int64_t m;
+  std::int64_t n;
+  std::int64_t k;
+  std::int64_t shards;
+  int exponent;
+  std::string_view digest;
+
+  std::string name() const;
+};
+
+std::span<const Case> stored_cases();
+
+struct Evaluation {
+  std::optional<Device> device;  // or none, for the scalar arithmetic
+  // Only these of the case's rows, and from an address that is not aligned.
+  std::optional<std::int64_t> first_row = std::nullopt;
+  std::int64_t rows = 0;
+  // add_rms_norm as an add, and then rms_norm.
+  bool unfused = false;
+};
+
+// The operation's results, on the CPU. The first dimension of each is the rows.
+std::vector<Tensor> evaluate(const Case& c, const Evaluation& how);
+
+}  // namespace samebits::cli

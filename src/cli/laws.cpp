@@ -1,0 +1,150 @@
+#include "cli/laws.h"
+
+#include <fmt/format.h>
+
+#include "cli/digest.h"
+#include "cli/job.h"
+#include "cli/seeded.h"
+#include "samebits/group.h"
+
+namespace samebits::cli {
+namespace {
+
+// The layer that `samebits run` computes by default. It holds the collectives to law 6.
+constexpr std::string_view kLayerDigest = "c00a93b8ded81e646bda814cf45862ea";
+
+void compare(Verdict& verdict, std::string_view digest, std::string_view expected,
+             std::string_view what, Device device) {
+  ++verdict.comparisons;
+  if (digest != expected && verdict.broken_by.empty()) {
+    verdict.broken_by = fmt::format("{} on {}", what, to_string(device));
+  }
+}
+
+std::string digest_of_rows(const std::vector<Tensor>& results, std::int64_t first = 0,
+                           std::optional<std::int64_t> rows = std::nullopt) {
+  std::vector<ConstView> parts;
+  parts.reserve(results.size());
+  for (const ConstView result : results) {
+    parts.push_back(result.narrow(0, first, rows.value_or(result.shape[0])));
+  }
+  return digest_of(parts);
+}
+
+std::string digest_of_case(const Case& c, const Evaluation& how) {
+  return digest_of_rows(evaluate(c, how));
+}
+
+std::string layer_digest(const Layer& layer, Device device, int world_size) {
+  const JobResult result = run_job(layer, make_inputs(layer, {}).on(device), world_size, {});
+  return result.ranks_agree ? result.digest : fmt::format("{} ranks disagree", world_size);
+}
+
+// Each rank repeats one row of its own, so every row that any rank receives is the same sum.
+std::vector<std::string> digests_of_sums(DType dtype, std::int64_t rows,
+                                         const GroupOptions& options) {
+  constexpr int kWorld = 4;
+  constexpr std::int64_t kWidth = 2048;
+  std::vector<std::string> digests(kWorld * rows);
+  launch(
+      [&](Group& group) {
+        const Tensor own = seeded({1, kWidth}, dtype, group.rank(), 0);
+        Tensor repeated({kWorld * rows, kWidth}, dtype);
+        for (std::int64_t row = 0; row < kWorld * rows; ++row) {
+          copy(repeated.view().narrow(0, row, 1), own, {});
+        }
+        const Tensor x = Tensor::copy_of(repeated, group.device(), group.stream());
+        Tensor out({rows, kWidth}, dtype, group.device());
+        group.reduce_scatter(out, x, group.stream());
+        const Tensor sums = Tensor::copy_of(out, Device::cpu(), group.stream());
+        for (std::int64_t row = 0; row < rows; ++row) {
+          digests[group.rank() * rows + row] = digest_of({sums.view().narrow(0, row, 1)});
+        }
+      },
+      kWorld, options);
+  return digests;
+}
+
+}  // namespace
+
+Verdict try_batch_law(std::span<const Case> cases, Devices devices) {
+  Verdict verdict;
+  for (const Device device : devices) {
+    for (const Case& c : cases) {
+      const std::vector<Tensor> whole = evaluate(c, {device});
+      for (const std::int64_t rows : {std::int64_t{1}, c.m / 2 + 1}) {
+        compare(verdict, digest_of_case(c, {device, c.m - rows, rows}),
+                digest_of_rows(whole, c.m - rows, rows), c.name(), device);
+      }
+    }
+  }
+  return verdict;
+}
+
+Verdict try_rank_law(Devices devices) {
+  Verdict verdict;
+  for (const Device device : devices) {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+      const std::string expected = digests_of_sums(dtype, 1, {.device = device}).front();
+      for (const std::int64_t rows : {1, 3, 32}) {
+        // The larger messages do not fit this heap.
+        for (const auto& digest : digests_of_sums(dtype, rows, {device, 1 << 17})) {
+          compare(verdict, digest, expected, fmt::format("reduce_scatter {}", to_string(dtype)),
+                  device);
+        }
+      }
+    }
+  }
+  return verdict;
+}
+
+Verdict try_split_law(Devices devices) {
+  Verdict verdict;
+  for (const Device device : devices) {
+    for (const Layer& layer :
+         {Layer{.m = 67, .n = 264, .k = 1024},
+          Layer{.m = 5, .n = 77, .k = 600, .shards = 6, .dtype = DType::kFloat16}}) {
+      const std::string expected = layer_digest(layer, device, 1);
+      for (auto world = static_cast<int>(layer.shards); world > 1; world /= 2) {
+        compare(verdict, layer_digest(layer, device, world), expected,
+                fmt::format("{} shards over {} ranks", layer.shards, world), device);
+      }
+    }
+  }
+  return verdict;
+}
+
+Verdict try_fusion_law(std::span<const Case> cases, Devices devices) {
+  Verdict verdict;
+  for (const Device device : devices) {
+    for (const Case& c : cases) {
+      if (c.op != "add_rms_norm") continue;
+      compare(verdict, digest_of_case(c, {device}),
+              digest_of_case(c, {.device = device, .unfused = true}), c.name(), device);
+    }
+  }
+  return verdict;
+}
+
+Verdict try_device_law(std::span<const Case> cases, Devices devices) {
+  Verdict verdict;
+  for (const Case& c : cases) {
+    const std::string scalar = digest_of_case(c, {std::nullopt});
+    for (const Device device : devices) {
+      compare(verdict, digest_of_case(c, {device}), scalar, c.name(), device);
+    }
+  }
+  return verdict;
+}
+
+Verdict try_release_law(std::span<const Case> cases, Devices devices) {
+  Verdict verdict;
+  for (const Device device : devices) {
+    for (const Case& c : cases)
+      compare(verdict, digest_of_case(c, {device}), c.digest, c.name(), device);
+    compare(verdict, layer_digest({}, device, 4), kLayerDigest, "the default layer", device);
+  }
+  return verdict;
+}
+
+}  // namespace samebits::cli

@@ -1,0 +1,121 @@
+#include <fmt/format.h>
+
+#include <tuple>
+
+#include "samebits/norm.h"
+#include "samebits/reduce.h"
+#include "samebits/softmax.h"
+#include "tensors.h"
+
+namespace samebits::binding {
+namespace {
+
+TorchTensor rms_norm_op(const TorchTensor& x, const std::optional<TorchTensor>& weight,
+                        double eps) {
+  const Call call("rms_norm", x);
+  const ConstView input = call.view("x", x);
+  const auto out = call.allocate(input.shape, input.dtype);
+  rms_norm(out.view, input, call.stream(), {call.view("weight", weight), eps});
+  return out.tensor;
+}
+
+std::tuple<TorchTensor, TorchTensor> add_rms_norm_op(const TorchTensor& x,
+                                                     const TorchTensor& residual,
+                                                     const std::optional<TorchTensor>& weight,
+                                                     double eps) {
+  const Call call("add_rms_norm", x);
+  const ConstView input = call.view("x", x);
+  const auto out = call.allocate(input.shape, input.dtype);
+  const auto total = call.allocate(input.shape, input.dtype);
+  add_rms_norm(out.view, total.view, input, call.view("residual", residual), call.stream(),
+               {call.view("weight", weight), eps});
+  return {out.tensor, total.tensor};
+}
+
+template <bool kLog>
+TorchTensor softmax_op(const TorchTensor& x, std::int64_t dim,
+                       std::optional<ScalarType> out_dtype) {
+  constexpr std::string_view kOp = kLog ? "log_softmax" : "softmax";
+  const Call call(kOp, x);
+  View input = call.view("x", x);
+  auto out = call.allocate(input.shape, call.dtype("dtype", out_dtype, input.dtype));
+  if (input.rank() == 0) {  // as in PyTorch, a scalar is a row of one
+    input.shape = input.strides = out.view.shape = out.view.strides = {1};
+  }
+  if (dim < -input.rank() || dim >= input.rank()) {
+    throw Error(fmt::format("{}: dim={}, but x has shape {}", kOp, dim, to_string(input.shape)));
+  }
+  const int along = static_cast<int>(dim);
+  (kLog ? log_softmax : softmax)(out.view.transpose(along, -1), input.transpose(along, -1),
+                                 call.stream());
+  return out.tensor;
+}
+
+// The fp32 sums of segments of each row. They are subtrees, so reducing them gives the same bits.
+Call::Result segment_sums(const Call& call, const ConstView& x) {
+  constexpr std::int64_t kSegment = 1 << 13;
+  const std::int64_t whole = x.shape[-1] / kSegment;
+  const std::int64_t rest = x.shape[-1] % kSegment;
+  const auto sum_segments = [&](const View& sums, std::int64_t first, std::int64_t count,
+                                std::int64_t length) {
+    ConstView segments = x.narrow(-1, first * kSegment, count * length);
+    segments.shape[-1] = count;
+    segments.shape.push_back(length);
+    segments.strides[-1] *= kSegment;
+    segments.strides.push_back(x.strides[-1]);
+    sum(sums.narrow(-1, first, count), segments, call.stream());
+  };
+  Dims shape = x.shape;
+  shape[-1] = whole + (rest > 0 ? 1 : 0);
+  auto sums = call.allocate(shape, DType::kFloat32);
+  sum_segments(sums.view, 0, whole, kSegment);
+  if (rest > 0) sum_segments(sums.view, whole, 1, rest);
+  return sums;
+}
+
+// Along the last dimension.
+template <bool kMean>
+TorchTensor reduce_op(const TorchTensor& x, std::optional<ScalarType> out_dtype) {
+  constexpr std::int64_t kLongRow = 1 << 18;
+  const Call call(kMean ? "mean" : "sum", x);
+  ConstView rows = call.view("x", x);
+  if (rows.rank() == 0) rows.shape = rows.strides = {1};
+  const std::int64_t width = rows.shape[-1];
+  const auto out = call.allocate(Dims(std::span(rows.shape.begin(), rows.shape.end() - 1)),
+                                 call.dtype("dtype", out_dtype, rows.dtype));
+  std::optional<Call::Result> sums;
+  if (width > kLongRow && rows.rank() < Dims::kCapacity) {
+    rows = sums.emplace(segment_sums(call, rows)).view;
+  }
+  if (kMean) {
+    mean(out.view, rows, call.stream(), {.count = width});
+  } else {
+    sum(out.view, rows, call.stream());
+  }
+  return out.tensor;
+}
+
+void implement(torch::stable::detail::StableLibrary& library) {
+  library.impl("rms_norm", TORCH_BOX(&rms_norm_op));
+  library.impl("add_rms_norm", TORCH_BOX(&add_rms_norm_op));
+  library.impl("softmax", TORCH_BOX(&softmax_op<false>));
+  library.impl("log_softmax", TORCH_BOX(&softmax_op<true>));
+  library.impl("sum", TORCH_BOX(&reduce_op<false>));
+  library.impl("mean", TORCH_BOX(&reduce_op<true>));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(samebits, library) {
+  library.def("rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor");
+  library.def(
+      "add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps) -> (Tensor, Tensor)");
+  library.def("softmax(Tensor x, int dim, ScalarType? out_dtype) -> Tensor");
+  library.def("log_softmax(Tensor x, int dim, ScalarType? out_dtype) -> Tensor");
+  library.def("sum(Tensor x, ScalarType? out_dtype) -> Tensor");
+  library.def("mean(Tensor x, ScalarType? out_dtype) -> Tensor");
+}
+STABLE_TORCH_LIBRARY_IMPL(samebits, CPU, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(samebits, CUDA, library) { implement(library); }
+
+}  // namespace samebits::binding

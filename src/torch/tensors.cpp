@@ -1,0 +1,97 @@
+#include "tensors.h"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace samebits::binding {
+namespace {
+
+Device device_of(const TorchTensor& tensor) {
+  return tensor.is_cuda() ? Device::cuda(tensor.get_device_index()) : Device::cpu();
+}
+
+// Looked up at run time, so that the same build loads in a PyTorch that has no CUDA.
+Stream current_stream(int device_index) {
+  static const auto get = reinterpret_cast<AOTITorchError (*)(std::int32_t, void**)>(dlsym(
+      dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD), "aoti_torch_get_current_cuda_stream"));
+  Stream stream;
+  if (get == nullptr || get(device_index, &stream.handle) != AOTI_TORCH_SUCCESS) {
+    throw Error("samebits: this PyTorch has no CUDA stream; only NVIDIA GPUs are supported");
+  }
+  return stream;
+}
+
+void follow_thread_count() {
+  static const bool is_fixed = std::getenv("SAMEBITS_NUM_THREADS") != nullptr;
+  if (!is_fixed) set_num_threads(std::min<int>(torch::stable::get_num_threads(), kMaxThreads));
+}
+
+std::string_view python_name(ScalarType type) {
+  constexpr std::pair<ScalarType, std::string_view> kNames[] = {
+      {ScalarType::Double, "float64"}, {ScalarType::Long, "int64"},
+      {ScalarType::Int, "int32"},      {ScalarType::Short, "int16"},
+      {ScalarType::Char, "int8"},      {ScalarType::Byte, "uint8"},
+      {ScalarType::Bool, "bool"},      {ScalarType::ComplexFloat, "complex64"}};
+  for (const auto& [known, name] : kNames) {
+    if (known == type) return name;
+  }
+  return torch::headeronly::toString(type);
+}
+
+}  // namespace
+
+Call::Call(std::string_view op, const TorchTensor& first) : op_(op), device_(device_of(first)) {
+  if (device_.type == DeviceType::kCuda) {
+    stream_ = current_stream(device_.index);
+  } else {
+    follow_thread_count();
+  }
+}
+
+DType Call::dtype(std::string_view name, ScalarType type) const {
+  if (type == ScalarType::BFloat16) return DType::kBFloat16;
+  if (type == ScalarType::Half) return DType::kFloat16;
+  if (type == ScalarType::Float) return DType::kFloat32;
+  throw Error(
+      fmt::format("{}: {} is {}; expected bf16, fp16 or fp32", op_, name, python_name(type)));
+}
+
+View Call::view(std::string_view name, const TorchTensor& tensor) const {
+  const auto sizes = tensor.sizes();
+  if (sizes.size() > Dims::kCapacity) {
+    throw Error(fmt::format("{}: {} has {} dimensions; the most is {}", op_, name, sizes.size(),
+                            Dims::kCapacity));
+  }
+  return {const_cast<void*>(tensor.const_data_ptr()), dtype(name, tensor.scalar_type()),
+          device_of(tensor), Dims(std::span(sizes.data(), sizes.size())),
+          Dims(std::span(tensor.strides().data(), sizes.size()))};
+}
+
+std::optional<ConstView> Call::view(std::string_view name,
+                                    const std::optional<TorchTensor>& tensor) const {
+  if (!tensor || !tensor->defined()) return std::nullopt;
+  return view(name, *tensor);
+}
+
+Call::Result Call::allocate(const Dims& shape, DType dtype) const {
+  const Dims strides = contiguous_strides(shape);
+  const std::int32_t type = dtype == DType::kBFloat16  ? aoti_torch_dtype_bfloat16()
+                            : dtype == DType::kFloat16 ? aoti_torch_dtype_float16()
+                                                       : aoti_torch_dtype_float32();
+  const bool on_gpu = device_.type == DeviceType::kCuda;
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(
+          shape.size(), shape.begin(), strides.begin(), type,
+          on_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
+          on_gpu ? device_.index : -1, &handle) != AOTI_TORCH_SUCCESS) {
+    throw Error(fmt::format("{}: out of memory on {} for a result of {} {}", op_,
+                            to_string(device_), to_string(dtype), to_string(shape)));
+  }
+  const TorchTensor tensor(handle);
+  return {tensor, {tensor.mutable_data_ptr(), dtype, device_, shape, strides}};
+}
+
+}  // namespace samebits::binding

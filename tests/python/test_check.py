@@ -1,0 +1,55 @@
+"""`samebits check`, and its stored digests against reference.py."""
+
+import re
+
+import pytest
+import reference
+from support import ROOT, assert_refused, bell, command, digest_of
+
+import torch
+
+DTYPES = {"kBf16": torch.bfloat16, "kFp16": torch.float16, "kFp32": torch.float32}
+STORED = (ROOT / "src/cli/stored_cases.inc").read_text()
+CASES = [re.findall(r"-?\w+", line) for line in STORED.splitlines() if line.startswith("{")]
+
+
+def expected_digest(op, dtype, m, n, k, shards, exponent):
+    def seeded(seed, shape, exponent, offset=0.0):
+        return (offset + bell(seed, *shape) * 2.0**exponent).to(dtype)
+
+    a = seeded(1, (m, k), exponent)
+    if op in ("linear", "addmm"):
+        b, bias = seeded(2, (n, k), -3), seeded(3, (n,), exponent - 3)
+        if op == "linear":
+            return digest_of(reference.linear(a, b, bias, shards))
+        return digest_of(reference.addmm(bias, a, b, beta=-1.7, alpha=0.3))
+    weight = seeded(3, (k,), -3, 1.0)
+    results = {
+        "rms_norm": lambda: [reference.rms_norm(a, weight)],
+        "add_rms_norm": lambda: reference.add_rms_norm(a, seeded(2, (m, k), -3), weight),
+        "softmax": lambda: [reference.softmax(a)],
+        "log_softmax": lambda: [reference.log_softmax(a)],
+        "sum": lambda: [reference.row_sum(a).to(dtype)],
+        "mean": lambda: [reference.row_mean(a).to(dtype)],
+        "quantize": lambda: reference.quantize(a, "token"),
+    }
+    return digest_of(*results[op]())
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(case[:-1]))
+def test_stored_digest_is_the_references(case):
+    op, dtype, *sizes, digest = case
+    assert expected_digest(op, DTYPES[dtype], *map(int, sizes)) == digest
+
+
+def test_check_prints_a_line_for_each_law(device):
+    result = command("check", "--device", device)
+    assert (result.returncode, result.stderr) == (0, "")
+    names = ["batch", "rank", "split", "fusion", "device", "release"]
+    for number, (name, line) in enumerate(zip(names, result.stdout.splitlines(), strict=True), 1):
+        assert re.match(rf"law {number} {name} +holds on {device}.*\([1-9]\d* comparisons\)$", line)
+    assert f"({len(CASES) + 1} comparisons)" in line
+
+
+def test_check_refuses_a_gpu_that_is_not_there():
+    assert_refused(command("check", "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""}), "no GPU")
