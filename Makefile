@@ -62,8 +62,9 @@ test-sanitizers: $(NEEDS_CMAKE)
 COMMA := ,
 
 benchmark: tests
-	$(WITH_PACKAGE) benchmarks/linear.py $(ARGS)
+	$(WITH_PACKAGE) benchmarks/gpu_linear.py $(ARGS)
 	$(WITH_PACKAGE) benchmarks/operators.py
+	$(WITH_PACKAGE) benchmarks/cpu_linear.py
 
 .venv/bin/python:
 	python3 -m venv .venv

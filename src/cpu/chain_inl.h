@@ -15,6 +15,7 @@
 
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "arith/chain.h"
@@ -37,12 +38,16 @@ inline constexpr int kGreatestTop = 120;
 inline constexpr int kZeroExponent = -2000;
 inline constexpr int kNotFiniteExponent = 4000;
 
+// arith::exponent_of, from the bits and all in 16-bit lanes.
 template <class T>
-HWY_INLINE std::uint32_t exponent_field(float value) {
-  const std::uint32_t magnitude = arith::magnitude_bits(value);
-  const int finite = magnitude == 0 ? kZeroExponent : arith::exponent_of(value, T::kMinExponent);
-  const int exponent = magnitude >= arith::kInfinityBits ? kNotFiniteExponent : finite;
-  return static_cast<std::uint32_t>(exponent) & 0xFFFFU;
+HWY_INLINE std::int16_t exponent_field(T value) {
+  constexpr std::int16_t kNotFinite = 0x7FFF >> T::kMantissaBits;
+  const auto magnitude = static_cast<std::int16_t>(value.bits & 0x7FFF);
+  const auto biased = static_cast<std::int16_t>(magnitude >> T::kMantissaBits);
+  const auto exponent =
+      static_cast<std::int16_t>(std::max<std::int16_t>(biased, 1) + T::kMinExponent - 1);
+  const std::int16_t finite = magnitude == 0 ? std::int16_t{kZeroExponent} : exponent;
+  return biased == kNotFinite ? std::int16_t{kNotFiniteExponent} : finite;
 }
 
 // A row of x, with each exponent in both halves of its word.
@@ -54,27 +59,22 @@ struct alignas(64) UnpackedRow {
   HWY_INLINE void unpack(const T* HWY_RESTRICT from, int depth) {
     for (int k = 0; k < depth; ++k) {
       values[k] = arith::widen(from[k]);
-      if constexpr (sizeof(T) == 2) exponents[k] = exponent_field<T>(values[k]) * 0x10001U;
+      if constexpr (sizeof(T) == 2)
+        exponents[k] = static_cast<std::uint16_t>(exponent_field(from[k])) * 0x10001U;
     }
   }
 };
 
-// Columns of the weights. Word i of a row of exponents is for columns i and i + kLanes.
+// Columns of the weights, as [k][column].
 struct alignas(64) UnpackedPanel {
-  float values[kDepth][kPanelColumns];
-  std::uint32_t exponents[kDepth][kLanes];
+  float values[kDepth * kPanelColumns];
+  std::int16_t exponents[kDepth * kPanelColumns];
 
   template <class T>
-  HWY_INLINE void unpack(const T (*HWY_RESTRICT from)[kPanelColumns], int depth) {
-    for (int k = 0; k < depth; ++k) {
-      for (int i = 0; i < kLanes; ++i) {
-        values[k][i] = arith::widen(from[k][i]);
-        values[k][i + kLanes] = arith::widen(from[k][i + kLanes]);
-        if constexpr (sizeof(T) == 2) {
-          exponents[k][i] =
-              exponent_field<T>(values[k][i]) | exponent_field<T>(values[k][i + kLanes]) << 16;
-        }
-      }
+  HWY_INLINE void unpack(const T* HWY_RESTRICT from, int depth) {
+    for (int i = 0; i < depth * kPanelColumns; ++i) {
+      values[i] = arith::widen(from[i]);
+      if constexpr (sizeof(T) == 2) exponents[i] = exponent_field(from[i]);
     }
   }
 };
@@ -92,8 +92,9 @@ HWY_NOINLINE bool advance_fma_chains(const UnpackedRow* x, const UnpackedPanel& 
   for (int i = 0; i < 2 * kRows; ++i) total[i] = hn::LoadU(kF32, totals[i / 2] + i % 2 * kLanes);
   for (int k = 0; k < depth; ++k) {
     for (int i = 0; i < 2 * kRows; ++i) {
-      total[i] = hn::MulAdd(hn::Set(kF32, x[i / 2].values[k]),
-                            hn::Load(kF32, w.values[k] + i % 2 * kLanes), total[i]);
+      total[i] =
+          hn::MulAdd(hn::Set(kF32, x[i / 2].values[k]),
+                     hn::Load(kF32, w.values + k * kPanelColumns + i % 2 * kLanes), total[i]);
     }
   }
   for (int i = 0; i < 2 * kRows; ++i) {
@@ -170,7 +171,7 @@ HWY_NOINLINE bool advance_chains(const UnpackedRow* x, const UnpackedPanel& w, i
     I16 tops[kRows];
     for (I16& top : tops) top = hn::Set(kI16, kZeroExponent);
     _Pragma("GCC unroll 4") for (int k = step; k < step + arith::kChainStep; ++k) {
-      const I16 w_exponents = hn::BitCast(kI16, hn::Load(kU32, w.exponents[k]));
+      const I16 w_exponents = hn::Load(kI16, w.exponents + k * kPanelColumns);
       for (int r = 0; r < kRows; ++r) {
         const I16 x_exponent = hn::BitCast(kI16, hn::Set(kU32, x[r].exponents[k]));
         tops[r] = hn::Max(tops[r], hn::Add(w_exponents, x_exponent));
@@ -182,8 +183,9 @@ HWY_NOINLINE bool advance_chains(const UnpackedRow* x, const UnpackedPanel& w, i
     for (int r = 0; r < kRows; ++r) {
       least = hn::Min(least, hn::BitCast(kU16, hn::Sub(tops[r], hn::Set(kI16, kOrigin))));
       for (int half = 0; half < 2; ++half) {
-        const I32 both = hn::BitCast(kI32, tops[r]);
-        const I32 of_products = hn::ShiftRight<16>(half == 0 ? hn::ShiftLeft<16>(both) : both);
+        constexpr hn::Half<decltype(kI16)> kHalf;
+        const I32 of_products = hn::PromoteTo(
+            kI32, half == 0 ? hn::LowerHalf(kHalf, tops[r]) : hn::UpperHalf(kHalf, tops[r]));
         const I32 top =
             hn::Max(hn::Max(of_products, hn::Set(kI32, kLeastTop)), exponent_of(total[r][half]));
         greatest = hn::Max(greatest, top);
@@ -195,7 +197,7 @@ HWY_NOINLINE bool advance_chains(const UnpackedRow* x, const UnpackedPanel& w, i
     // Each product is under 2^27 units, so sixteen of them fit 32 bits.
     _Pragma("GCC unroll 2") for (int k = step; k < step + arith::kChainStep; ++k) {
       for (int half = 0; half < 2; ++half) {
-        const F32 w_values = hn::Load(kF32, w.values[k] + half * kLanes);
+        const F32 w_values = hn::Load(kF32, w.values + k * kPanelColumns + half * kLanes);
         for (int r = 0; r < kRows; ++r) {
           const F32 product = hn::Mul(w_values, hn::Set(kF32, x[r].values[k]));
           units[r][half] = hn::Add(units[r][half], truncate(hn::Mul(product, to_units[r][half])));

@@ -21,6 +21,7 @@
 #include <hwy/highway.h>
 
 #include "cpu/chain_inl.h"
+#include "cpu/transpose_inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace samebits::cpu::HWY_NAMESPACE {
@@ -53,6 +54,12 @@ Scratch& scratch_of_this_thread() {
   return *scratch;
 }
 
+// Wide tiles share the unpacking of x. With few rows that is nothing, and it matters more that few
+// rows of the weight are read side by side.
+int tile_columns(const GemmProblem& problem) {
+  return problem.m <= kChainRows && problem.w.column_stride == 1 ? kPanelColumns : kTileColumns;
+}
+
 class Tile {
  public:
   Tile(const GemmProblem& problem, std::int64_t item, std::int64_t row, std::int64_t column)
@@ -61,7 +68,8 @@ class Tile {
         row_(row),
         column_(column),
         rows_(static_cast<int>(std::min<std::int64_t>(kTileRows, problem.m - row))),
-        columns_(static_cast<int>(std::min<std::int64_t>(kTileColumns, problem.n - column))),
+        columns_(
+            static_cast<int>(std::min<std::int64_t>(tile_columns(problem), problem.n - column))),
         panels_(ceil_div(columns_, kPanelColumns)) {}
 
   template <class In>
@@ -122,16 +130,34 @@ class Tile {
   template <class In>
   void unpack_panel(const In* w, int columns, int depth) {
     const int padded = round_up(depth, arith::kChainStep);
-    In gathered[kDepth][kPanelColumns];
+    alignas(64) In gathered[kDepth * kPanelColumns];
     if (columns < kPanelColumns || depth < padded) {
-      std::fill_n(&gathered[0][0], padded * kPanelColumns, In{});
+      std::fill_n(gathered, padded * kPanelColumns, In{});
     }
     if (p_.w.row_stride == 1) {
-      for (int k = 0; k < depth; ++k) std::copy_n(w + p_.w.at(0, k), columns, gathered[k]);
+      for (int k = 0; k < depth; ++k)
+        std::copy_n(w + p_.w.at(0, k), columns, gathered + k * kPanelColumns);
     } else {
-      for (int column = 0; column < columns; ++column) {
+      constexpr int kSide = kSquareSide<In>;
+      const int squared =
+          p_.w.column_stride == 1 && columns == kPanelColumns ? depth - depth % kSide : 0;
+      for (int k = 0; k < squared; k += kSide) {
+        for (int column = 0; column < kPanelColumns; column += kSide) {
+          transpose_square(&gathered[k * kPanelColumns + column], kPanelColumns,
+                           w + p_.w.at(column, k), p_.w.row_stride);
+        }
+        // A tile reads more rows side by side than the processor follows by itself.
+        for (int column = 0; column < kPanelColumns && k * sizeof(In) % 64 == 0; ++column) {
+          __builtin_prefetch(
+              reinterpret_cast<const void*>(
+                  reinterpret_cast<std::uintptr_t>(w + p_.w.at(column, k)) + kDepth * sizeof(In)),
+              0, 2);
+        }
+      }
+      for (int column = 0; column < columns && squared < depth; ++column) {
         const In* from = w + p_.w.at(column, 0);
-        for (int k = 0; k < depth; ++k) gathered[k][column] = from[k * p_.w.column_stride];
+        for (int k = squared; k < depth; ++k)
+          gathered[k * kPanelColumns + column] = from[k * p_.w.column_stride];
       }
     }
     scratch_.w.unpack(gathered, padded);
@@ -203,14 +229,14 @@ class Tile {
 };
 
 std::int64_t tiles_per_item(const GemmProblem& problem) {
-  return ceil_div(problem.m, kTileRows) * ceil_div(problem.n, kTileColumns);
+  return ceil_div(problem.m, kTileRows) * ceil_div(problem.n, tile_columns(problem));
 }
 
 void compute_tile(const GemmProblem& problem, std::int64_t task) {
-  const std::int64_t across = ceil_div(problem.n, kTileColumns);
+  const std::int64_t across = ceil_div(problem.n, tile_columns(problem));
   const std::int64_t index = task % tiles_per_item(problem);
   Tile tile(problem, task / tiles_per_item(problem), index / across * kTileRows,
-            index % across * kTileColumns);
+            index % across * tile_columns(problem));
   with_float(problem.x.dtype, [&]<class In>(In) { tile.compute<In>(); });
 }
 

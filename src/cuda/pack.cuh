@@ -13,6 +13,8 @@ template <class T, int kCount = 16 / sizeof(T)>
 struct Pack {
   static constexpr int kSize = kCount;
   static constexpr int kAlignment = lesser<int>(16, kCount * sizeof(T));
+  using Widest = std::conditional_t<kAlignment == 16, uint4,
+                                    std::conditional_t<kAlignment == 8, uint2, std::uint32_t>>;
 
   alignas(kAlignment) arith::Pair<T> pairs[kCount / 2];
 
@@ -40,17 +42,20 @@ struct Pack {
     }
   }
 
+  template <class Word = Widest>
   SAMEBITS_DEVICE static Pack load_aligned(const void* from) {
-    Words words;
+    Words<Word> words;
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) words.of[i] = static_cast<const Word*>(from)[i];
+    for (int i = 0; i < sizeof(Pack) / sizeof(Word); ++i)
+      words.of[i] = static_cast<const Word*>(from)[i];
     return arith::reinterpret<Pack>(words);
   }
 
   SAMEBITS_DEVICE void store_aligned(void* to) const {
-    const auto words = arith::reinterpret<Words>(*this);
+    const auto words = arith::reinterpret<Words<Widest>>(*this);
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) static_cast<Word*>(to)[i] = words.of[i];
+    for (int i = 0; i < sizeof(Pack) / sizeof(Widest); ++i)
+      static_cast<Widest*>(to)[i] = words.of[i];
   }
 
   SAMEBITS_DEVICE friend Pack operator+(Pack a, const Pack& b) {
@@ -60,11 +65,9 @@ struct Pack {
   }
 
  private:
-  using Word = std::conditional_t<kAlignment == 16, uint4,
-                                  std::conditional_t<kAlignment == 8, uint2, std::uint32_t>>;
-  static constexpr int kWords = kCount * sizeof(T) / sizeof(Word);
+  template <class Word>
   struct Words {
-    Word of[kWords];
+    Word of[kCount * sizeof(T) / sizeof(Word)];
   };
 
   SAMEBITS_DEVICE static bool is_whole(const T* at, std::int64_t stride, int valid) {

@@ -2,23 +2,26 @@
 
 #include <limits>
 #include <set>
-#include <utility>
+#include <tuple>
 
 #include "core/fail.h"
 
 namespace samebits::gpu {
 namespace {
 
-// A kernel has to be allowed more than 48 KiB, once on each GPU.
-void allow_shared_memory(const Gpu& gpu, std::string_view op, const Launch& launch) {
-  if (launch.shared_bytes <= 48 << 10) return;
-  thread_local std::set<std::pair<const void*, int>> allowed;
-  const std::pair key(launch.kernel, gpu.index);
-  if (allowed.contains(key)) return;
-  check(cudaFuncSetAttribute(launch.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             gpu.shared_memory),
-        op);
-  allowed.insert(key);
+// A kernel has to be allowed more than 48 KiB, or a cluster of more than 8, once on each GPU.
+void allow_large_launch(const Gpu& gpu, std::string_view op, const Launch& launch) {
+  thread_local std::set<std::tuple<const void*, int, cudaFuncAttribute>> allowed;
+  const auto allow = [&](cudaFuncAttribute attribute, int value) {
+    const std::tuple key(launch.kernel, gpu.index, attribute);
+    if (allowed.contains(key)) return;
+    check(cudaFuncSetAttribute(launch.kernel, attribute, value), op);
+    allowed.insert(key);
+  };
+  if (launch.shared_bytes > 48 << 10)
+    allow(cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_memory);
+  if (launch.cluster > Gpu::kPortableCluster)
+    allow(cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
 }
 
 class Configuration {
@@ -85,16 +88,18 @@ void launch_with(const Gpu& gpu, std::string_view op, const Launch& launch, Stre
     fail(op, "it would take {} thread blocks, more than one launch has; split the tensor",
          launch.blocks);
   }
-  allow_shared_memory(gpu, op, launch);
+  allow_large_launch(gpu, op, launch);
   check(cudaLaunchKernelExC(Configuration(launch, stream).get(), launch.kernel, arguments), op);
 }
 
 int count_resident_clusters(const Gpu& gpu, const Launch& launch) {
-  allow_shared_memory(gpu, "cuda", launch);
+  allow_large_launch(gpu, "cuda", launch);
   int clusters = 0;
-  check(cudaOccupancyMaxActiveClusters(&clusters, launch.kernel, Configuration(launch, {}).get()),
-        "cuda");
-  return clusters;
+  const cudaError_t status =
+      cudaOccupancyMaxActiveClusters(&clusters, launch.kernel, Configuration(launch, {}).get());
+  if (status == cudaSuccess) return clusters;
+  cudaGetLastError();  // a slice of a GPU may have no room for the size at all
+  return 0;
 }
 
 }  // namespace samebits::gpu

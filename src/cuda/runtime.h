@@ -21,7 +21,8 @@ void* driver_function(const char* name);
 
 // What the launchers need to know of a GPU.
 struct Gpu {
-  static constexpr int kLargestCluster = 8;
+  static constexpr int kPortableCluster = 8;
+  static constexpr int kLargestCluster = 16;
 
   int index = 0;
   std::string name;

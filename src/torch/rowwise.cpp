@@ -51,24 +51,33 @@ TorchTensor softmax_op(const TorchTensor& x, std::int64_t dim,
   return out.tensor;
 }
 
+// Whether this is a sum down the columns of a matrix.
+bool runs_across_rows(const ConstView& x) {
+  return x.rank() > 1 && x.strides[-2] == 1 && x.strides[-1] > 1;
+}
+
 // The fp32 sums of segments of each row. They are subtrees, so reducing them gives the same bits.
-Call::Result segment_sums(const Call& call, const ConstView& x) {
-  constexpr std::int64_t kSegment = 1 << 13;
-  const std::int64_t whole = x.shape[-1] / kSegment;
-  const std::int64_t rest = x.shape[-1] % kSegment;
+Call::Result segment_sums(const Call& call, const ConstView& x, std::int64_t segment) {
+  const std::int64_t whole = x.shape[-1] / segment;
+  const std::int64_t rest = x.shape[-1] % segment;
   const auto sum_segments = [&](const View& sums, std::int64_t first, std::int64_t count,
                                 std::int64_t length) {
-    ConstView segments = x.narrow(-1, first * kSegment, count * length);
+    ConstView segments = x.narrow(-1, first * segment, count * length);
     segments.shape[-1] = count;
     segments.shape.push_back(length);
-    segments.strides[-1] *= kSegment;
+    segments.strides[-1] *= segment;
     segments.strides.push_back(x.strides[-1]);
-    sum(sums.narrow(-1, first, count), segments, call.stream());
+    View out = sums.narrow(-1, first, count);
+    if (runs_across_rows(x)) {  // neighbouring threads then read neighbouring values
+      segments = segments.transpose(-2, -3);
+      out = out.transpose(-1, -2);
+    }
+    sum(out, segments, call.stream());
   };
   Dims shape = x.shape;
   shape[-1] = whole + (rest > 0 ? 1 : 0);
   auto sums = call.allocate(shape, DType::kFloat32);
-  sum_segments(sums.view, 0, whole, kSegment);
+  sum_segments(sums.view, 0, whole, segment);
   if (rest > 0) sum_segments(sums.view, whole, 1, rest);
   return sums;
 }
@@ -76,7 +85,6 @@ Call::Result segment_sums(const Call& call, const ConstView& x) {
 // Along the last dimension.
 template <bool kMean>
 TorchTensor reduce_op(const TorchTensor& x, std::optional<ScalarType> out_dtype) {
-  constexpr std::int64_t kLongRow = 1 << 18;
   const Call call(kMean ? "mean" : "sum", x);
   ConstView rows = call.view("x", x);
   if (rows.rank() == 0) rows.shape = rows.strides = {1};
@@ -84,8 +92,10 @@ TorchTensor reduce_op(const TorchTensor& x, std::optional<ScalarType> out_dtype)
   const auto out = call.allocate(Dims(std::span(rows.shape.begin(), rows.shape.end() - 1)),
                                  call.dtype("dtype", out_dtype, rows.dtype));
   std::optional<Call::Result> sums;
-  if (width > kLongRow && rows.rank() < Dims::kCapacity) {
-    rows = sums.emplace(segment_sums(call, rows)).view;
+  const std::int64_t segment = runs_across_rows(rows) ? 128 : 8192;
+  const std::int64_t longest_whole = runs_across_rows(rows) ? 128 : 1 << 18;
+  if (width > longest_whole && rows.rank() < Dims::kCapacity) {
+    rows = sums.emplace(segment_sums(call, rows, segment)).view;
   }
   if (kMean) {
     mean(out.view, rows, call.stream(), {.count = width});

@@ -21,9 +21,10 @@ void for_each_plan([[maybe_unused]] Device device, const std::function<void()>& 
       const auto plans = gpu::candidate_plans(gpu, problem);
       count = plans.size();
       const gpu::GemmPlan& plan = plans.at(index);
-      described = fmt::format("kernel {}, width {}, {} consumers, cluster {} x {}",
-                              static_cast<int>(plan.kernel), plan.width, plan.consumers,
-                              plan.cluster_m, plan.cluster_n);
+      described =
+          fmt::format("kernel {}, width {}, {} consumers, cluster {} x {}, split {}, swapped {}",
+                      static_cast<int>(plan.kernel), plan.width, plan.consumers, plan.cluster_m,
+                      plan.cluster_n, plan.split, plan.swapped);
       return plan;
     });
     for (index = 0, count = 1; index < count && !testing::Test::HasFailure(); ++index) check();
@@ -203,6 +204,7 @@ TEST_P(Linear, MatmulBroadcastsOperandsAndAddendInEveryPlan) {
                           {{2, 3, 9, 32}, {2, 1, 32, 72}, {3, 1, 72}},
                           {{2, 1, 2, 3, 16}, {3, 1, 16, 8}, {}},
                           {{9, 32}, {2, 32, 72}, {72}},
+                          {{2, 1, 67, 32}, {3, 32, 72}, {3, 67, 1}},
                           {{32}, {2, 32, 72}, {2, 1}},
                           {{2, 70, 32}, {32}, {70}},
                           {{32}, {32}, {}}};
@@ -215,12 +217,17 @@ TEST_P(Linear, MatmulBroadcastsOperandsAndAddendInEveryPlan) {
       const Dims shape = matmul_shape(shapes.a, shapes.b);
       Tensor expected(shape, dtype);
       scalar::matmul(expected, a, b, {addend.view(), -1.7, beta, 2});
-      const std::array inputs = {upload(a), upload(b), upload(addend)};
-      for_each_plan(device(), [&] {
-        Tensor out = poisoned(shape, dtype, device());
-        matmul(out, inputs[0], inputs[1], {}, {inputs[2].view(), -1.7, beta, 2});
-        EXPECT_TRUE(same_bits(out, expected)) << to_string(shapes.a) << to_string(shapes.b);
-      });
+      const std::array inputs = {upload(a), upload(addend)};
+      Dims along_k = b.view().strides;
+      if (along_k.size() > 1) along_k[-1] = shapes.b[-2], along_k[-2] = 1;
+      for (const Dims& strides : {b.view().strides, along_k}) {
+        const Placed right = place(b, strides, 0, device());
+        for_each_plan(device(), [&] {
+          Tensor out = poisoned(shape, dtype, device());
+          matmul(out, inputs[0], right.view, {}, {inputs[1].view(), -1.7, beta, 2});
+          EXPECT_TRUE(same_bits(out, expected)) << to_string(shapes.a) << to_string(shapes.b);
+        });
+      }
     }
   }
 }
@@ -267,6 +274,7 @@ TEST_P(GpuLinear, EveryPlanEqualsTheCpu) {
   check({1100, 1160, 16 * 24, 16}, DType::kFloat16, DType::kFloat16, Values::kOrdinary, false, cpu);
   check({530, 1032, 7 * 328, 7}, DType::kBFloat16, DType::kBFloat16, Values::kOrdinary, true, cpu);
   check({530, 1032, 5 * 200, 5}, DType::kFloat16, DType::kFloat32, Values::kOrdinary, true, cpu);
+  check({200, 1000, 8 * 136, 8}, DType::kBFloat16, DType::kBFloat16, Values::kSpecial, true, cpu);
   check({19, 4400, 4608, 1}, DType::kFloat16, DType::kFloat16, Values::kOrdinary, false, cpu);
 }
 

@@ -72,6 +72,7 @@ def test_dimensions_are_flattened_row_major(device, dim, keepdim):
 def test_very_long_rows_keep_the_tree(device, width):
     x = values((2, width), torch.bfloat16)
     assert_bits(sb.sum(x.float().to(device), 1, True), reference.row_sum(x))
+    assert_bits(sb.sum(x.T.contiguous().to(device), 0), reference.row_sum(x)[:, 0].bfloat16())
     assert_bits(sb.mean(x.to(device)), reference.row_mean(x.flatten())[0].bfloat16())
 
 

@@ -29,8 +29,11 @@ SAMEBITS_INSTRUCTION(16);
 SAMEBITS_INSTRUCTION(32);
 SAMEBITS_INSTRUCTION(48);
 SAMEBITS_INSTRUCTION(64);
+SAMEBITS_INSTRUCTION(80);
 SAMEBITS_INSTRUCTION(96);
+SAMEBITS_INSTRUCTION(112);
 SAMEBITS_INSTRUCTION(128);
+SAMEBITS_INSTRUCTION(144);
 SAMEBITS_INSTRUCTION(160);
 SAMEBITS_INSTRUCTION(192);
 SAMEBITS_INSTRUCTION(224);
@@ -76,29 +79,32 @@ class Accumulator {
         w_(stages + Config::kDepth * x_block_bytes_, kKMajor ? 0 : kBlockK * kWRowBytes) {}
 
   // Starts the steps of the stage at `offset`, in the order of K. `resume` is false where a chain
-  // begins.
-  SAMEBITS_DEVICE void start_stage(int offset, bool resume) {
+  // begins. Calls `released` as soon as the stage before has been read, while steps are queued to
+  // keep the tensor cores busy.
+  template <class Released>
+  SAMEBITS_DEVICE void start_stage(int offset, bool resume, Released released) {
     constexpr int kStep = 16;
     constexpr int kWStepBytes = kStep * (kKMajor ? 2 : kWRowBytes);
+    constexpr int kSteps = kBlockK / kStep;
     pin();
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int block = 0; block < Config::kDepth; ++block) {
-      const auto x = x_ + offset + block * x_block_bytes_;
-      const auto w = w_ + offset + block * Config::kWBlockBytes;
-#pragma unroll
-      for (int step = 0; step < kBlockK / kStep; ++step) {
-        issue((x + step * kStep * 2).bits(), (w + step * kWStepBytes).bits(),
-              resume || block > 0 || step > 0, std::make_index_sequence<Config::kWidth / 2>{});
+    for (int i = 0; i < Config::kDepth * kSteps; ++i) {
+      const auto x = x_ + offset + i / kSteps * x_block_bytes_ + i % kSteps * kStep * 2;
+      const auto w = w_ + offset + i / kSteps * Config::kWBlockBytes + i % kSteps * kWStepBytes;
+      issue(x.bits(), w.bits(), resume || i > 0, std::make_index_sequence<Config::kWidth / 2>{});
+      if (i + 1 == Config::kDepth * kSteps / 2) {
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<1>();
+        released();
       }
     }
     cute::warpgroup_commit_batch();
   }
 
-  // Waits until no more than kRunning stages are unfinished.
-  template <int kRunning>
-  SAMEBITS_DEVICE void wait() {
-    cute::warpgroup_wait<kRunning>();
+  // Waits for `values`.
+  SAMEBITS_DEVICE void finish() {
+    cute::warpgroup_wait<0>();
     pin();
   }
 

@@ -42,39 +42,45 @@ class Slab {
  public:
   SAMEBITS_DEVICE Slab(const Matrix<const void>& matrix, std::int64_t offset,
                        std::int64_t first_row, std::int64_t rows)
-      : along_k_(matrix.column_stride == 1 || matrix.row_stride != 1),
-        row_stride_(matrix.row_stride),
-        k_stride_(matrix.column_stride),
-        data_(static_cast<const T*>(matrix.data) + offset + matrix.at(first_row, 0)),
-        rows_(static_cast<int>(lesser(rows - first_row, kRows))) {}
+      : matrix_(matrix),
+        along_k_(matrix.column_stride == 1 || matrix.row_stride != 1),
+        rows_(static_cast<int>(lesser(rows - first_row, kRows))),
+        next_(static_cast<const T*>(matrix.data) + offset +
+              matrix.at(first_row + place(0).x, place(0).y)) {}
 
-  // Readies a walk over K from `first`.
-  SAMEBITS_DEVICE void seek(std::int64_t first) {
-    const auto [row, k] = place(0);
-    next_ = data_ + row * row_stride_ + (first + k) * k_stride_;
-    const std::int64_t outer = along_k_ ? row_stride_ : k_stride_;
-    whole_ = rows_ == kRows && (along_k_ ? k_stride_ : row_stride_) == 1 && outer % kSize == 0 &&
-             is_aligned(next_, 16);
+  // To which of 16, 4 or fewer bytes all packs are aligned from here on. It is 0 unless they are
+  // contiguous and the slab has all of its rows.
+  SAMEBITS_DEVICE int alignment() const {
+    if (rows_ < kRows || (along_k_ && matrix_.column_stride != 1)) return 0;
+    const std::int64_t pitch = along_k_ ? matrix_.row_stride : matrix_.column_stride;
+    const auto bits = reinterpret_cast<std::uintptr_t>(next_) | pitch * sizeof(T);
+    return bits % 16 == 0 ? 16 : bits % 4 == 0 ? 4 : 0;
   }
 
-  // Takes the next kDepth of K, of which `left` are within the range. The rest is zero, and so is
-  // what lies past the last row.
-  SAMEBITS_DEVICE void fetch(std::int64_t left) {
-    const int first_row = place(0).x;
-    if (whole_ && left >= kDepth) {
+  // Takes the next kDepth of K, all of which is within the range and aligned to a Word.
+  template <class Word>
+  SAMEBITS_DEVICE void fetch_whole() {
+    __builtin_assume(__isGlobal(next_));
 #pragma unroll
-      for (int i = 0; i < kPacks; ++i)
-        packs_[i] = Pack<T>::load_aligned(next_ + i * kRowStep * row_stride_);
-    } else {
-      const int depth = static_cast<int>(greater(lesser(left, kDepth), 0)) - place(0).y;
-#pragma unroll
-      for (int i = 0; i < kPacks; ++i) {
-        const int rows = rows_ - first_row - i * kRowStep;
-        packs_[i] = Pack<T>::load(next_ + i * kRowStep * row_stride_, along_k_ ? k_stride_ : 1,
-                                  along_k_ ? (rows > 0 ? depth : 0) : (depth > 0 ? rows : 0));
-      }
+    for (int i = 0; i < kPacks; ++i) {
+      packs_[i] = Pack<T>::template load_aligned<Word>(next_ + matrix_.at(i * kRowStep, 0));
     }
-    next_ += kDepth * k_stride_;
+    next_ += matrix_.at(0, kDepth);
+  }
+
+  // Takes the next kDepth of K, or the `left` that are within the range. The rest is zero, and so
+  // is what lies past the last row.
+  SAMEBITS_DEVICE void fetch(std::int64_t left) {
+    const int taken = static_cast<int>(greater(lesser(left, kDepth), 0));
+    const auto [row, k] = place(0);
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      const int rows = rows_ - row - i * kRowStep;
+      packs_[i] =
+          Pack<T>::load(next_ + matrix_.at(i * kRowStep, 0), along_k_ ? matrix_.column_stride : 1,
+                        along_k_ ? (rows > 0 ? taken - k : 0) : (k < taken ? rows : 0));
+    }
+    next_ += matrix_.at(0, taken);
   }
 
   // Writes element (row, k) to to[row * kRowStride + k * kKStride]. One of the strides is 1.
@@ -103,20 +109,19 @@ class Slab {
   // (row, k) of a pack's first value.
   SAMEBITS_DEVICE int2 place(int pack) const {
     const unsigned thread = threadIdx.x;
-    // Along rows, a warp takes 32 bytes at each of 16 values of K, which spreads it over the banks.
-    const unsigned row =
-        along_k_ ? thread / (kDepth / kSize) : (thread / (2 * kDepth) * 2 + thread % 2) * kSize;
-    const unsigned k = along_k_ ? thread % (kDepth / kSize) * kSize : thread / 2 % kDepth;
+    // Along rows, 16-bit packs are scattered into shared memory. A warp then takes only two side by
+    // side, which spreads it over the banks.
+    constexpr int kAbreast = sizeof(T) == 2 ? 2 : kRowStep / kSize;
+    const unsigned strip = thread / (kAbreast * kDepth) * kAbreast + thread % kAbreast;
+    const unsigned row = along_k_ ? thread / (kDepth / kSize) : strip * kSize;
+    const unsigned k = along_k_ ? thread % (kDepth / kSize) * kSize : thread / kAbreast % kDepth;
     return make_int2(row + pack * kRowStep, k);
   }
 
+  const Matrix<const void>& matrix_;
   bool along_k_;
-  bool whole_ = false;  // whether every pack of this walk is one aligned load, but for the last
-  const T* next_ = nullptr;
-  std::int64_t row_stride_;
-  std::int64_t k_stride_;
-  const T* data_;
   int rows_;
+  const T* next_;
   Pack<T> packs_[kPacks];
 };
 
@@ -129,28 +134,37 @@ struct Fragment {
 template <int kCount>
 inline constexpr int kFragmentLevels = 768 / sizeof(Fragment<kCount>);
 
-// Walks a range of K through two buffers of shared memory that take turns, so that one barrier to a
-// slab is enough. deposit(buffer) fills one from the slabs, and multiply(buffer) reads it.
-template <int kDepth, class XSlab, class WSlab, class Deposit, class Multiply>
-SAMEBITS_DEVICE void walk(XSlab& x, WSlab& w, std::int64_t first, std::int64_t length,
-                          Deposit deposit, Multiply multiply) {
-  x.seek(first);
-  w.seek(first);
+// Walks the next `length` of K through two buffers of shared memory that take turns, so that one
+// barrier to a slab is enough. deposit(buffer) fills one from the slabs; multiply(buffer) reads it.
+template <int kDepth, class Slab, class Deposit, class Multiply>
+SAMEBITS_DEVICE void walk(Slab& x, Slab& w, std::int64_t length, Deposit deposit,
+                          Multiply multiply) {
+  // A barrier too: the walk before has finished reading.
+  const int alignment = lesser(x.alignment(), w.alignment());
+  const bool takes_vectors = __syncthreads_and(alignment == 16);
+  const bool takes_words = __syncthreads_and(alignment >= 4);
+  int buffer = 0;
+  const auto step = [&](auto fetch) {
+    deposit(buffer);
+    length -= kDepth;
+    fetch(x);  // ahead of the barrier, or the compiler sinks the loads to where they are used
+    fetch(w);
+    __syncthreads();
+    multiply(buffer);
+    buffer ^= 1;
+  };
   x.fetch(length);
   w.fetch(length);
-  __syncthreads();  // the walk before has finished reading
-  for (int buffer = 0; length > 0; buffer ^= 1) {
-    deposit(buffer);
-    __syncthreads();
-    length -= kDepth;
-    x.fetch(length);
-    w.fetch(length);
-    multiply(buffer);
-  }
+  // Loops of their own keep the edges' many registers out of the usual cases.
+  while (takes_vectors && length >= 2 * kDepth)
+    step([](Slab& slab) { slab.template fetch_whole<uint4>(); });
+  while (takes_words && length >= 2 * kDepth)
+    step([](Slab& slab) { slab.template fetch_whole<std::uint32_t>(); });
+  while (length > 0) step([&](Slab& slab) { slab.fetch(length); });
 }
 
-// Runs a tile's shards and stores their sum. chain(first, length) gives this thread's fragment for
-// a range of K, and place(i) says where in the tile value i of a fragment lies, as (row, column).
+// Runs a tile's shards and stores their sum. chain() gives this thread's fragment of the next
+// shard, and place(i) says where in the tile value i of a fragment lies, as (row, column).
 template <int kCount, class Tile, class Chain, class Place>
 SAMEBITS_DEVICE void sum_shards(const GemmProblem& p, const Tile& tile, Chain chain, Place place) {
   const auto for_each_inside = [&](auto visit) {
@@ -171,7 +185,7 @@ SAMEBITS_DEVICE void sum_shards(const GemmProblem& p, const Tile& tile, Chain ch
 
   Fragment<kCount> stack[kFragmentLevels<kCount>];
   for (std::int64_t shard = 0;; ++shard) {
-    Fragment<kCount> sum = chain(shard * p.shard_length(), p.shard_length());
+    Fragment<kCount> sum = chain();
     if (shard == 0 && p.joins() && !p.has_addend()) {
 #pragma unroll
       for (float& value : sum.of) value = arith::join_addend(value, p.alpha, p.beta, 0.0F);

@@ -47,6 +47,7 @@ class Epilogue {
  private:
   using Out = typename Config::Out;
   static constexpr int kStagingBytes = Config::kTraits.staging_bytes_per_warp();
+  static constexpr int kChunkBytes = Config::kTraits.chunk_bytes();
   static constexpr int kChunkPairs = Chunk<Config>::kSize / 2;
 
   // Places past the edges read the nearest value within them, and are never stored.
@@ -68,26 +69,41 @@ class Epilogue {
     }
   }
 
+  // The 16 bytes at `group` of a row, where TMA expects them in a box that is kColumns wide.
+  template <int kColumns>
+  SAMEBITS_DEVICE static cute::uint128_t& swizzled(std::byte* buffer, int row, int group) {
+    constexpr int kGroups = kColumns * sizeof(Out) / 16;
+    const int index = row * kGroups + group;
+    return reinterpret_cast<cute::uint128_t*>(buffer)[index ^ (index >> 3 & (kGroups - 1))];
+  }
+
   SAMEBITS_DEVICE void store_by_tma(const Tile& tile, const Chunk<Config>& chunk, int row,
                                     int column) {
-    constexpr int kRowBytes = Config::kChunkColumns * sizeof(Out);
     const int lane = threadIdx.x % 32;
     std::byte* buffer = staging_ + buffer_offset_;
-    buffer_offset_ ^= kStagingBytes / 2;
-    cute::tma_store_wait<1>();  // the store before the last has read this buffer
+    buffer_offset_ += kChunkBytes;
+    if (buffer_offset_ == kStagingBytes) buffer_offset_ = 0;
+    cute::tma_store_wait<kStagingBytes / kChunkBytes - 1>();  // its last store has read this buffer
     __syncwarp();
+    // Four pairs are four 8 x 8 matrices, down first, and each lane says where a row of one goes.
 #pragma unroll
     for (int pair = 0; pair < kChunkPairs; pair += 4) {
-      const int offset = lane % kWarpRows * kRowBytes + (pair / 2 + lane / kWarpRows) * 16;
-      const int swizzled = offset ^ (offset >> 7 & (kRowBytes / 16 - 1)) << 4;
-      cute::SM90_U32x4_STSM_N::copy(chunk.pairs[pair].bits, chunk.pairs[pair + 1].bits,
-                                    chunk.pairs[pair + 2].bits, chunk.pairs[pair + 3].bits,
-                                    *reinterpret_cast<cute::uint128_t*>(buffer + swizzled));
+      const auto* pairs = chunk.pairs + pair;
+      if (p_.transposes) {
+        cute::SM90_U16x8_STSM_T::copy(
+            pairs[0].bits, pairs[1].bits, pairs[2].bits, pairs[3].bits,
+            swizzled<kWarpRows>(buffer, pair * 4 + lane / 16 * 8 + lane % 8, lane / 8 % 2));
+      } else {
+        cute::SM90_U32x4_STSM_N::copy(
+            pairs[0].bits, pairs[1].bits, pairs[2].bits, pairs[3].bits,
+            swizzled<Config::kChunkColumns>(buffer, lane % 16, pair / 2 + lane / 16));
+      }
     }
     cute::tma_store_fence();
     __syncwarp();
     if (lane == 0) {
-      cute::SM90_TMA_STORE_4D::copy(&p_.out_map, buffer, column, row, tile.inner, tile.outer);
+      cute::SM90_TMA_STORE_4D::copy(&p_.out_map, buffer, p_.transposes ? row : column,
+                                    p_.transposes ? column : row, tile.inner, tile.outer);
       cute::tma_store_arrive();
     }
   }

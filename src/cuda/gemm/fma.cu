@@ -5,16 +5,18 @@
 namespace samebits::gpu {
 namespace {
 
-constexpr int kThreads = 256;
 constexpr int kDepth = 16;
-// The threads make a square of 16 x 16. Each has squares of 4 x 4 outputs, this far apart.
-constexpr int kSpacing = 64;
+constexpr int kThreadsDown = 16;
+constexpr int kThreadsAcross = 16;
+constexpr int kThreads = kThreadsDown * kThreadsAcross;
 
+// A thread has squares of 4 x 4 outputs, as far apart as all the threads' squares together reach.
 template <int kTile>
 __global__ void __launch_bounds__(kThreads, 2) fma_gemm(const __grid_constant__ GemmProblem p) {
-  constexpr int kSide = kTile / 16;
+  constexpr int kRows = kTile / kThreadsDown;
+  constexpr int kColumns = kTile / kThreadsAcross;
   constexpr int kPitch = kTile + 4;
-  static_assert(1 << kFragmentLevels<kSide * kSide> >= square_tile_max_shards(kTile));
+  static_assert(1 << kFragmentLevels<kRows * kColumns> >= square_tile_max_shards(kTile));
   __shared__ alignas(16) float xs[2][kDepth * kPitch];
   __shared__ alignas(16) float ws[2][kDepth * kPitch];
 
@@ -30,23 +32,29 @@ __global__ void __launch_bounds__(kThreads, 2) fma_gemm(const __grid_constant__ 
     x.template deposit<1, kPitch>(xs[buffer]);
     w.template deposit<1, kPitch>(ws[buffer]);
   };
-  const auto chain = [&](std::int64_t first, std::int64_t length) {
-    Fragment<kSide * kSide> total{};
-    walk<kDepth>(x, w, first, length, deposit, [&](int buffer) {
+  const auto chain = [&] {
+    Fragment<kRows * kColumns> total{};
+    walk<kDepth>(x, w, p.shard_length(), deposit, [&](int buffer) {
 #pragma unroll
       for (int k = 0; k < kDepth; ++k) {
-        Pack<float> a[kSide / 4];
-        Pack<float> b[kSide / 4];
+        Pack<float> a[kRows / 4];
+        Pack<float> b[kColumns / 4];
 #pragma unroll
-        for (int i = 0; i < kSide / 4; ++i) {
-          a[i] = Pack<float>::load_aligned(xs[buffer] + k * kPitch + i * kSpacing + row);
-          b[i] = Pack<float>::load_aligned(ws[buffer] + k * kPitch + i * kSpacing + column);
+        for (int i = 0; i < kRows / 4; ++i) {
+          a[i] = Pack<float>::load_aligned(xs[buffer] + k * kPitch + i * 4 * kThreadsDown + row);
         }
 #pragma unroll
-        for (int i = 0; i < kSide * kSide; ++i) {
-          const int down = i / kSide;
-          const int across = i % kSide;
-          total.of[i] = fmaf(a[down / 4][down % 4], b[across / 4][across % 4], total.of[i]);
+        for (int i = 0; i < kColumns / 4; ++i) {
+          b[i] =
+              Pack<float>::load_aligned(ws[buffer] + k * kPitch + i * 4 * kThreadsAcross + column);
+        }
+#pragma unroll
+        for (int i = 0; i < kRows * kColumns; ++i) {
+          // Back and forth, so that every FMA reuses an operand of the one before.
+          const int down = i / kColumns;
+          const int across = down % 2 == 0 ? i % kColumns : kColumns - 1 - i % kColumns;
+          float& sum = total.of[down * kColumns + across];
+          sum = fmaf(a[down / 4][down % 4], b[across / 4][across % 4], sum);
         }
       }
     });
@@ -54,9 +62,11 @@ __global__ void __launch_bounds__(kThreads, 2) fma_gemm(const __grid_constant__ 
     for (float& value : total.of) value += 0.0F;  // a zero is +0, whatever the padding did to it
     return total;
   };
-  sum_shards<kSide * kSide>(p, tile, chain, [&](int i) {
-    return make_int2(row + i / kSide / 4 * kSpacing + i / kSide % 4,
-                     column + i % kSide / 4 * kSpacing + i % 4);
+  sum_shards<kRows * kColumns>(p, tile, chain, [&](int i) {
+    const int down = i / kColumns;
+    const int across = i % kColumns;
+    return make_int2(row + down / 4 * 4 * kThreadsDown + down % 4,
+                     column + across / 4 * 4 * kThreadsAcross + across % 4);
   });
 }
 

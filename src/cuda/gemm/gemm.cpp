@@ -14,7 +14,7 @@ thread_local PlanChooser plan_override = nullptr;
 GemmPlan remembered_plan(const Gpu& gpu, const GemmProblem& p) {
   constexpr std::size_t kMostPlans = 4096;
   const std::tuple key(p.m, p.n, p.k, p.shards, p.batch.count, p.x.dtype, p.out.dtype, gpu.index,
-                       wgmma_major(gpu, p), can_stage_output(p));
+                       wgmma_fit(gpu, p));
   thread_local std::map<std::remove_const_t<decltype(key)>, GemmPlan> plans;
   if (const auto found = plans.find(key); found != plans.end()) return found->second;
   if (plans.size() == kMostPlans) plans.clear();

@@ -103,9 +103,7 @@ const void* kernel_for(DType in, Major major, const TileTraits& tile) {
   });
 }
 
-}  // namespace
-
-std::optional<Major> wgmma_major(const Gpu& gpu, const GemmProblem& p) {
+std::optional<Major> weight_major(const Gpu& gpu, const GemmProblem& p) {
   const auto is_compiled = [&](DType dtype) {
     return dtype == p.x.dtype || dtype == DType::kFloat32;
   };
@@ -123,12 +121,18 @@ std::optional<Major> wgmma_major(const Gpu& gpu, const GemmProblem& p) {
   return std::nullopt;
 }
 
-bool can_stage_output(const GemmProblem& problem) {
-  return size_of(problem.out.dtype) == 2 && problem.n % 8 == 0 &&
-         output_tensor(problem).is_addressable();
+}  // namespace
+
+WgmmaFit wgmma_fit(const Gpu& gpu, const GemmProblem& p) {
+  WgmmaFit fit{weight_major(gpu, p)};
+  fit.can_stage = size_of(p.out.dtype) == 2 && p.n % 8 == 0 && output_tensor(p).is_addressable();
+  fit.can_swap = fit.major == Major::kK && fit.can_stage && p.addend.row_stride <= 1;
+  return fit;
 }
 
-void launch_wgmma(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan, Stream stream) {
+void launch_wgmma(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan, Stream stream) {
+  std::optional<GemmProblem> swapped;
+  const GemmProblem& p = plan.swapped ? swapped.emplace(with_operands_swapped(problem)) : problem;
   const TileTraits tile = tile_traits(p, plan);
   const Major major = plan.major;
   WgmmaParams params{};
@@ -136,11 +140,12 @@ void launch_wgmma(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan, St
   params.shared = shared_layout(p, plan);
   params.m = static_cast<int>(p.m);
   params.n = static_cast<int>(p.n);
-  params.shards = static_cast<int>(p.shards);
+  params.shards = static_cast<int>(p.shards / plan.split);
   params.stages_per_shard = static_cast<int>(stages_per_shard(p, tile));
   params.prefetched_stages = plan.prefetched_stages;
   params.joins = p.joins();
   params.staged = plan.staged;
+  params.transposes = plan.swapped;
   params.streams_w = plan.streams_w;
   params.inner = batch_dimension(p, 0);
   params.outer = batch_dimension(p, 1);
@@ -149,18 +154,21 @@ void launch_wgmma(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan, St
   params.alpha = p.alpha;
   params.beta = p.beta;
 
-  params.x_map = input_tensor(p, GemmProblem::kX, Major::kK)
-                     .map(kBlockK, params.shared.x_rows / plan.cluster_n);
+  params.x_map = input_tensor(p, GemmProblem::kX, Major::kK).map(kBlockK, x_box_rows(p, plan));
   const auto w = input_tensor(p, GemmProblem::kW, major);
   params.w_map = major == Major::kK ? w.map(kBlockK, plan.width / plan.cluster_m)
                                     : w.map(tile.chunk_columns(), kBlockK / plan.cluster_m);
-  if (plan.staged) params.out_map = output_tensor(p).map(tile.chunk_columns(), kWarpRows);
+  if (plan.staged) {
+    const auto out = output_tensor(problem);
+    params.out_map = plan.swapped ? out.map(kWarpRows, tile.chunk_columns())
+                                  : out.map(tile.chunk_columns(), kWarpRows);
+  }
 
-  const int cluster = plan.cluster_m * plan.cluster_n;
+  const int cluster = plan.cluster_size();
   launch_kernel(gpu, "matmul",
                 {.kernel = kernel_for(p.x.dtype, major, tile),
                  .blocks = std::int64_t{plan.clusters} * cluster,
-                 .threads = plan.consumers * kWarpgroupThreads + tile.producer_threads(),
+                 .threads = (plan.consumers + 1U) * kWarpgroupThreads,
                  .cluster = cluster,
                  .shared_bytes = params.shared.barrier_offset + kBarrierBytes,
                  .overlaps_previous = plan.overlaps_previous},

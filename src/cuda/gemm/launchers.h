@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <optional>
 
 #include "core/gemm_problem.h"
@@ -10,10 +11,15 @@
 
 namespace samebits::gpu {
 
-// How the weights lie, if the wgmma kernel can take this problem at all.
-std::optional<Major> wgmma_major(const Gpu& gpu, const GemmProblem& problem);
-// Whether the output can be written by TMA.
-bool can_stage_output(const GemmProblem& problem);
+// What a problem's types, strides and alignment allow the wgmma kernel.
+struct WgmmaFit {
+  std::optional<Major> major;  // how the weights lie, if the kernel can take the problem at all
+  bool can_stage = false;      // TMA can write the output
+  bool can_swap = false;
+
+  friend auto operator<=>(const WgmmaFit&, const WgmmaFit&) = default;
+};
+WgmmaFit wgmma_fit(const Gpu& gpu, const GemmProblem& problem);
 void launch_wgmma(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan, Stream stream);
 
 // The square tiles of the kernels that take any strides.

@@ -11,7 +11,8 @@ namespace samebits::gpu {
 template <class Config>
 class Loader {
  public:
-  SAMEBITS_DEVICE Loader(const WgmmaParams& params, const Schedule& schedule) : p_(params) {
+  SAMEBITS_DEVICE Loader(const WgmmaParams& params, const Schedule& schedule)
+      : p_(params), first_shard_(schedule.first_shard()) {
     const Tiling& tiling = params.tiling;
     // Blocks across the cluster share x, and blocks down it share w.
     x_first_ = params.shared.x_rows / tiling.cluster_n * schedule.rank_n();
@@ -33,7 +34,7 @@ class Loader {
   SAMEBITS_DEVICE void prefetch_weights(const Tile& tile, int stage) const {
     const int shard = stage / p_.stages_per_shard;
     for_each_weight_box(tile, stage - shard * p_.stages_per_shard, [&](int, int first, int second) {
-      cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&p_.w_map, first, second, shard,
+      cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&p_.w_map, first, second, first_shard_ + shard,
                                              p_.inner.moves_w ? tile.inner : 0,
                                              p_.outer.moves_w ? tile.outer : 0);
     });
@@ -45,14 +46,14 @@ class Loader {
     const auto w_hint = p_.streams_w ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
     for_each_weight_box(tile, stage, [&](int offset, int first, int second) {
       copy(p_.w_map, p_.tiling.cluster_m > 1, w_mask_, w_hint, barrier,
-           to + Config::kDepth * x_block_bytes + offset, first, second, shard,
+           to + Config::kDepth * x_block_bytes + offset, first, second, first_shard_ + shard,
            p_.inner.moves_w ? tile.inner : 0, p_.outer.moves_w ? tile.outer : 0);
     });
 #pragma unroll
     for (int block = 0; block < Config::kDepth; ++block) {
       copy(p_.x_map, p_.tiling.cluster_n > 1, x_mask_, Hint::EVICT_NORMAL, barrier,
            to + block * x_block_bytes + x_first_ * kBlockRowBytes,
-           (stage * Config::kDepth + block) * kBlockK, tile.row + x_first_, shard,
+           (stage * Config::kDepth + block) * kBlockK, tile.row + x_first_, first_shard_ + shard,
            p_.inner.moves_x ? tile.inner : 0, p_.outer.moves_x ? tile.outer : 0);
     }
   }
@@ -93,6 +94,7 @@ class Loader {
   }
 
   const WgmmaParams& p_;
+  int first_shard_;
   int x_first_;
   int w_first_;
   std::uint16_t x_mask_ = 0;

@@ -32,7 +32,8 @@ struct Square {
 };
 
 template <class In, int kTile>
-__global__ void __launch_bounds__(kThreads) mma_sync_gemm(const __grid_constant__ GemmProblem p) {
+__global__ void __launch_bounds__(kThreads, 2)
+    mma_sync_gemm(const __grid_constant__ GemmProblem p) {
   constexpr int kDepth = 4096 / kTile;
   constexpr int kPitch = kDepth + 8;  // eight rows then fall in eight different banks
   constexpr int kDown = kTile / kWarpsDown / 16;
@@ -52,9 +53,9 @@ __global__ void __launch_bounds__(kThreads) mma_sync_gemm(const __grid_constant_
     x.template deposit<kPitch, 1>(xs[buffer]);
     w.template deposit<kPitch, 1>(ws[buffer]);
   };
-  const auto chain = [&](std::int64_t first, std::int64_t length) {
+  const auto chain = [&] {
     Fragment<kCount> total{};
-    walk<kDepth>(x, w, first, length, deposit, [&](int buffer) {
+    walk<kDepth>(x, w, p.shard_length(), deposit, [&](int buffer) {
 #pragma unroll
       for (int step = 0; step < kDepth; step += kStep) {
 #pragma unroll

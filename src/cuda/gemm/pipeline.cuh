@@ -17,14 +17,17 @@ class Pipeline {
       : barriers_(shared + params.shared.barrier_offset),
         stages_(params.shared.stages),
         stage_bytes_(params.shared.stage_bytes),
-        cluster_(params.tiling.cluster_m * params.tiling.cluster_n) {}
+        loaded_bytes_(params.shared.loaded_bytes),
+        sharers_(params.tiling.cluster_m * params.tiling.cluster_n),
+        is_split_(params.tiling.split > 1),
+        sharer_(is_split_ ? __clusterRelativeBlockRank() : threadIdx.x % 32) {}
 
   // Called by the whole block. A stage is empty again when every consumer warp of the cluster has
   // read it, since a producer's multicast overwrites it in other blocks too.
   SAMEBITS_DEVICE void initialize(int consumers) const {
     if (threadIdx.x < stages_) {
       full(threadIdx.x).init(1);
-      empty(threadIdx.x).init(consumers * (kConsumerRows / kWarpRows) * cluster_);
+      empty(threadIdx.x).init(consumers * (kConsumerRows / kWarpRows) * sharers_);
       cutlass::arch::fence_barrier_init();
       cutlass::arch::fence_view_async_shared();
     }
@@ -32,8 +35,13 @@ class Pipeline {
     meet_cluster();
   }
 
-  // Called by the whole block. Its barriers must outlive the last arrival from the cluster.
-  SAMEBITS_DEVICE void finish() const { meet_cluster(); }
+  // Called by the whole block. Its barriers must outlive the last arrival from the cluster, and the
+  // blocks of a split must see what they have sent one another.
+  SAMEBITS_DEVICE void finish() const {
+    if (!is_split_) return meet_cluster();
+    __cluster_barrier_arrive();
+    __cluster_barrier_wait();
+  }
 
   // For a producer warp: waits for the stage to be empty, and has one of its threads call
   // load(the stage's offset, its barrier).
@@ -41,7 +49,7 @@ class Pipeline {
   SAMEBITS_DEVICE void fill(Load load) const {
     empty(stage_).wait(phase_ ^ 1);
     if (cute::elect_one_sync()) {
-      full(stage_).arrive_and_expect_tx(stage_bytes_);
+      full(stage_).arrive_and_expect_tx(loaded_bytes_);
       load(offset_, reinterpret_cast<std::uint64_t*>(&full(stage_)));
     }
   }
@@ -63,8 +71,7 @@ class Pipeline {
 
   // For a consumer: gives back the stage that it last advanced from.
   SAMEBITS_DEVICE void release_previous(bool wanted = true) const {
-    const unsigned lane = threadIdx.x % 32;
-    empty(previous_).arrive(lane, wanted && lane < cluster_);
+    empty(previous_).arrive(sharer_, wanted && threadIdx.x % 32 < sharers_);
   }
 
  private:
@@ -79,7 +86,7 @@ class Pipeline {
   }
 
   SAMEBITS_DEVICE void meet_cluster() const {
-    if (cluster_ == 1) return;
+    if (sharers_ == 1 && !is_split_) return;
     __cluster_barrier_arrive_relaxed();
     __cluster_barrier_wait();
   }
@@ -87,7 +94,10 @@ class Pipeline {
   std::byte* barriers_;
   int stages_;
   int stage_bytes_;
-  int cluster_;
+  int loaded_bytes_;
+  int sharers_;  // the blocks that multicast to one another
+  bool is_split_;
+  unsigned sharer_;  // the one that this lane tells
   int stage_ = 0;
   int previous_ = 0;
   int offset_ = 0;

@@ -1,6 +1,7 @@
 #include "cuda/gemm/plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <span>
 
@@ -12,8 +13,10 @@ namespace {
 struct ClusterShape {
   int down;
   int across;
+  int split = 1;
 };
-constexpr ClusterShape kClusterShapes[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}, {4, 1}};
+constexpr ClusterShape kClusterShapes[] = {{1, 1}, {2, 1}, {1, 2},    {2, 2},
+                                           {1, 4}, {4, 1}, {1, 1, 2}, {1, 1, 4}};
 
 bool can_run(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan) {
   const int rows = plan.consumers * kConsumerRows;
@@ -21,57 +24,67 @@ bool can_run(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan) {
   const bool slices = plan.major == Major::kN || plan.width % (8 * plan.cluster_m) == 0;
   const bool has_work = p.m > rows - kConsumerRows && p.m > rows * (plan.cluster_m - 1) &&
                         p.n > plan.width * (plan.cluster_n - 1);
-  return slices && has_work && p.shards <= tile_traits(p, plan).max_shards() &&
-         gpu.resident_clusters[plan.cluster_m * plan.cluster_n] > 0;
+  const TileTraits tile = tile_traits(p, plan);
+  const int resident = gpu.resident_clusters[plan.cluster_size()];
+  // Each block of a split takes a subtree, and a cluster has room for one tile's.
+  const bool splits = plan.split == 1 || (tile.can_split() && p.shards >= plan.split &&
+                                          std::has_single_bit<std::uint64_t>(p.shards) &&
+                                          tiling_of(p, plan).count <= resident);
+  return slices && has_work && splits && p.shards / plan.split <= tile.max_shards() && resident > 0;
 }
 
 // Fills in what follows from a plan's tile and cluster.
 void complete(const Gpu& gpu, const GemmProblem& p, GemmPlan& plan) {
   const TileTraits tile = tile_traits(p, plan);
   const Tiling tiling = tiling_of(p, plan);
-  plan.clusters = std::min(tiling.count, gpu.resident_clusters[plan.cluster_m * plan.cluster_n]);
+  plan.clusters = std::min(tiling.count, gpu.resident_clusters[plan.cluster_size()]);
 
   // The tiles in flight need the fewest bytes when they make a square.
   const int rows = plan.consumers * kConsumerRows * plan.cluster_m;
   const double side = std::sqrt(1.0 * plan.clusters * rows * plan.width * plan.cluster_n);
   const int bands = std::max(1, static_cast<int>(std::lround(tiling.down / (side / rows))));
   plan.band = ceil_div(tiling.down, bands);
-  plan.streams_w = tiling.down == 1;
+  plan.streams_w = tiling.down == 1 && !plan.swapped;
 
   plan.stages = 1;
   const SharedLayout one = shared_layout(p, plan);
   const int overhead = one.barrier_offset + kBarrierBytes - one.stage_bytes;
   plan.stages = std::min(kMaxStages, (gpu.shared_memory - overhead) / one.stage_bytes);
-  plan.prefetched_stages = static_cast<int>(
-      std::min<std::int64_t>(plan.stages / 2, p.shards * stages_per_shard(p, tile)));
+  if (plan.swapped) return;  // w is then the activations, which are likely in L2 already
+  plan.prefetched_stages = static_cast<int>(std::min<std::int64_t>(
+      std::min(plan.stages / 2, 4), p.shards / plan.split * stages_per_shard(p, tile)));
 }
 
-template <class Visit>
-void for_each_plan(const Gpu& gpu, const GemmProblem& p, Visit visit) {
-  for (const int tile : {kSmallTile, kLargeTile}) {
-    using Kernel = GemmPlan::Kernel;
-    const Kernel kernel = p.x.dtype == DType::kFloat32 ? Kernel::kFma : Kernel::kMmaSync;
-    if (p.shards <= square_tile_max_shards(tile)) visit(GemmPlan{kernel, tile});
-  }
-  const std::optional<Major> major = wgmma_major(gpu, p);
-  if (!major) return;
-  const bool can_stage = can_stage_output(p);
+void add_wgmma_plans(const Gpu& gpu, const GemmProblem& p, Major major, bool swapped,
+                     bool can_stage, std::vector<GemmPlan>& plans) {
   const auto widths = p.out.dtype == DType::kFloat32 ? std::span<const int>(kFloatWidths)
                                                      : std::span<const int>(kWidths);
   for (const int width : widths) {
     for (int consumers = 1; consumers <= kMaxConsumers; ++consumers) {
-      for (const auto [down, across] : kClusterShapes) {
-        GemmPlan plan{GemmPlan::Kernel::kWgmma, width, *major, consumers, down, across};
-        if (!can_run(gpu, p, plan)) continue;
+      for (const auto [down, across, split] : kClusterShapes) {
+        GemmPlan plan{
+            GemmPlan::Kernel::kWgmma, width, swapped, major, consumers, down, across, split};
         plan.staged = can_stage && tile_traits(p, plan).can_stage_output();
+        if (!can_run(gpu, p, plan) || (swapped && (!plan.staged || width > p.n))) continue;
         complete(gpu, p, plan);
-        visit(plan);
+        if (plan.stages >= kProducers) plans.push_back(plan);
       }
     }
   }
 }
 
 }  // namespace
+
+GemmProblem with_operands_swapped(GemmProblem problem) {
+  std::swap(problem.m, problem.n);
+  std::swap(problem.x, problem.w);
+  std::swap(problem.out.row_stride, problem.out.column_stride);
+  std::swap(problem.addend.row_stride, problem.addend.column_stride);
+  for (auto& strides : std::span(problem.batch.strides, problem.batch.rank)) {
+    std::swap(strides.of[GemmProblem::kX], strides.of[GemmProblem::kW]);
+  }
+  return problem;
+}
 
 TileTraits tile_traits(const GemmProblem& problem, const GemmPlan& plan) {
   return {plan.width, static_cast<int>(size_of(problem.out.dtype))};
@@ -88,10 +101,19 @@ Tiling tiling_of(const GemmProblem& problem, const GemmPlan& plan) {
   return {.consumers = plan.consumers,
           .cluster_m = plan.cluster_m,
           .cluster_n = plan.cluster_n,
+          .split = plan.split,
           .down = down,
           .across = across,
           .band = plan.band,
-          .count = down * across * static_cast<int>(problem.batch.count)};
+          .count = down * across * static_cast<int>(problem.batch.count),
+          .last_row = std::max(static_cast<int>(problem.m) - plan.consumers * kConsumerRows, 0),
+          .last_column = std::max(
+              round_up(static_cast<int>(problem.n), plan.swapped ? 1 : 8) - plan.width, 0)};
+}
+
+int x_box_rows(const GemmProblem& problem, const GemmPlan& plan) {
+  const int rows = std::min(static_cast<int>(problem.m), plan.consumers * kConsumerRows);
+  return plan.cluster_n == 1 ? rows : round_up(ceil_div(rows, plan.cluster_n), 8);
 }
 
 SharedLayout shared_layout(const GemmProblem& problem, const GemmPlan& plan) {
@@ -99,17 +121,22 @@ SharedLayout shared_layout(const GemmProblem& problem, const GemmPlan& plan) {
   const int rows = plan.consumers * kConsumerRows;
   SharedLayout layout{};
   layout.stages = plan.stages;
-  layout.x_rows = round_up(std::min(static_cast<int>(problem.m), rows), 8 * plan.cluster_n);
+  layout.x_rows = round_up(x_box_rows(problem, plan), 8) * plan.cluster_n;
   layout.stage_bytes = tile.depth() * (layout.x_rows + plan.width) * kBlockRowBytes;
+  layout.loaded_bytes =
+      tile.depth() * (x_box_rows(problem, plan) * plan.cluster_n + plan.width) * kBlockRowBytes;
   layout.staging_offset = layout.stages * layout.stage_bytes;
   const int staging = plan.staged ? rows / kWarpRows * tile.staging_bytes_per_warp() : 0;
   // wgmma reads all of the tile's rows, and the last stage's must lie within shared memory too.
   const int overhang = (rows - layout.x_rows - tile.depth() * plan.width) * kBlockRowBytes;
-  layout.barrier_offset = layout.staging_offset + std::max(staging, overhang);
+  layout.inbox_offset = layout.staging_offset + staging;
+  const int inboxes = plan.split > 1 ? rows * plan.width * tile.out_bytes : 0;
+  layout.barrier_offset = layout.staging_offset + std::max(staging + inboxes, overhang);
   return layout;
 }
 
-double estimate_cycles(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan) {
+double estimate_cycles(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan) {
+  const GemmProblem p = plan.swapped ? with_operands_swapped(problem) : problem;
   if (plan.kernel != GemmPlan::Kernel::kWgmma) {
     const std::int64_t tiles =
         p.batch.count * ceil_div(p.m, plan.width) * ceil_div(p.n, plan.width);
@@ -117,38 +144,42 @@ double estimate_cycles(const Gpu& gpu, const GemmProblem& p, const GemmPlan& pla
     return 1e12 * waves * (plan.width == kLargeTile ? 5 : 2);  // last of all, behind any wgmma
   }
   const TileTraits tile = tile_traits(p, plan);
-  const int cluster = plan.cluster_m * plan.cluster_n;
+  const int cluster = plan.cluster_size();
   const double waves = ceil_div(tiling_of(p, plan).count, plan.clusters);
   const double steps =
-      4.0 * tile.depth() * static_cast<double>(stages_per_shard(p, tile) * p.shards);
+      4.0 * tile.depth() * static_cast<double>(stages_per_shard(p, tile) * p.shards / plan.split);
   const double x_rows = shared_layout(p, plan).x_rows;
 
-  const double tensor = plan.consumers * std::max(plan.width / 2.0, 16 + plan.width / 4.0);
-  const double arrive = (x_rows + plan.width) * 32 / 56.0;
+  const double tensor =
+      plan.consumers * std::max(plan.width / 2.0, 16 + plan.width / 4.0 +
+                                                      (x_rows + plan.width) / 4.0 / plan.consumers);
+  const double arrive = (x_rows + plan.width) * 32 / 80.0;
   const double from_l2 = (x_rows / plan.cluster_n + 1.0 * plan.width / plan.cluster_m) * 32 *
                          plan.clusters * cluster / 4500.0;
   const double step = std::max({tensor, arrive, from_l2}) + 0.05 * from_l2;
-  const std::int64_t parks = ceil_div(p.shards, 1 << tile.register_levels()) - 1;
+  const std::int64_t parks = ceil_div(p.shards / plan.split, 1 << tile.register_levels()) - 1;
   return waves * (steps * step + 300 + 4000.0 * static_cast<double>(parks)) +
          (cluster > 1 ? 300 : 0);
 }
 
 std::vector<GemmPlan> candidate_plans(const Gpu& gpu, const GemmProblem& problem) {
+  using Kernel = GemmPlan::Kernel;
   std::vector<GemmPlan> plans;
-  for_each_plan(gpu, problem, [&](const GemmPlan& plan) { plans.push_back(plan); });
+  for (const int tile : {kSmallTile, kLargeTile}) {
+    const Kernel kernel = problem.x.dtype == DType::kFloat32 ? Kernel::kFma : Kernel::kMmaSync;
+    if (problem.shards <= square_tile_max_shards(tile)) plans.push_back({kernel, tile});
+  }
+  const WgmmaFit fit = wgmma_fit(gpu, problem);
+  if (fit.major) add_wgmma_plans(gpu, problem, *fit.major, false, fit.can_stage, plans);
+  if (fit.can_swap)
+    add_wgmma_plans(gpu, with_operands_swapped(problem), Major::kK, true, true, plans);
   return plans;
 }
 
 GemmPlan choose_plan(const Gpu& gpu, const GemmProblem& problem) {
-  GemmPlan best;
-  double least = INFINITY;
-  for_each_plan(gpu, problem, [&](const GemmPlan& plan) {
-    if (const double cycles = estimate_cycles(gpu, problem, plan); cycles < least) {
-      least = cycles;
-      best = plan;
-    }
+  return std::ranges::min(candidate_plans(gpu, problem), {}, [&](const GemmPlan& plan) {
+    return estimate_cycles(gpu, problem, plan);
   });
-  return best;
 }
 
 }  // namespace samebits::gpu

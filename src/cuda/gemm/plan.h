@@ -18,10 +18,12 @@ struct GemmPlan {
   int width = 0;  // of a tile
 
   // The rest is for wgmma.
+  bool swapped = false;  // then all that follows is of the swapped problem
   Major major = Major::kK;
   int consumers = 1;
   int cluster_m = 1;
   int cluster_n = 1;
+  int split = 1;
   int clusters = 1;  // in the grid
   int stages = 2;
   int band = 1;
@@ -29,6 +31,8 @@ struct GemmPlan {
   bool staged = false;
   bool streams_w = false;
   bool overlaps_previous = true;
+
+  int cluster_size() const { return cluster_m * cluster_n * split; }
 };
 
 // Every plan that can run the problem.
@@ -44,9 +48,14 @@ GemmPlan choose_plan(const Gpu& gpu, const GemmProblem& problem);
 using PlanChooser = GemmPlan (*)(const Gpu& gpu, const GemmProblem& problem);
 void override_plans(PlanChooser choose);
 
-// What follows from a wgmma plan.
+// out^T = w @ x^T. A chain treats its operands alike, so the bits are the same; but now M has the
+// choice of widths, and N the rows in multiples of 64.
+GemmProblem with_operands_swapped(GemmProblem problem);
+
+// What follows from a wgmma plan, for the problem as it runs.
 TileTraits tile_traits(const GemmProblem& problem, const GemmPlan& plan);
 Tiling tiling_of(const GemmProblem& problem, const GemmPlan& plan);
+int x_box_rows(const GemmProblem& problem, const GemmPlan& plan);  // that one block loads
 SharedLayout shared_layout(const GemmProblem& problem, const GemmPlan& plan);
 std::int64_t stages_per_shard(const GemmProblem& problem, const TileTraits& tile);
 

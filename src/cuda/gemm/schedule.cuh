@@ -38,7 +38,11 @@ class Schedule {
     return __clusterRelativeBlockRank() & (params_.tiling.cluster_m - 1);
   }
   SAMEBITS_DEVICE int rank_n() const {
-    return __clusterRelativeBlockRank() >> (__ffs(params_.tiling.cluster_m) - 1);
+    const int column = __clusterRelativeBlockRank() >> (__ffs(params_.tiling.cluster_m) - 1);
+    return column & (params_.tiling.cluster_n - 1);
+  }
+  SAMEBITS_DEVICE int first_shard() const {
+    return (__clusterRelativeBlockRank() & (params_.tiling.split - 1)) * params_.shards;
   }
 
  private:
@@ -58,6 +62,10 @@ class Schedule {
     tile.row =
         ((top + index % height) * tiling.cluster_m + rank_m()) * tiling.consumers * kConsumerRows;
     tile.column = (index / height * tiling.cluster_n + rank_n()) * width_;
+    // TMA is much slower at filling in what lies past an edge than at reading. So a tile that would
+    // overhang moves back instead, and writes some of its neighbour's bits again.
+    tile.row = lesser(tile.row, tiling.last_row);
+    tile.column = lesser(tile.column, tiling.last_column);
     return tile;
   }
 

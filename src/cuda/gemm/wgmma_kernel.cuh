@@ -1,4 +1,4 @@
-// The product on Hopper: persistent blocks, in which two warps feed a ring of stages by TMA and
+// The product on Hopper: persistent blocks, in which a warpgroup feeds a ring of stages by TMA and
 // one or two warpgroups drain it with wgmma. Every output has one accumulator that walks a shard of
 // K upward, so no choice of tile, cluster or order can change a bit.
 #pragma once
@@ -8,6 +8,7 @@
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/gemm/loader.cuh"
 #include "cuda/gemm/pipeline.cuh"
+#include "cuda/gemm/split.cuh"
 
 namespace samebits::gpu {
 
@@ -22,8 +23,6 @@ struct WgmmaConfig {
   static constexpr int kChunkColumns = kTraits.chunk_columns();
   static constexpr int kChunks = kWidth / kChunkColumns;
   static constexpr int kWBlockBytes = kWidth * kBlockRowBytes;
-  static constexpr int kMaxThreads = kMaxConsumers * kWarpgroupThreads + kTraits.producer_threads();
-  static constexpr int kMinBlocks = kTraits.blocks_per_multiprocessor();
 
   static_assert(kWBlockBytes % 1024 == 0, "a block must start where the swizzle's pattern does");
   static_assert(kChunkColumns >= 16, "a row of a chunk is the narrowest swizzle, 32 bytes");
@@ -65,20 +64,21 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
   ParkedSubtrees<Config> parked;
   ShardTree<Config> tree(parked, params.shards);
   Epilogue<Config> epilogue(params, shared, warp);
+  const Split<Config> split(params, shared, warp);
+  const Schedule schedule(params, Config::kWidth);
 
   const auto run_stage = [&](bool resume) {
-    chain.start_stage(pipeline.acquire(), resume);
-    chain.template wait<1>();
-    pipeline.release_previous(resume);
+    chain.start_stage(pipeline.acquire(), resume, [&] { pipeline.release_previous(resume); });
     pipeline.advance();
   };
   Tile settling{};  // the tile whose shard was pushed last
   const auto settle_chunk = [&] {
-    tree.settle_chunk(
-        [&](const Chunk<Config>& chunk, int index) { epilogue.store(settling, chunk, index); });
+    tree.settle_chunk([&](const Chunk<Config>& chunk, int index) {
+      split.is_active() ? split.send(chunk, index) : epilogue.store(settling, chunk, index);
+    });
   };
 
-  for (const Tile tile : Schedule(params, Config::kWidth)) {
+  for (const Tile tile : schedule) {
     for (int shard = 0; shard < params.shards; ++shard) {
       int stage = 0;
       do {  // a chunk is settled in the shadow of each stage, for as long as there are both
@@ -87,19 +87,25 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
       } while (!tree.is_settled());
 #pragma unroll 1
       for (; stage < params.stages_per_shard; ++stage) run_stage(true);
-      chain.template wait<0>();
+      chain.finish();
       pipeline.release_previous();
-      if (shard == 0 && params.joins) epilogue.join_addend(chain, tile);
+      if (params.joins && schedule.first_shard() + shard == 0) epilogue.join_addend(chain, tile);
       tree.push(chain, shard);
       settling = tile;
     }
   }
   while (!tree.is_settled()) settle_chunk();
+
+  pipeline.finish();
+  if (split.is_active() && split.owns_rows()) {
+    for (int index = 0; index < Config::kChunks; ++index)
+      epilogue.store(settling, split.sum(index), index);
+  }
   epilogue.finish();
 }
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kMaxThreads, Config::kMinBlocks)
+__global__ void __launch_bounds__((kMaxConsumers + 1) * kWarpgroupThreads, 1)
     wgmma_gemm(const __grid_constant__ WgmmaParams params) {
   extern __shared__ __align__(1024) std::byte memory[];
   cudaTriggerProgrammaticLaunchCompletion();
@@ -114,12 +120,11 @@ __global__ void __launch_bounds__(Config::kMaxThreads, Config::kMinBlocks)
   const int producer = warp - params.tiling.consumers * (kConsumerRows / kWarpRows);
   if (producer >= 0) {
     if constexpr (Config::kTraits.trades_registers()) cutlass::arch::warpgroup_reg_dealloc<24>();
-    if (producer < kProducers) produce<Config>(params, pipeline, shared, producer);
+    produce<Config>(params, pipeline, shared, producer);
     pipeline.finish();
   } else {
     if constexpr (Config::kTraits.trades_registers()) cutlass::arch::warpgroup_reg_alloc<240>();
     consume<Config>(params, pipeline, shared, warp);
-    pipeline.finish();
   }
 }
 

@@ -16,18 +16,30 @@ using RowOffsets = IndexSpace<RowProblem::kOperands>::Offsets;
 template <class T>
 using RowPack = Pack<T, kPackColumns>;
 
-template <class T>
+// What lies past the row's end is zero.
+template <class T, bool kDense>
 SAMEBITS_DEVICE RowPack<T> load(const RowOperand<const void>& operand, std::int64_t offset,
-                                const Place& at) {
+                                const Place<kDense>& at) {
   const T* row = static_cast<const T*>(operand.data) + offset;
-  return RowPack<T>::load(row + at.column * operand.stride, operand.stride, at.valid);
+  if constexpr (kDense) {
+    RowPack<T> pack{};
+    if (at.valid > 0) pack = RowPack<T>::load_aligned(row + at.column);
+    return pack;
+  } else {
+    return RowPack<T>::load(row + at.column * operand.stride, operand.stride, at.valid);
+  }
 }
 
-template <class T>
-SAMEBITS_DEVICE void store(const RowOperand<void>& operand, std::int64_t offset, const Place& at,
-                           const RowPack<T>& pack) {
+// For a place that is at least partly within the row.
+template <class T, bool kDense>
+SAMEBITS_DEVICE void store(const RowOperand<void>& operand, std::int64_t offset,
+                           const Place<kDense>& at, const RowPack<T>& pack) {
   T* row = static_cast<T*>(operand.data) + offset;
-  pack.store(row + at.column * operand.stride, operand.stride, at.valid);
+  if constexpr (kDense) {
+    pack.store_aligned(row + at.column);
+  } else {
+    pack.store(row + at.column * operand.stride, operand.stride, at.valid);
+  }
 }
 
 template <class T>
@@ -65,9 +77,11 @@ class Input {
     if (!team.holds_whole_row()) read(team, span);
   }
 
-  SAMEBITS_DEVICE Values<float> values(const Place& at) const { return widen(packs_[at.pack]); }
+  SAMEBITS_DEVICE Values<float> values(const typename Team::At& at) const {
+    return widen(packs_[at.pack]);
+  }
 
-  SAMEBITS_DEVICE void finish(const Place& at) const {
+  SAMEBITS_DEVICE void finish(const typename Team::At& at) const {
     if constexpr (kAdds) store(p_.total, offsets_.of[RowProblem::kTotal], at, packs_[at.pack]);
   }
 
@@ -113,9 +127,9 @@ class Exponential {
   }
 
   SAMEBITS_DEVICE void seek(const Team& team, int span) { source_.seek(team, span); }
-  SAMEBITS_DEVICE void finish(const Place& at) const { source_.finish(at); }
+  SAMEBITS_DEVICE void finish(const typename Team::At& at) const { source_.finish(at); }
 
-  SAMEBITS_DEVICE Values<float> values(const Place& at) const {
+  SAMEBITS_DEVICE Values<float> values(const typename Team::At& at) const {
     Values<float> y = source_.values(at);
 #pragma unroll
     for (float& value : y.of) value = formula_(value);
@@ -140,9 +154,9 @@ class RmsNorm {
   }
 
   SAMEBITS_DEVICE void seek(const Team& team, int span) { source_.seek(team, span); }
-  SAMEBITS_DEVICE void finish(const Place& at) const { source_.finish(at); }
+  SAMEBITS_DEVICE void finish(const typename Team::At& at) const { source_.finish(at); }
 
-  SAMEBITS_DEVICE Values<float> values(const Place& at) const {
+  SAMEBITS_DEVICE Values<float> values(const typename Team::At& at) const {
     Values<float> weights{{1, 1, 1, 1, 1, 1, 1, 1}};
     if (weight_.data != nullptr) {
       weights = with_float(weight_.dtype,

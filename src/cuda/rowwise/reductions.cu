@@ -2,11 +2,10 @@
 
 namespace samebits::gpu {
 
-const void* reduction_kernel(const RowProblem& problem) {
-  return with_float(problem.x.dtype, [&](auto type) {
-    using X = Input<decltype(type), Team<kUsualPacks>>;
-    return problem.sink == RowProblem::Sink::kMean ? row_kernel_of<X, Mean>()
-                                                   : row_kernel_of<X, QuantizeToken>();
+const void* reduction_kernel(const RowProblem& problem, bool dense) {
+  return with_type_and_team(problem, dense, [&]<class T, class Team>() {
+    return problem.sink == RowProblem::Sink::kMean ? row_kernel_of<Input<T, Team>, Mean>()
+                                                   : row_kernel_of<Input<T, Team>, QuantizeToken>();
   });
 }
 

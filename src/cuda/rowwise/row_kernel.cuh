@@ -19,4 +19,14 @@ const void* row_kernel_of() {
   return reinterpret_cast<const void*>(row_kernel<Producer, Sink>);
 }
 
+// Returns choose.operator()<T, Team>() for the type of x and the usual team.
+template <class Choose>
+const void* with_type_and_team(const RowProblem& problem, bool dense, Choose choose) {
+  return with_float(problem.x.dtype, [&](auto type) {
+    using T = decltype(type);
+    return dense ? choose.template operator()<T, Team<kUsualPacks, true>>()
+                 : choose.template operator()<T, Team<kUsualPacks, false>>();
+  });
+}
+
 }  // namespace samebits::gpu

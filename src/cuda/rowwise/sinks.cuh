@@ -11,7 +11,7 @@ struct Store {
   template <class Team, class Producer>
   SAMEBITS_DEVICE static void drain(Team& team, Producer& producer, const RowProblem& problem,
                                     const RowOffsets& offsets) {
-    team.for_each(producer, [&](const Place& at, const Values<float>& values) {
+    team.for_each(producer, [&](const auto& at, const Values<float>& values) {
       const std::int64_t row = offsets.of[RowProblem::kOut];
       if (kMayWiden && problem.out.dtype == DType::kFloat32) {
         store(problem.out, row, at, narrow<float>(values));
@@ -32,7 +32,7 @@ struct QuantizeToken {
     if (team.leads())
       static_cast<float*>(problem.per_row.data)[offsets.of[RowProblem::kPerRow]] = scale;
     const float multiplier = arith::fp8_multiplier(scale);
-    team.for_each(producer, [&](const Place& at, Values<float> values) {
+    team.for_each(producer, [&](const auto& at, Values<float> values) {
 #pragma unroll
       for (float& value : values.of) value *= multiplier;
       store(problem.out, offsets.of[RowProblem::kOut], at, narrow<arith::E4M3>(values));

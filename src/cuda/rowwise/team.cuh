@@ -17,10 +17,11 @@ namespace samebits::gpu {
 inline constexpr int kSpanLevels = 24;
 
 // Where one of a thread's packs lies in the row.
+template <bool kDense>
 struct Place {
   int pack;
   std::int64_t column;
-  int valid;  // how many of its columns are within the row
+  int valid;  // how many of its columns are within the row; any number
 };
 
 template <class T>
@@ -28,14 +29,16 @@ struct Values {
   T of[kPackColumns];
 };
 
-template <int kPacksPerThread>
+// If kDense, every operand's rows are contiguous, aligned and a whole number of packs long.
+template <int kPacksPerThread, bool kDense>
 class Team {
  public:
   static constexpr int kPacks = kPacksPerThread;
+  using At = Place<kDense>;
 
   SAMEBITS_DEVICE Team(std::int64_t rows, std::int64_t width, TeamShape shape)
       : shape_(shape),
-        lanes_(lesser<int>(blockDim.x, kWarpSize)),
+        lanes_(kPacks == kManyPacks ? kWarpSize : lesser<int>(blockDim.x, kWarpSize)),
         warps_(blockDim.x / kWarpSize * shape.blocks),
         warp_((blockIdx.x % shape.blocks * blockDim.x + threadIdx.x) / kWarpSize),
         row_(std::int64_t{blockIdx.x / shape.blocks} * blockDim.y + threadIdx.y),
@@ -51,10 +54,12 @@ class Team {
   SAMEBITS_DEVICE bool leads() const { return has_row_ && warp_ == 0 && threadIdx.x == 0; }
   SAMEBITS_DEVICE bool holds_whole_row() const { return shape_.spans == 1; }
 
-  SAMEBITS_DEVICE Place place(int span, int pack) const {
-    const std::int64_t run = (std::int64_t{span} * warps_ + warp_) * kPacks + pack;
-    const std::int64_t column = (run * lanes_ + threadIdx.x % kWarpSize) * kPackColumns;
-    return {pack, column, static_cast<int>(greater(lesser(width_ - column, kPackColumns), 0))};
+  SAMEBITS_DEVICE At place(int span, int pack) const {
+    const int step = lanes_ * kPackColumns;
+    const std::int64_t first = (std::int64_t{span} * warps_ + warp_) * (kPacks * step) +
+                               threadIdx.x % kWarpSize * kPackColumns;
+    const int left = static_cast<int>(greater(lesser(width_ - first, kPacks * step), 0));
+    return {pack, first + pack * step, left - pack * step};
   }
 
   // The last pass over the producer's row: calls visit(place, values) for each of this thread's
@@ -65,8 +70,8 @@ class Team {
       producer.seek(*this, span);
 #pragma unroll
       for (int pack = 0; pack < kPacks; ++pack) {
-        const Place at = place(span, pack);
-        if (at.valid == 0) continue;
+        const At at = place(span, pack);
+        if (at.valid <= 0) continue;
         producer.finish(at);
         visit(at, producer.values(at));
       }
@@ -82,19 +87,20 @@ class Team {
       T packs[kPacks];
 #pragma unroll
       for (int pack = 0; pack < kPacks; ++pack) {
-        const Place at = place(span, pack);
+        const At at = place(span, pack);
         const Values<float> values = producer.values(at);
         T mapped[kPackColumns];
 #pragma unroll
         for (int i = 0; i < kPackColumns; ++i) mapped[i] = map(values.of[i]);
-        if (at.valid < kPackColumns) {
+        if (!kDense && at.valid < kPackColumns) {
 #pragma unroll
           for (int i = 0; i < kPackColumns; ++i) mapped[i] = i < at.valid ? mapped[i] : identity;
         }
-        packs[pack] = across_lanes(arith::tree(mapped, kPackColumns, join), join);
+        packs[pack] = at.valid > 0 ? arith::tree(mapped, kPackColumns, join) : identity;
       }
-      T total = across_warps(arith::tree(packs, kPacks, join), identity, join);
+      T total = across_warps(across_packs(packs, join), identity, join);
       const arith::TreeStep step(span, shape_.spans);
+#pragma unroll 1
       for (int level = step.pending - 1; level >= step.slot; --level) {
         total = join(stack[level], total);
       }
@@ -104,14 +110,32 @@ class Team {
   }
 
  private:
+  // Joins lanes that are from `first` up to `end` apart.
   template <class T, class Join>
-  SAMEBITS_DEVICE T across_lanes(T value, Join join) const {
+  SAMEBITS_DEVICE static T across_lanes(T value, Join join, int first = 1, int end = kWarpSize) {
 #pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const T other = __shfl_xor_sync(~0U, value, distance);
-      if (distance < lanes_) value = join(value, other);
+    for (int distance = first; distance < kWarpSize; distance *= 2) {
+      if (distance < end) value = join(value, __shfl_xor_sync(~0U, value, distance));
     }
     return value;
+  }
+
+  // Each pack is reduced across the lanes, and then the packs are. In the first steps two lanes
+  // trade halves of their packs, which takes far fewer shuffles and leaves pack p with lane p.
+  template <class T, class Join>
+  SAMEBITS_DEVICE T across_packs(T (&packs)[kPacks], Join join) const {
+#pragma unroll
+    for (int distance = 1; distance < kPacks; distance *= 2) {
+      const bool takes_odd = (threadIdx.x & distance) != 0;
+#pragma unroll
+      for (int i = 0; i < kPacks / distance; i += 2) {
+        const T even = packs[i];
+        const T odd = packs[i + 1];
+        packs[i / 2] =
+            join(takes_odd ? odd : even, __shfl_xor_sync(~0U, takes_odd ? even : odd, distance));
+      }
+    }
+    return across_lanes(across_lanes(packs[0], join, kPacks, lanes_), join, 1, kPacks);
   }
 
   template <class T, class Join>
