@@ -77,6 +77,7 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/rowwise/softmax.cu)
   target_sources(samebits_internal PRIVATE ${hopper_kernels} ${portable_kernels}
     src/cuda/backend.cpp
+    src/cuda/gemm/cost_model.cpp
     src/cuda/gemm/gemm.cpp
     src/cuda/gemm/launch_wgmma.cpp
     src/cuda/gemm/plan.cpp

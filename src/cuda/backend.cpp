@@ -15,13 +15,15 @@ constexpr int kOldestMajor = 8;
 Gpu describe(int index) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "cuda");
+  int memory_kilohertz = 0;
+  check(cudaDeviceGetAttribute(&memory_kilohertz, cudaDevAttrMemoryClockRate, index), "cuda");
   Gpu gpu{.index = index,
           .name = properties.name,
           .major = properties.major,
           .minor = properties.minor,
           .multiprocessors = properties.multiProcessorCount,
           .shared_memory = static_cast<int>(properties.sharedMemPerBlockOptin),
-          .l2_bytes = properties.l2CacheSize};
+          .memory_bytes_per_second = 2e3 * memory_kilohertz * properties.memoryBusWidth / 8};
   if (gpu.major < kOldestMajor) {
     fail(to_string(Device::cuda(index)), "{} has compute capability {}.{}; samebits needs {}.0",
          gpu.name, gpu.major, gpu.minor, kOldestMajor);

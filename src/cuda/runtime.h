@@ -30,7 +30,7 @@ struct Gpu {
   int minor = 0;
   int multiprocessors = 0;
   int shared_memory = 0;  // the most that a block may have
-  std::int64_t l2_bytes = 0;
+  double memory_bytes_per_second = 0;
   // How many clusters of each size fit at once, at one block to a multiprocessor. Multiprocessors
   // come in groups of uneven size, so large clusters leave some idle. Set on Hopper only.
   std::array<int, kLargestCluster + 1> resident_clusters{};

@@ -25,7 +25,6 @@ struct Instruction;
   template <gmma::Major kWMajor>                                              \
   struct Instruction<arith::Float16, width, kWMajor>                          \
       : gmma::MMA_64x##width##x16_F32F16F16_SS<gmma::Major::K, kWMajor> {}
-SAMEBITS_INSTRUCTION(16);
 SAMEBITS_INSTRUCTION(32);
 SAMEBITS_INSTRUCTION(48);
 SAMEBITS_INSTRUCTION(64);

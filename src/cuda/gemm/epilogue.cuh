@@ -16,6 +16,7 @@ class Epilogue {
   SAMEBITS_DEVICE Epilogue(const WgmmaParams& params, std::byte* shared, int warp)
       : p_(params),
         first_row_(warp * kWarpRows),
+        ring_(shared + warp * Config::kChunks * kChunkBytes),
         staging_(shared + params.shared.staging_offset + warp * kStagingBytes) {}
 
   SAMEBITS_DEVICE void join_addend(Accumulator<Config>& chain, const Tile& tile) const {
@@ -30,18 +31,26 @@ class Epilogue {
   }
 
   SAMEBITS_DEVICE void store(const Tile& tile, const Chunk<Config>& chunk, int index) {
-    const int row = tile.row + first_row_;
-    const int column = tile.column + index * Config::kChunkColumns;
-    if (row >= p_.m || column >= p_.n) return;
-    if constexpr (Config::kTraits.can_stage_output()) {
-      if (p_.staged) return store_by_tma(tile, chunk, row, column);
-    }
-    store_from_registers(tile, chunk, row, column);
+    if (!is_staged()) return store_from_registers(tile, chunk, index);
+    std::byte* buffer = staging_ + buffer_offset_;
+    buffer_offset_ += kChunkBytes;
+    if (buffer_offset_ == kStagingBytes) buffer_offset_ = 0;
+    cute::tma_store_wait<kStagingBytes / kChunkBytes - 1>();  // its last store has read this buffer
+    __syncwarp();
+    stage(buffer, chunk);
+    send(tile, buffer, index, 1);
   }
 
-  // Shared memory has to outlive the stores that read it.
-  SAMEBITS_DEVICE void finish() const {
-    if constexpr (Config::kTraits.can_stage_output()) cute::tma_store_wait<0>();
+  // For the last tile, once no consumer reads the ring. `finish` follows its chunks.
+  SAMEBITS_DEVICE void store_last(const Tile& tile, const Chunk<Config>& chunk, int index) const {
+    if (!is_staged()) return store_from_registers(tile, chunk, index);
+    stage(ring_ + index * kChunkBytes, chunk);
+  }
+
+  SAMEBITS_DEVICE void finish(const Tile& tile) const {
+    if (!is_staged()) return;
+    send(tile, ring_, 0, Config::kChunks);
+    cute::tma_store_wait<0>();  // shared memory has to outlive the stores that read it
   }
 
  private:
@@ -77,39 +86,47 @@ class Epilogue {
     return reinterpret_cast<cute::uint128_t*>(buffer)[index ^ (index >> 3 & (kGroups - 1))];
   }
 
-  SAMEBITS_DEVICE void store_by_tma(const Tile& tile, const Chunk<Config>& chunk, int row,
-                                    int column) {
-    const int lane = threadIdx.x % 32;
-    std::byte* buffer = staging_ + buffer_offset_;
-    buffer_offset_ += kChunkBytes;
-    if (buffer_offset_ == kStagingBytes) buffer_offset_ = 0;
-    cute::tma_store_wait<kStagingBytes / kChunkBytes - 1>();  // its last store has read this buffer
-    __syncwarp();
-    // Four pairs are four 8 x 8 matrices, down first, and each lane says where a row of one goes.
+  SAMEBITS_DEVICE bool is_staged() const { return Config::kTraits.can_stage_output() && p_.staged; }
+
+  // Four pairs are four 8 x 8 matrices, down first, and each lane says where a row of one goes.
+  SAMEBITS_DEVICE void stage(std::byte* buffer, const Chunk<Config>& chunk) const {
+    if constexpr (Config::kTraits.can_stage_output()) {
+      const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int pair = 0; pair < kChunkPairs; pair += 4) {
-      const auto* pairs = chunk.pairs + pair;
-      if (p_.transposes) {
-        cute::SM90_U16x8_STSM_T::copy(
-            pairs[0].bits, pairs[1].bits, pairs[2].bits, pairs[3].bits,
-            swizzled<kWarpRows>(buffer, pair * 4 + lane / 16 * 8 + lane % 8, lane / 8 % 2));
-      } else {
-        cute::SM90_U32x4_STSM_N::copy(
-            pairs[0].bits, pairs[1].bits, pairs[2].bits, pairs[3].bits,
-            swizzled<Config::kChunkColumns>(buffer, lane % 16, pair / 2 + lane / 16));
+      for (int pair = 0; pair < kChunkPairs; pair += 4) {
+        const auto* pairs = chunk.pairs + pair;
+        if (p_.transposes) {
+          cute::SM90_U16x8_STSM_T::copy(
+              pairs[0].bits, pairs[1].bits, pairs[2].bits, pairs[3].bits,
+              swizzled<kWarpRows>(buffer, pair * 4 + lane / 16 * 8 + lane % 8, lane / 8 % 2));
+        } else {
+          cute::SM90_U32x4_STSM_N::copy(
+              pairs[0].bits, pairs[1].bits, pairs[2].bits, pairs[3].bits,
+              swizzled<Config::kChunkColumns>(buffer, lane % 16, pair / 2 + lane / 16));
+        }
       }
-    }
-    cute::tma_store_fence();
-    __syncwarp();
-    if (lane == 0) {
-      cute::SM90_TMA_STORE_4D::copy(&p_.out_map, buffer, p_.transposes ? row : column,
-                                    p_.transposes ? column : row, tile.inner, tile.outer);
-      cute::tma_store_arrive();
     }
   }
 
-  SAMEBITS_DEVICE void store_from_registers(const Tile& tile, const Chunk<Config>& chunk, int row,
-                                            int column) const {
+  // Has TMA store `count` staged chunks, from chunk `first` of the tile on.
+  SAMEBITS_DEVICE void send(const Tile& tile, const std::byte* buffer, int first, int count) const {
+    cute::tma_store_fence();
+    __syncwarp();
+    if (threadIdx.x % 32 != 0) return;
+    const int row = tile.row + first_row_;
+    for (int i = 0; i < count && row < p_.m; ++i) {
+      const int column = tile.column + (first + i) * Config::kChunkColumns;
+      cute::SM90_TMA_STORE_4D::copy(&p_.out_map, buffer + i * kChunkBytes,
+                                    p_.transposes ? row : column, p_.transposes ? column : row,
+                                    tile.inner, tile.outer);
+    }
+    cute::tma_store_arrive();
+  }
+
+  SAMEBITS_DEVICE void store_from_registers(const Tile& tile, const Chunk<Config>& chunk,
+                                            int index) const {
+    const int row = tile.row + first_row_;
+    const int column = tile.column + index * Config::kChunkColumns;
     Out* item = static_cast<Out*>(p_.out.data) + tile.inner * p_.inner.out_stride +
                 tile.outer * p_.outer.out_stride;
 #pragma unroll
@@ -127,6 +144,7 @@ class Epilogue {
 
   const WgmmaParams& p_;
   int first_row_;
+  std::byte* ring_;
   std::byte* staging_;
   int buffer_offset_ = 0;
 };

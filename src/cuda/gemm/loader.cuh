@@ -26,6 +26,7 @@ class Loader {
   SAMEBITS_DEVICE void prefetch_descriptors() const {
     cute::prefetch_tma_descriptor(&p_.x_map);
     cute::prefetch_tma_descriptor(&p_.w_map);
+    if (p_.staged) cute::prefetch_tma_descriptor(&p_.out_map);
   }
 
   // Starts this block's share of a stage's weights, counted over all shards, on their way to L2.

@@ -32,15 +32,22 @@ class Pipeline {
       cutlass::arch::fence_view_async_shared();
     }
     __syncthreads();
-    meet_cluster();
+    if (!in_cluster()) return;
+    __cluster_barrier_arrive_relaxed();
+    __cluster_barrier_wait();
   }
 
-  // Called by the whole block. Its barriers must outlive the last arrival from the cluster, and the
-  // blocks of a split must see what they have sent one another.
-  SAMEBITS_DEVICE void finish() const {
-    if (!is_split_) return meet_cluster();
-    __cluster_barrier_arrive();
-    __cluster_barrier_wait();
+  // The whole block calls these two when it has finished with the ring. Its barriers must outlive
+  // the cluster's last arrival, and the blocks of a split must see what they have sent one another.
+  SAMEBITS_DEVICE void leave() const {
+    if (is_split_) {
+      __cluster_barrier_arrive();
+    } else if (in_cluster()) {
+      __cluster_barrier_arrive_relaxed();
+    }
+  }
+  SAMEBITS_DEVICE void wait_until_all_have_left() const {
+    if (in_cluster()) __cluster_barrier_wait();
   }
 
   // For a producer warp: waits for the stage to be empty, and has one of its threads call
@@ -85,11 +92,7 @@ class Pipeline {
     return reinterpret_cast<EmptyBarrier*>(barriers_)[kMaxStages + stage];
   }
 
-  SAMEBITS_DEVICE void meet_cluster() const {
-    if (sharers_ == 1 && !is_split_) return;
-    __cluster_barrier_arrive_relaxed();
-    __cluster_barrier_wait();
-  }
+  SAMEBITS_DEVICE bool in_cluster() const { return sharers_ > 1 || is_split_; }
 
   std::byte* barriers_;
   int stages_;

@@ -126,40 +126,15 @@ SharedLayout shared_layout(const GemmProblem& problem, const GemmPlan& plan) {
   layout.loaded_bytes =
       tile.depth() * (x_box_rows(problem, plan) * plan.cluster_n + plan.width) * kBlockRowBytes;
   layout.staging_offset = layout.stages * layout.stage_bytes;
-  const int staging = plan.staged ? rows / kWarpRows * tile.staging_bytes_per_warp() : 0;
+  const bool has_earlier_tiles = tiling_of(problem, plan).count > plan.clusters;
+  const int staging =
+      plan.staged && has_earlier_tiles ? rows / kWarpRows * tile.staging_bytes_per_warp() : 0;
   // wgmma reads all of the tile's rows, and the last stage's must lie within shared memory too.
   const int overhang = (rows - layout.x_rows - tile.depth() * plan.width) * kBlockRowBytes;
   layout.inbox_offset = layout.staging_offset + staging;
   const int inboxes = plan.split > 1 ? rows * plan.width * tile.out_bytes : 0;
   layout.barrier_offset = layout.staging_offset + std::max(staging + inboxes, overhang);
   return layout;
-}
-
-double estimate_cycles(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan) {
-  const GemmProblem p = plan.swapped ? with_operands_swapped(problem) : problem;
-  if (plan.kernel != GemmPlan::Kernel::kWgmma) {
-    const std::int64_t tiles =
-        p.batch.count * ceil_div(p.m, plan.width) * ceil_div(p.n, plan.width);
-    const double waves = static_cast<double>(ceil_div(tiles, gpu.multiprocessors));
-    return 1e12 * waves * (plan.width == kLargeTile ? 5 : 2);  // last of all, behind any wgmma
-  }
-  const TileTraits tile = tile_traits(p, plan);
-  const int cluster = plan.cluster_size();
-  const double waves = ceil_div(tiling_of(p, plan).count, plan.clusters);
-  const double steps =
-      4.0 * tile.depth() * static_cast<double>(stages_per_shard(p, tile) * p.shards / plan.split);
-  const double x_rows = shared_layout(p, plan).x_rows;
-
-  const double tensor =
-      plan.consumers * std::max(plan.width / 2.0, 16 + plan.width / 4.0 +
-                                                      (x_rows + plan.width) / 4.0 / plan.consumers);
-  const double arrive = (x_rows + plan.width) * 32 / 80.0;
-  const double from_l2 = (x_rows / plan.cluster_n + 1.0 * plan.width / plan.cluster_m) * 32 *
-                         plan.clusters * cluster / 4500.0;
-  const double step = std::max({tensor, arrive, from_l2}) + 0.05 * from_l2;
-  const std::int64_t parks = ceil_div(p.shards / plan.split, 1 << tile.register_levels()) - 1;
-  return waves * (steps * step + 300 + 4000.0 * static_cast<double>(parks)) +
-         (cluster > 1 ? 300 : 0);
 }
 
 std::vector<GemmPlan> candidate_plans(const Gpu& gpu, const GemmProblem& problem) {
@@ -174,12 +149,6 @@ std::vector<GemmPlan> candidate_plans(const Gpu& gpu, const GemmProblem& problem
   if (fit.can_swap)
     add_wgmma_plans(gpu, with_operands_swapped(problem), Major::kK, true, true, plans);
   return plans;
-}
-
-GemmPlan choose_plan(const Gpu& gpu, const GemmProblem& problem) {
-  return std::ranges::min(candidate_plans(gpu, problem), {}, [&](const GemmPlan& plan) {
-    return estimate_cycles(gpu, problem, plan);
-  });
 }
 
 }  // namespace samebits::gpu

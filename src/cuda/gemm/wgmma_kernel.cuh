@@ -72,18 +72,14 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
     pipeline.advance();
   };
   Tile settling{};  // the tile whose shard was pushed last
-  const auto settle_chunk = [&] {
-    tree.settle_chunk([&](const Chunk<Config>& chunk, int index) {
-      split.is_active() ? split.send(chunk, index) : epilogue.store(settling, chunk, index);
-    });
-  };
+  const auto store = [&](const auto& chunk, int index) { epilogue.store(settling, chunk, index); };
 
   for (const Tile tile : schedule) {
     for (int shard = 0; shard < params.shards; ++shard) {
       int stage = 0;
       do {  // a chunk is settled in the shadow of each stage, for as long as there are both
         if (stage < params.stages_per_shard) run_stage(stage++ > 0);
-        if (!tree.is_settled()) settle_chunk();
+        if (!tree.is_settled()) tree.settle_chunk(store);
       } while (!tree.is_settled());
 #pragma unroll 1
       for (; stage < params.stages_per_shard; ++stage) run_stage(true);
@@ -94,14 +90,26 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
       settling = tile;
     }
   }
-  while (!tree.is_settled()) settle_chunk();
 
-  pipeline.finish();
-  if (split.is_active() && split.owns_rows()) {
-    for (int index = 0; index < Config::kChunks; ++index)
-      epilogue.store(settling, split.sum(index), index);
+  // Nothing hides the last tile's stores, so they go all at once through the idle ring.
+  const auto store_last = [&](const auto& chunk, int index) {
+    epilogue.store_last(settling, chunk, index);
+  };
+  if (split.is_active()) {
+    while (!tree.is_settled())
+      tree.settle_chunk([&](const auto& chunk, int index) { split.send(chunk, index); });
+    pipeline.leave();
+    pipeline.wait_until_all_have_left();
+    if (!split.owns_rows()) return;
+    for (int index = 0; index < Config::kChunks; ++index) store_last(split.sum(index), index);
+    epilogue.finish(settling);
+  } else {
+    pipeline.leave();
+    cutlass::arch::NamedBarrier::sync(params.tiling.consumers * kWarpgroupThreads, 0);
+    while (!tree.is_settled()) tree.settle_chunk(store_last);
+    epilogue.finish(settling);
+    pipeline.wait_until_all_have_left();
   }
-  epilogue.finish();
 }
 
 template <class Config>
@@ -121,7 +129,8 @@ __global__ void __launch_bounds__((kMaxConsumers + 1) * kWarpgroupThreads, 1)
   if (producer >= 0) {
     if constexpr (Config::kTraits.trades_registers()) cutlass::arch::warpgroup_reg_dealloc<24>();
     produce<Config>(params, pipeline, shared, producer);
-    pipeline.finish();
+    pipeline.leave();
+    pipeline.wait_until_all_have_left();
   } else {
     if constexpr (Config::kTraits.trades_registers()) cutlass::arch::warpgroup_reg_alloc<240>();
     consume<Config>(params, pipeline, shared, warp);

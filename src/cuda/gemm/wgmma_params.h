@@ -28,7 +28,7 @@ inline constexpr int kMaxStages = 32;
 inline constexpr int kBarrierBytes = 2 * kMaxStages * 8;
 
 // The tile widths that are compiled, for an output of the inputs' type and for one of fp32.
-inline constexpr std::array kWidths = {16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256};
+inline constexpr std::array kWidths = {32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256};
 inline constexpr std::array kFloatWidths = {32, 128};
 
 // What follows from a tile's width.
