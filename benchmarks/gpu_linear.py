@@ -36,7 +36,7 @@ LAYERS = {
     "Gemma-2-9B o": (3584, 4096),
     "Qwen3-4B vocabulary": (151936, 2560),
 }
-ROWS = [1, 7, 16, 48, 64, 96, 128, 256, 333, 512, 777, 1024, 2048, 3000, 8192]
+ROWS = [1, 7, 16, 48, 64, 96, 128, 200, 256, 333, 512, 777, 1024, 2048, 3000, 4096, 8192]
 ROTATED_BYTES = 200_000_000  # several times any L2
 
 
@@ -69,7 +69,7 @@ def kernels_for(n: int, k: int) -> dict[str, tuple[Linear, torch.Tensor]]:
     """Each with copies of the weight, which it takes in turn."""
     import fixed_tile  # Triton needs a GPU
 
-    copies = -(-ROTATED_BYTES // (2 * n * k))
+    copies = max(2, -(-ROTATED_BYTES // (2 * n * k)))
     weights = torch.randn(copies, n, k, device="cuda", dtype=torch.bfloat16) / k**0.5
     halves, turned = weights.half(), weights.mT.contiguous().mT
     return {

@@ -46,6 +46,7 @@ def _graph_timer(calls: Sequence[Call]) -> Callable[[], float]:
 
 def gpu_microseconds(candidates: Mapping[str, Sequence[Call]], rounds: int = 7) -> dict[str, float]:
     """The time of one call, from a CUDA graph of each candidate's calls."""
+    torch.cuda.empty_cache()  # earlier graphs' memory, which cannot be taken back during a capture
     return _medians({name: _graph_timer(calls) for name, calls in candidates.items()}, rounds)
 
 

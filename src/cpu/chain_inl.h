@@ -70,11 +70,12 @@ struct alignas(64) UnpackedPanel {
   float values[kDepth * kPanelColumns];
   std::int16_t exponents[kDepth * kPanelColumns];
 
+  // Takes `depth` values of K, from `first` on.
   template <class T>
-  HWY_INLINE void unpack(const T* HWY_RESTRICT from, int depth) {
+  HWY_INLINE void unpack(const T* HWY_RESTRICT from, int first, int depth) {
     for (int i = 0; i < depth * kPanelColumns; ++i) {
-      values[i] = arith::widen(from[i]);
-      if constexpr (sizeof(T) == 2) exponents[i] = exponent_field(from[i]);
+      values[first * kPanelColumns + i] = arith::widen(from[i]);
+      if constexpr (sizeof(T) == 2) exponents[first * kPanelColumns + i] = exponent_field(from[i]);
     }
   }
 };

@@ -129,38 +129,46 @@ class Tile {
 
   template <class In>
   void unpack_panel(const In* w, int columns, int depth) {
-    const int padded = round_up(depth, arith::kChainStep);
+    const bool transposes = p_.w.column_stride == 1 && columns == kPanelColumns;
+    const int first = transposes ? depth - depth % kSquareSide<In> : 0;
+    unpack_squares(w, first);
+
+    const int rest = round_up(depth, arith::kChainStep) - first;
     alignas(64) In gathered[kDepth * kPanelColumns];
-    if (columns < kPanelColumns || depth < padded) {
-      std::fill_n(gathered, padded * kPanelColumns, In{});
+    std::fill_n(gathered, rest * kPanelColumns, In{});
+    for (int k = first; k < depth; ++k) {
+      In* to = gathered + (k - first) * kPanelColumns;
+      if (p_.w.row_stride == 1) {
+        std::copy_n(w + p_.w.at(0, k), columns, to);
+      } else {
+        for (int column = 0; column < columns; ++column) to[column] = w[p_.w.at(column, k)];
+      }
     }
-    if (p_.w.row_stride == 1) {
-      for (int k = 0; k < depth; ++k)
-        std::copy_n(w + p_.w.at(0, k), columns, gathered + k * kPanelColumns);
-    } else {
-      constexpr int kSide = kSquareSide<In>;
-      const int squared =
-          p_.w.column_stride == 1 && columns == kPanelColumns ? depth - depth % kSide : 0;
-      for (int k = 0; k < squared; k += kSide) {
-        for (int column = 0; column < kPanelColumns; column += kSide) {
-          transpose_square(&gathered[k * kPanelColumns + column], kPanelColumns,
-                           w + p_.w.at(column, k), p_.w.row_stride);
-        }
-        // A tile reads more rows side by side than the processor follows by itself.
-        for (int column = 0; column < kPanelColumns && k * sizeof(In) % 64 == 0; ++column) {
+    scratch_.w.unpack(gathered, first, rest);
+  }
+
+  // For a whole panel of weights whose K is contiguous.
+  template <class In>
+  void unpack_squares(const In* w, int depth) {
+    constexpr int kSide = kSquareSide<In>;
+    constexpr int kPiece = std::min(kSide, 4);
+    const std::int64_t pitch = p_.w.row_stride;
+    alignas(64) In square[kSide * kPanelColumns];
+    for (int k = 0; k < depth; k += kSide) {
+      for (int column = 0; column < kPanelColumns; column += kSide) {
+        transpose_square(square + column, kPanelColumns, w + column * pitch + k, pitch);
+      }
+      // A panel has more rows than the processor follows by itself. Their next slab is asked for a
+      // little at a time, so that it arrives while this one is worked on.
+      for (int done = 0; done < kSide; done += kPiece) {
+        constexpr int kRows = kPanelColumns / kSide;
+        for (int column = done * kRows; column < (done + kPiece) * kRows; ++column) {
           __builtin_prefetch(
-              reinterpret_cast<const void*>(
-                  reinterpret_cast<std::uintptr_t>(w + p_.w.at(column, k)) + kDepth * sizeof(In)),
-              0, 2);
+              reinterpret_cast<const char*>(w + column * pitch + k) + kDepth * sizeof(In), 0, 2);
         }
-      }
-      for (int column = 0; column < columns && squared < depth; ++column) {
-        const In* from = w + p_.w.at(column, 0);
-        for (int k = squared; k < depth; ++k)
-          gathered[k * kPanelColumns + column] = from[k * p_.w.column_stride];
+        scratch_.w.unpack(square + done * kPanelColumns, k + done, kPiece);
       }
     }
-    scratch_.w.unpack(gathered, padded);
   }
 
   template <int kRows, class In>

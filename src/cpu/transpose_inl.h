@@ -34,7 +34,7 @@ HWY_INLINE void transpose_square(T* to, std::int64_t to_pitch, const T* from,
   constexpr hn::ScalableTag<std::uint8_t> kBytes;
   constexpr int kSide = kSquareSide<T>;
   hn::Vec<decltype(kTag)> rows[2][kSide];
-  for (int i = 0; i < kSide; ++i) {
+  _Pragma("GCC unroll 32") for (int i = 0; i < kSide; ++i) {
     const auto* row = reinterpret_cast<const std::uint8_t*>(from + i * from_pitch);
     rows[0][i] = hn::BitCast(kTag, hn::LoadU(kBytes, row));
   }
@@ -45,7 +45,7 @@ HWY_INLINE void transpose_square(T* to, std::int64_t to_pitch, const T* from,
       rows[now ^ 1][i + kSide / 2] = hn::ConcatOdd(kTag, rows[now][2 * i + 1], rows[now][2 * i]);
     }
   }
-  for (int i = 0; i < kSide; ++i) {
+  _Pragma("GCC unroll 32") for (int i = 0; i < kSide; ++i) {
     auto* row = reinterpret_cast<std::uint8_t*>(to + i * to_pitch);
     hn::StoreU(hn::BitCast(kBytes, rows[now][i]), kBytes, row);
   }

@@ -12,26 +12,23 @@ namespace {
 constexpr double kCyclesPerSecond = 1.755e9;
 
 // Limits on a step of 16 along K.
-constexpr double kLeastStep = 29;             // one wgmma after another
-constexpr double kPerSharedRow = 0.158;       // 32 bytes into shared memory, or out of it
+constexpr double kPerSharedRow = 0.146;       // 32 bytes into shared memory, or out of it
 constexpr double kPerWeightRow = 0.0061;      // 32 bytes from L2, counted over all blocks
-constexpr double kPerActivationRow = 0.0014;  // less, since many blocks want the same ones at once
-constexpr double kPerScatteredActivationRow = 0.0024;  // on top, the less that they do
-constexpr double kLoadLatency = 1080;                  // which the ring has to cover
-constexpr double kPerNMajorBox = 15;
+constexpr double kPerActivationRow = 0.0019;  // less, since many blocks want the same ones at once
+constexpr double kPerScatteredActivationRow = 0.0023;  // on top, the less that they do
+constexpr double kLoadLatency = 1060;                  // which the ring has to cover
+constexpr double kPerNMajorBox = 16;
 
 // For each tile.
-constexpr double kPerShard = 307;
-constexpr double kPerParkedColumn = 8.8;
-constexpr double kPerStoredColumn = 1.0;  // more as the pieces that are stored get narrower
+constexpr double kPerShard = 375;
+constexpr double kPerParkedColumn = 11.3;
+constexpr double kPerStoredColumn = 1.9;  // more as the pieces that are stored get narrower
 
 // For the whole product.
-constexpr double kMemoryEfficiency = 0.93;
-constexpr double kNarrowBoxLoss = 0.16;
-constexpr double kPerLastChunk = 686;
-constexpr double kPerLastColumn = 5.3;
-constexpr double kCluster = 1620;
-constexpr double kNoRoomToOverlap = 888;  // no idle multiprocessors for the next kernel to start on
+constexpr double kNarrowBoxLoss = 0.18;
+constexpr double kPerLastChunk = 294;
+constexpr double kPerLastColumn = 6.9;
+constexpr double kCluster = 1830;
 
 // Like the greatest, but two limits that are close get in each other's way.
 double slowest(std::initializer_list<double> limits) {
@@ -52,7 +49,7 @@ double step_cycles(const GemmProblem& p, const GemmPlan& plan) {
       (plan.swapped ? own_x : own_w) * kPerWeightRow +
       (plan.swapped ? own_w : own_x) * (kPerActivationRow + scatter * kPerScatteredActivationRow);
   return slowest(
-      {plan.consumers * plan.width / 2.0, kLeastStep,
+      {plan.consumers * plan.width / 2.0,
        kPerSharedRow * (plan.consumers * (kConsumerRows + plan.width) + x_rows + plan.width),
        from_l2 * plan.clusters * plan.cluster_size(),
        kLoadLatency / ((plan.stages - 1) * tile.depth() * 4),
@@ -73,15 +70,12 @@ double wgmma_cycles(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& 
 
   const double weight_bytes =
       2.0 * static_cast<double>(problem.batch.count * problem.n * problem.k);
-  const double from_memory = weight_bytes / (gpu.memory_bytes_per_second * kMemoryEfficiency) *
-                             kCyclesPerSecond *
+  const double from_memory = weight_bytes / gpu.memory_bytes_per_second * kCyclesPerSecond *
                              (plan.major == Major::kN ? 1 + kNarrowBoxLoss * (narrowness - 1) : 1);
 
-  const double blocks = plan.clusters * plan.cluster_size();
   const double ends = kPerLastChunk * plan.width / tile.chunk_columns() +
                       kPerLastColumn * plan.width * shared_layout(p, plan).x_rows / kConsumerRows +
-                      (plan.cluster_size() > 1 ? kCluster : 0) +
-                      kNoRoomToOverlap * std::max(0.0, 2 - gpu.multiprocessors / blocks);
+                      (plan.cluster_size() > 1 ? kCluster : 0);
   return slowest({waves * per_tile, from_memory}) + ends;
 }
 

@@ -16,7 +16,7 @@ class Epilogue {
   SAMEBITS_DEVICE Epilogue(const WgmmaParams& params, std::byte* shared, int warp)
       : p_(params),
         first_row_(warp * kWarpRows),
-        ring_(shared + warp * Config::kChunks * kChunkBytes),
+        own_rows_(shared + first_row_ * kBlockRowBytes),
         staging_(shared + params.shared.staging_offset + warp * kStagingBytes) {}
 
   SAMEBITS_DEVICE void join_addend(Accumulator<Config>& chain, const Tile& tile) const {
@@ -37,20 +37,24 @@ class Epilogue {
     if (buffer_offset_ == kStagingBytes) buffer_offset_ = 0;
     cute::tma_store_wait<kStagingBytes / kChunkBytes - 1>();  // its last store has read this buffer
     __syncwarp();
-    stage(buffer, chunk);
-    send(tile, buffer, index, 1);
+    store_through(buffer, tile, chunk, index);
   }
 
-  // For the last tile, once no consumer reads the ring. `finish` follows its chunks.
+  // Nothing hides the last tile's stores, so they must not wait for one another. Each chunk gets a
+  // buffer of its own: this warp's rows of x in the ring, which nothing reads or fills any more.
   SAMEBITS_DEVICE void store_last(const Tile& tile, const Chunk<Config>& chunk, int index) const {
     if (!is_staged()) return store_from_registers(tile, chunk, index);
-    stage(ring_ + index * kChunkBytes, chunk);
+    constexpr int kOwnBytes = kWarpRows * kBlockRowBytes;
+    static_assert(Config::kChunks * kChunkBytes <= kProducers * kOwnBytes ||
+                  !Config::kTraits.can_stage_output());
+    const int offset = index * kChunkBytes;
+    store_through(own_rows_ + offset / kOwnBytes * p_.shared.stage_bytes + offset % kOwnBytes, tile,
+                  chunk, index);
   }
 
-  SAMEBITS_DEVICE void finish(const Tile& tile) const {
-    if (!is_staged()) return;
-    send(tile, ring_, 0, Config::kChunks);
-    cute::tma_store_wait<0>();  // shared memory has to outlive the stores that read it
+  // Shared memory has to outlive the stores that read it.
+  SAMEBITS_DEVICE void finish() const {
+    if (is_staged()) cute::tma_store_wait<0>();
   }
 
  private:
@@ -108,18 +112,17 @@ class Epilogue {
     }
   }
 
-  // Has TMA store `count` staged chunks, from chunk `first` of the tile on.
-  SAMEBITS_DEVICE void send(const Tile& tile, const std::byte* buffer, int first, int count) const {
+  SAMEBITS_DEVICE void store_through(std::byte* buffer, const Tile& tile,
+                                     const Chunk<Config>& chunk, int index) const {
+    const int row = tile.row + first_row_;
+    const int column = tile.column + index * Config::kChunkColumns;
+    if (row >= p_.m) return;
+    stage(buffer, chunk);
     cute::tma_store_fence();
     __syncwarp();
     if (threadIdx.x % 32 != 0) return;
-    const int row = tile.row + first_row_;
-    for (int i = 0; i < count && row < p_.m; ++i) {
-      const int column = tile.column + (first + i) * Config::kChunkColumns;
-      cute::SM90_TMA_STORE_4D::copy(&p_.out_map, buffer + i * kChunkBytes,
-                                    p_.transposes ? row : column, p_.transposes ? column : row,
-                                    tile.inner, tile.outer);
-    }
+    cute::SM90_TMA_STORE_4D::copy(&p_.out_map, buffer, p_.transposes ? row : column,
+                                  p_.transposes ? column : row, tile.inner, tile.outer);
     cute::tma_store_arrive();
   }
 
@@ -144,7 +147,7 @@ class Epilogue {
 
   const WgmmaParams& p_;
   int first_row_;
-  std::byte* ring_;
+  std::byte* own_rows_;
   std::byte* staging_;
   int buffer_offset_ = 0;
 };

@@ -171,7 +171,7 @@ void launch_wgmma(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& pl
                  .threads = (plan.consumers + 1U) * kWarpgroupThreads,
                  .cluster = cluster,
                  .shared_bytes = params.shared.barrier_offset + kBarrierBytes,
-                 .overlaps_previous = plan.overlaps_previous},
+                 .overlaps_previous = true},
                 stream, params);
 }
 

@@ -15,8 +15,8 @@ struct ClusterShape {
   int across;
   int split = 1;
 };
-constexpr ClusterShape kClusterShapes[] = {{1, 1}, {2, 1}, {1, 2},    {2, 2},
-                                           {1, 4}, {4, 1}, {1, 1, 2}, {1, 1, 4}};
+constexpr ClusterShape kClusterShapes[] = {{1, 1}, {2, 1},    {1, 2},   {1, 4},
+                                           {4, 1}, {1, 1, 2}, {1, 1, 4}};
 
 bool can_run(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan) {
   const int rows = plan.consumers * kConsumerRows;
@@ -121,7 +121,8 @@ SharedLayout shared_layout(const GemmProblem& problem, const GemmPlan& plan) {
   const int rows = plan.consumers * kConsumerRows;
   SharedLayout layout{};
   layout.stages = plan.stages;
-  layout.x_rows = round_up(x_box_rows(problem, plan), 8) * plan.cluster_n;
+  layout.x_rows = round_up(round_up(x_box_rows(problem, plan), 8) * plan.cluster_n,
+                           plan.staged ? kWarpRows : 8);
   layout.stage_bytes = tile.depth() * (layout.x_rows + plan.width) * kBlockRowBytes;
   layout.loaded_bytes =
       tile.depth() * (x_box_rows(problem, plan) * plan.cluster_n + plan.width) * kBlockRowBytes;

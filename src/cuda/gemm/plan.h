@@ -30,7 +30,6 @@ struct GemmPlan {
   int prefetched_stages = 0;
   bool staged = false;
   bool streams_w = false;
-  bool overlaps_previous = true;
 
   int cluster_size() const { return cluster_m * cluster_n * split; }
 };

@@ -34,7 +34,7 @@ SAMEBITS_DEVICE void produce(const WgmmaParams& params, Pipeline& pipeline, std:
                              int producer) {
   const Schedule schedule(params, Config::kWidth);
   const Loader<Config> loader(params, schedule);
-  if (cute::elect_one_sync()) loader.prefetch_descriptors();
+  if (producer == 0 && cute::elect_one_sync()) loader.prefetch_descriptors();
 
   unsigned turn = 0;
   for (const Tile tile : schedule) {
@@ -91,7 +91,6 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
     }
   }
 
-  // Nothing hides the last tile's stores, so they go all at once through the idle ring.
   const auto store_last = [&](const auto& chunk, int index) {
     epilogue.store_last(settling, chunk, index);
   };
@@ -102,12 +101,11 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
     pipeline.wait_until_all_have_left();
     if (!split.owns_rows()) return;
     for (int index = 0; index < Config::kChunks; ++index) store_last(split.sum(index), index);
-    epilogue.finish(settling);
+    epilogue.finish();
   } else {
     pipeline.leave();
-    cutlass::arch::NamedBarrier::sync(params.tiling.consumers * kWarpgroupThreads, 0);
     while (!tree.is_settled()) tree.settle_chunk(store_last);
-    epilogue.finish(settling);
+    epilogue.finish();
     pipeline.wait_until_all_have_left();
   }
 }
