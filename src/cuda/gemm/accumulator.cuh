@@ -112,9 +112,10 @@ class Accumulator {
   static constexpr int kWRowBytes = kKMajor ? kBlockRowBytes : Config::kChunkColumns * 2;
 
   // The compiler does not know that wgmma is still at work on the registers after it is issued.
+  // (A range-for here can leave a pointer behind, and with it the accumulator in memory.)
   SAMEBITS_DEVICE void pin() {
 #pragma unroll
-    for (float& value : values) cute::warpgroup_fence_operand(value);
+    for (int i = 0; i < Config::kWidth / 2; ++i) cute::warpgroup_fence_operand(values[i]);
   }
 
   template <std::size_t... kIndex>

@@ -146,7 +146,6 @@ SAMEBITS_DEVICE void walk(Slab& x, Slab& w, std::int64_t length, Deposit deposit
   int buffer = 0;
   const auto step = [&](auto fetch) {
     deposit(buffer);
-    length -= kDepth;
     fetch(x);  // ahead of the barrier, or the compiler sinks the loads to where they are used
     fetch(w);
     __syncthreads();
@@ -156,11 +155,11 @@ SAMEBITS_DEVICE void walk(Slab& x, Slab& w, std::int64_t length, Deposit deposit
   x.fetch(length);
   w.fetch(length);
   // Loops of their own keep the edges' many registers out of the usual cases.
-  while (takes_vectors && length >= 2 * kDepth)
+  for (; takes_vectors && length >= 2 * kDepth; length -= kDepth)
     step([](Slab& slab) { slab.template fetch_whole<uint4>(); });
-  while (takes_words && length >= 2 * kDepth)
+  for (; takes_words && length >= 2 * kDepth; length -= kDepth)
     step([](Slab& slab) { slab.template fetch_whole<std::uint32_t>(); });
-  while (length > 0) step([&](Slab& slab) { slab.fetch(length); });
+  for (; length > 0; length -= kDepth) step([&](Slab& slab) { slab.fetch(length - kDepth); });
 }
 
 // Runs a tile's shards and stores their sum. chain() gives this thread's fragment of the next

@@ -22,7 +22,8 @@ class Epilogue {
   SAMEBITS_DEVICE void join_addend(Accumulator<Config>& chain, const Tile& tile) const {
     if (p_.addend.data == nullptr) {
 #pragma unroll
-      for (float& value : chain.values) value = arith::join_addend(value, p_.alpha, p_.beta, 0.0F);
+      for (int i = 0; i < Config::kWidth / 2; ++i)
+        chain.values[i] = arith::join_addend(chain.values[i], p_.alpha, p_.beta, 0.0F);
     } else if (p_.addend.dtype == DType::kFloat32) {
       join<float>(chain, tile);
     } else {

@@ -1,9 +1,10 @@
 // The tree over a tile's shards, kept off the tensor cores' critical path.
 //
-// Between two chains, all that happens is in registers: the accumulator is rounded and joins the
-// lowest levels of the tree. When those make a whole subtree, it is settled a chunk of columns at a
-// time while the next chain runs: joined with the higher levels, which wait in local memory, and
-// then either parked there too or stored.
+// Between two chains, all that happens is that the accumulator is rounded into the tree's lowest
+// level. The rest is done once the next chain has started. The sum is carried up the levels that
+// are in registers; and when those make a whole subtree, it is settled a chunk of columns at a
+// time: joined with the higher levels, which wait in local memory, and then parked there too or
+// stored.
 #pragma once
 
 #include "arith/tree.h"
@@ -28,27 +29,32 @@ class ShardTree {
 
   SAMEBITS_DEVICE bool is_settled() const { return next_chunk_ == Config::kChunks; }
 
-  // Takes a finished chain. The tree must be settled.
+  // Takes a finished chain. The tree must be settled, and `carry` comes next.
   SAMEBITS_DEVICE void push(const Accumulator<Config>& chain, int shard) {
     auto& sum = levels_[0];
-    const bool is_last = shard + 1 == shards_;
     if (shard % 2 == 0) {
       for_each_chunk([&](int i) { sum[i] = round(chain, i); });
-      if (!is_last) return;
     } else {
       for_each_chunk([&](int i) { sum[i] = sum[i] + round(chain, i); });
     }
-    bool rising = true;
+    shard_ = shard;
+  }
+
+  // Before the first push it does nothing.
+  SAMEBITS_DEVICE void carry() {
+    auto& sum = levels_[0];
+    const bool is_last = shard_ + 1 == shards_;
+    bool rising = shard_ % 2 == 1 || is_last;
 #pragma unroll
     for (int level = 1; level < kLevels; ++level) {
-      if (rising && (shard >> level & 1) != 0) {
+      if (rising && (shard_ >> level & 1) != 0) {
         for_each_chunk([&](int i) { sum[i] = levels_[level][i] + sum[i]; });
       } else if (rising && !is_last) {
+        asm volatile("");  // keeps this a branch, where selects would cost every shard
         for_each_chunk([&](int i) { levels_[level][i] = sum[i]; });
         rising = false;
       }
     }
-    subtree_ = shard >> kLevels;
     if (rising) next_chunk_ = 0;
   }
 
@@ -62,12 +68,13 @@ class ShardTree {
     });
     const int subtrees = ceil_div(shards_, 1 << kLevels);
     if (subtrees > 1) {
-      const arith::TreeStep step(subtree_, subtrees);
+      const int subtree = shard_ >> kLevels;
+      const arith::TreeStep step(subtree, subtrees);
 #pragma unroll 1
       for (int level = step.pending - 1; level >= step.slot; --level) {
         chunk = Chunk<Config>::load_aligned(&parked_[level][next_chunk_]) + chunk;
       }
-      if (subtree_ + 1 < subtrees) return chunk.store_aligned(&parked_[step.slot][next_chunk_++]);
+      if (subtree + 1 < subtrees) return chunk.store_aligned(&parked_[step.slot][next_chunk_++]);
     }
     store(chunk, next_chunk_++);
   }
@@ -94,7 +101,7 @@ class ShardTree {
   ParkedSubtrees<Config>& parked_;
   int shards_;
   Chunk<Config> levels_[kLevels][Config::kChunks] = {};
-  int subtree_ = 0;
+  int shard_ = -2;  // the last pushed
   int next_chunk_ = Config::kChunks;
 };
 

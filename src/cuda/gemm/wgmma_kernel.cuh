@@ -43,6 +43,8 @@ SAMEBITS_DEVICE void produce(const WgmmaParams& params, Pipeline& pipeline, std:
         if (cute::elect_one_sync()) loader.prefetch_weights(tile, stage);
       }
       cudaGridDependencySynchronize();
+      // Only now, so that the next kernel never overlaps more than this one.
+      cudaTriggerProgrammaticLaunchCompletion();
     }
     for (int shard = 0; shard < params.shards; ++shard) {
       for (int stage = 0; stage < params.stages_per_shard; ++stage, pipeline.advance()) {
@@ -67,6 +69,8 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
   const Split<Config> split(params, shared, warp);
   const Schedule schedule(params, Config::kWidth);
 
+  const int joining_shard = __shfl_sync(~0U, params.joins ? -schedule.first_shard() : -1, 0);
+
   const auto run_stage = [&](bool resume) {
     chain.start_stage(pipeline.acquire(), resume, [&] { pipeline.release_previous(resume); });
     pipeline.advance();
@@ -76,21 +80,24 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
 
   for (const Tile tile : schedule) {
     for (int shard = 0; shard < params.shards; ++shard) {
-      int stage = 0;
-      do {  // a chunk is settled in the shadow of each stage, for as long as there are both
-        if (stage < params.stages_per_shard) run_stage(stage++ > 0);
-        if (!tree.is_settled()) tree.settle_chunk(store);
-      } while (!tree.is_settled());
+      run_stage(false);
+      tree.carry();
+      int stage = 1;
+      for (; !tree.is_settled(); ++stage) {  // a chunk in the shadow of each stage
+        tree.settle_chunk(store);
+        if (stage < params.stages_per_shard) run_stage(true);
+      }
 #pragma unroll 1
       for (; stage < params.stages_per_shard; ++stage) run_stage(true);
       chain.finish();
       pipeline.release_previous();
-      if (params.joins && schedule.first_shard() + shard == 0) epilogue.join_addend(chain, tile);
+      if (shard == joining_shard) epilogue.join_addend(chain, tile);
       tree.push(chain, shard);
       settling = tile;
     }
   }
 
+  tree.carry();
   const auto store_last = [&](const auto& chunk, int index) {
     epilogue.store_last(settling, chunk, index);
   };
@@ -114,7 +121,6 @@ template <class Config>
 __global__ void __launch_bounds__((kMaxConsumers + 1) * kWarpgroupThreads, 1)
     wgmma_gemm(const __grid_constant__ WgmmaParams params) {
   extern __shared__ __align__(1024) std::byte memory[];
-  cudaTriggerProgrammaticLaunchCompletion();
   // A shuffle tells the compiler that a value is the same across the warp. It also keeps the
   // address from being worked out again, from a slow special register, in the inner loops.
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
