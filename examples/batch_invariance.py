@@ -27,7 +27,6 @@ def main() -> None:
         torch.nn.Linear(8192, 1280),
         torch.nn.RMSNorm(1280),
         torch.nn.Linear(1280, 1000),
-        torch.nn.LogSoftmax(-1),
     ).to(device, torch.bfloat16)
     x = torch.randn(max(BATCHES), 8192).to(device, torch.bfloat16)
 
