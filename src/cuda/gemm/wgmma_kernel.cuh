@@ -68,7 +68,7 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
   Epilogue<Config> epilogue(params, shared, warp);
   const Split<Config> split(params, shared, warp);
   const Schedule schedule(params, Config::kWidth);
-
+  // Which of this block's shards takes the addend, or a negative number.
   const int joining_shard = __shfl_sync(~0U, params.joins ? -schedule.first_shard() : -1, 0);
 
   const auto run_stage = [&](bool resume) {
