@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from torch.autograd import forward_ad
+
 import torch
 
 #: For CMAKE_PREFIX_PATH, so that `find_package(samebits)` finds the C++ library in this package.
@@ -29,10 +31,24 @@ _any_requires_grad = torch._C._any_requires_grad
 _BelowAutograd = torch._C._AutoDispatchBelowAutograd
 
 
+def _refuse_tangents(op: Any, arguments: tuple[object, ...]) -> None:
+    """PyTorch would drop them without a word. Below autograd they have been dealt with already."""
+    autograd = torch._C.DispatchKey.AutogradFunctionality
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(autograd):
+        return
+    for tensor in arguments:
+        if isinstance(tensor, torch.Tensor) and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise RuntimeError(f"{op.name()}: forward-mode differentiation is not supported")
+
+
 def call(op: Any, *arguments: object) -> Any:
     """An operator's autograd kernel is Python, and costs more than the rest of a call even when
     there is nothing to record. This goes around it then."""
-    if _is_compiling() or (_is_grad_enabled() and _any_requires_grad(*arguments)):
+    if _is_compiling():
+        return op(*arguments)
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(op, arguments)
+    if _is_grad_enabled() and _any_requires_grad(*arguments):
         return op(*arguments)
     with _BelowAutograd():
         return op(*arguments)

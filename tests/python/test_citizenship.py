@@ -58,6 +58,14 @@ def test_gradients_are_pytorchs_and_repeat(device, name):
     assert all(map(same, got, gradients(ours, to(device, *inputs))))
 
 
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "addmm"])
+def test_forward_mode_raises_and_never_drops_a_tangent(name):
+    ours, _, shapes = FUNCTIONS[name]
+    inputs = tuple(values(shape, torch.float32) for shape in shapes)
+    with pytest.raises(RuntimeError, match="forward-mode"):
+        torch.func.jvp(ours, inputs, inputs)
+
+
 def test_gradients_have_their_inputs_types(device):
     x, w = (values(s, torch.bfloat16).to(device).requires_grad_() for s in [(300, 64), (264, 64)])
     bias, scale = (torch.ones(n, device=device, requires_grad=True) for n in (264, 64))

@@ -156,6 +156,22 @@ def test_training_gives_stock_gradients(device):
         torch.testing.assert_close(gradients(), expected, rtol=1e-3, atol=1e-5)
 
 
+def test_forward_mode_is_right_or_raises():
+    x = values((4, 16), torch.float32)
+
+    def tangent(function):
+        return torch.func.jvp(function, (x,), (x.flip(0),))[1]
+
+    def covered(t):
+        return F.linear(t, x, x[:, 0]).softmax(-1).mean(0)
+
+    expected = tangent(covered)
+    with sb.mode():
+        torch.testing.assert_close(tangent(covered), expected)
+        with pytest.raises(RuntimeError, match="rms_norm: forward-mode"):
+            tangent(lambda t: F.rms_norm(t, (16,)))
+
+
 def test_autocast_comes_first(device):
     model, x = small_model(device, torch.float32)[0], values((9, 512), torch.float32).to(device)
     expected = sb.linear(x.bfloat16(), model.weight.bfloat16(), model.bias.bfloat16())
