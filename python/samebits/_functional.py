@@ -52,7 +52,7 @@ def matmul(
         raise RuntimeError("matmul: out= has no gradient, but an argument requires one")
     if out.numel() == 0:
         out.resize_(_fakes.product_shape(a, b))
-    ops.MATMUL_OUT(a, b, shards, out)
+    call(ops.MATMUL_OUT, a, b, shards, out)
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(out)
     return out

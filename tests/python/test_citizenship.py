@@ -66,6 +66,12 @@ def test_forward_mode_raises_and_never_drops_a_tangent(name):
         torch.func.jvp(ours, inputs, inputs)
 
 
+def test_forward_mode_raises_with_out_too():
+    x = values((4, 4), torch.float32)
+    with pytest.raises(RuntimeError, match="forward-mode"):
+        torch.func.jvp(lambda a: sb.matmul(a, x, out=torch.empty(4, 4)), (x,), (x,))
+
+
 def test_gradients_have_their_inputs_types(device):
     x, w = (values(s, torch.bfloat16).to(device).requires_grad_() for s in [(300, 64), (264, 64)])
     bias, scale = (torch.ones(n, device=device, requires_grad=True) for n in (264, 64))
