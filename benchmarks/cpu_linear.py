@@ -2,10 +2,10 @@
 
 import resource
 
+import torch
 from timing import cpu_microseconds
 
 import samebits as sb
-import torch
 
 N = K = 4096
 

@@ -1,10 +1,9 @@
 """The baseline for today's batch-invariant kernels: a persistent Triton product with one tile shape
 for every M, which is how they keep the order of the sum."""
 
+import torch
 import triton
 import triton.language as tl
-
-import torch
 
 TILE = 128
 DEPTH = 64

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import torch
 import torch.nn.functional as F
 from linear_report import Shape, plot, summary
 from timing import gpu_microseconds
 from tqdm import tqdm
 
 import samebits as sb
-import torch
 
 Linear = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from timing import cpu_microseconds, gpu_microseconds
 
 import samebits as sb
-import torch
 
 VOCABULARY = 151_936
 

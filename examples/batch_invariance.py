@@ -2,8 +2,9 @@
 
 import argparse
 
-import samebits as sb
 import torch
+
+import samebits as sb
 
 BATCHES = (2, 16, 64, 256)
 

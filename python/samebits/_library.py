@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from torch.autograd import forward_ad
-
 import torch
+from torch.autograd import forward_ad
 
 #: For CMAKE_PREFIX_PATH, so that `find_package(samebits)` finds the C++ library in this package.
 cmake_prefix_path: str = str(Path(__file__).parent)

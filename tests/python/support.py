@@ -7,10 +7,9 @@ from pathlib import Path
 import bridge
 import numpy as np
 import reference
+import torch
 import xxhash
 from hypothesis import strategies as st
-
-import torch
 
 ROOT = Path(__file__).parents[2]
 COMMAND = bridge.BUILD / "bin" / "samebits"

@@ -4,9 +4,8 @@ import re
 
 import pytest
 import reference
-from support import ROOT, assert_refused, bell, command, digest_of
-
 import torch
+from support import ROOT, assert_refused, bell, command, digest_of
 
 DTYPES = {"kBf16": torch.bfloat16, "kFp16": torch.float16, "kFp32": torch.float32}
 STORED = (ROOT / "src/cli/stored_cases.inc").read_text()

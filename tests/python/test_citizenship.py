@@ -6,12 +6,12 @@ import sys
 import threading
 
 import pytest
+import torch
 import torch.nn.functional as F
 from support import command, same, to, values
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import samebits as sb
-import torch
 
 OPS = torch.ops.samebits
 # Ours, PyTorch's, and the shapes of their arguments.

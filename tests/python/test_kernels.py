@@ -3,12 +3,11 @@
 import bridge
 import pytest
 import reference
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from support import FLOATS, HALVES, KINDS, ROOT, SEEDS, WIDTHS, assert_bits, to, values
-
-import torch
 
 
 def test_reference_reproduces_the_hardware():

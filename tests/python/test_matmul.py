@@ -2,12 +2,12 @@
 
 import pytest
 import reference
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import FLOATS, HALVES, KINDS, SEEDS, assert_bits, layouts, same, to, values
 
 import samebits as sb
-import torch
 
 SHAPES = [
     ((32, 64), (64, 16)),

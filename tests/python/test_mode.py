@@ -7,11 +7,11 @@ from functools import partial
 
 import pytest
 import reference
+import torch
 import torch.nn.functional as F
 from support import FLOATS, ROOT, assert_bits, same, to, values
 
 import samebits as sb
-import torch
 from samebits import compat
 
 aten = torch.ops.aten

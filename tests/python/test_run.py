@@ -4,6 +4,7 @@ import os
 
 import pytest
 import reference
+import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from support import (
@@ -17,8 +18,6 @@ from support import (
     split_mix,
     values,
 )
-
-import torch
 
 DEFAULT_DIGEST = "c00a93b8ded81e646bda814cf45862ea"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
