@@ -3,6 +3,7 @@ project(samebits VERSION 0.1.0 LANGUAGES CXX)
 
 set(SAMEBITS_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO if there is an nvcc")
 set(SAMEBITS_SANITIZE "" CACHE STRING "Sanitizers for host code: address,undefined or thread")
+option(SAMEBITS_HOPPER_ONLY "Leave out the kernels for other GPUs, and build sooner" OFF)
 option(SAMEBITS_BUILD_TORCH "Build the operators for the PyTorch that Python_EXECUTABLE has" OFF)
 option(SAMEBITS_BUILD_TESTS "Build the tests" OFF)
 option(SAMEBITS_WERROR "Make warnings errors" OFF)
@@ -40,6 +41,7 @@ add_library(samebits_internal STATIC
   src/comm/heap.cpp
   src/comm/member.cpp
   src/comm/rendezvous.cpp
+  src/core/scales.cpp
   src/core/view.cpp
   src/cpu/backend.cpp
   src/cpu/collective.cpp
@@ -53,6 +55,8 @@ add_library(samebits_internal STATIC
   src/ops/group.cpp
   src/ops/launch.cpp
   src/ops/matmul.cpp
+  src/ops/quantized_linear.cpp
+  src/ops/row_problems.cpp
   src/ops/rowwise.cpp
   src/ops/scalar.cpp
   src/ops/shards.cpp
@@ -64,14 +68,21 @@ set_source_files_properties(src/ops/device.cpp
 
 if(SAMEBITS_WITH_CUDA)
   set(hopper_kernels
+    src/cuda/gemm/strided_fp8.cu
     src/cuda/gemm/wgmma_bf16_k_major.cu
     src/cuda/gemm/wgmma_bf16_n_major.cu
     src/cuda/gemm/wgmma_fp16_k_major.cu
-    src/cuda/gemm/wgmma_fp16_n_major.cu)
+    src/cuda/gemm/wgmma_fp16_n_major.cu
+    src/cuda/gemm/wgmma_fp8_to_bf16.cu
+    src/cuda/gemm/wgmma_fp8_to_fp16.cu
+    src/cuda/gemm/wgmma_mxfp8_to_bf16.cu
+    src/cuda/gemm/wgmma_mxfp8_to_fp16.cu)
   set(portable_kernels
     src/cuda/collective/exchange.cu
     src/cuda/gemm/fma.cu
     src/cuda/gemm/mma_sync.cu
+    src/cuda/rowwise/activations.cu
+    src/cuda/rowwise/conversions.cu
     src/cuda/rowwise/norms.cu
     src/cuda/rowwise/reductions.cu
     src/cuda/rowwise/softmax.cu)

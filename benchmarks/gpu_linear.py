@@ -11,13 +11,14 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from linear_report import Shape, plot, summary
+from linear_report import Report, Shape, plot, summary
 from timing import gpu_microseconds
 from tqdm import tqdm
 
 import samebits as sb
 
 Linear = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+Measure = Callable[[torch.Tensor, int], tuple[dict[str, float], list[str]]]
 
 # (N, K)
 LAYERS = {
@@ -85,37 +86,41 @@ def kernels_for(n: int, k: int) -> dict[str, tuple[Linear, torch.Tensor]]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_arguments(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--m", type=int, nargs="+", default=ROWS, help="the batch sizes")
     parser.add_argument("--rounds", type=int, default=5, help="timings to take the median of")
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="a directory")
-    arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        print("The benchmark of linear on a GPU needs one.")
-        return
+    return parser.parse_args()
+
+
+def time_layers(arguments: argparse.Namespace, prepare: Callable[[int, int], Measure]) -> Report:
+    """Every layer at every M. `prepare` takes a layer's N and K."""
     arguments.output.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     shapes: list[Shape] = []
     with tqdm(total=len(LAYERS) * len(arguments.m), unit="shape") as progress:
         for layer, (n, k) in LAYERS.items():
             progress.set_description(layer)
-            kernels = kernels_for(n, k)
+            measure_rows = prepare(n, k)
             x = torch.randn(max(arguments.m), k, device="cuda", dtype=torch.bfloat16)
             for m in arguments.m:
-                times, changed = measure(kernels, x[:m], arguments.rounds)
+                times, changed = measure_rows(x[:m], arguments.rounds)
                 shapes.append(
                     Shape(layer=layer, m=m, n=n, k=k, microseconds=times, changed=changed)
                 )
                 progress.update()
-
     card = torch.cuda.get_device_name()
-    report = {
-        "card": card,
-        "torch": torch.__version__,
-        "cuda": torch.version.cuda,
-        "shapes": shapes,
-    }
+    return Report(card=card, torch=torch.__version__, cuda=torch.version.cuda, shapes=shapes)
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__)
+    if not torch.cuda.is_available():
+        print("The benchmark of linear on a GPU needs one.")
+        return
+    report = time_layers(arguments, lambda n, k: partial(measure, kernels_for(n, k)))
+    card, shapes = report["card"], report["shapes"]
     (arguments.output / "linear.json").write_text(json.dumps(report, indent=1) + "\n")
     plot(shapes, card, arguments.output / "linear.png")
     print(f"{card}\n{summary(shapes)}\nWrote linear.json and linear.png in {arguments.output}")

@@ -17,6 +17,13 @@ class Shape(TypedDict):
     changed: list[str]  # the kernels whose first row differs from that row alone
 
 
+class Report(TypedDict):
+    card: str
+    torch: str
+    cuda: str | None
+    shapes: list[Shape]
+
+
 BANDS = [(1, 64), (65, 1023), (1024, 8192)]
 # Each kernel, and the default cuBLAS that it is measured against.
 BASELINES = {
@@ -35,19 +42,25 @@ PLOTTED = {
 }
 
 
-def speeds(shapes: Iterable[Shape], kernel: str) -> list[float]:
-    return [s["microseconds"][BASELINES[kernel]] / s["microseconds"][kernel] for s in shapes]
+def speeds(shapes: Iterable[Shape], kernel: str, baseline: str) -> list[float]:
+    return [s["microseconds"][baseline] / s["microseconds"][kernel] for s in shapes]
+
+
+def table(shapes: list[Shape], baselines: dict[str, str], edges: list[tuple[int, int]]) -> str:
+    """The geometric mean of each kernel's speed in each band of M, and its worst."""
+    bands = {f"M {low}-{high}": [s for s in shapes if low <= s["m"] <= high] for low, high in edges}
+    bands = {name: band for name, band in bands.items() if band}
+    lines = [" " * 22 + "".join(f"{name:>15}" for name in bands)]
+    for kernel, baseline in baselines.items():
+        of_bands = [speeds(band, kernel, baseline) for band in bands.values()]
+        cells = [f"{geometric_mean(values):.3f} ({min(values):.2f})" for values in of_bands]
+        lines.append(f"{kernel:22}" + "".join(f"{cell:>15}" for cell in cells))
+    return "\n".join(lines)
 
 
 def summary(shapes: list[Shape]) -> str:
-    bands = {f"M {low}-{high}": [s for s in shapes if low <= s["m"] <= high] for low, high in BANDS}
-    bands = {name: band for name, band in bands.items() if band}
     lines = ["Speed over default cuBLAS: geometric mean (worst shape)"]
-    lines.append(" " * 18 + "".join(f"{name:>15}" for name in bands))
-    for kernel in BASELINES:
-        of_bands = [speeds(band, kernel) for band in bands.values()]
-        cells = [f"{geometric_mean(values):.3f} ({min(values):.2f})" for values in of_bands]
-        lines.append(f"{kernel:18}" + "".join(f"{cell:>15}" for cell in cells))
+    lines.append(table(shapes, BASELINES, BANDS))
     lines.append("Shapes at which a row's bits differ from that row's alone")
     for kernel in ("cuBLAS", *PLOTTED):
         changed = [s for s in shapes if kernel in s["changed"]]
@@ -63,7 +76,7 @@ def plot(shapes: list[Shape], card: str, path: Path) -> None:
     rows = sorted({s["m"] for s in shapes})
     axes.axhline(1, color="black", linewidth=0.8, label="default cuBLAS")
     for kernel, colour in PLOTTED.items():
-        by_rows = [speeds((s for s in shapes if s["m"] == m), kernel) for m in rows]
+        by_rows = [speeds((s for s in shapes if s["m"] == m), kernel, "cuBLAS") for m in rows]
         axes.plot(rows, [geometric_mean(v) for v in by_rows], ".-", color=colour, label=kernel)
         if kernel == "samebits":
             lows, highs = ([extreme(v) for v in by_rows] for extreme in (min, max))

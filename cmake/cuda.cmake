@@ -27,6 +27,9 @@ if(SAMEBITS_WERROR)
   list(APPEND cuda_flags --Werror=all-warnings)
 endif()
 set(hopper_targets -gencode=arch=compute_90a,code=sm_90a)
-# The PTX is for GPUs that came after Hopper.
-set(portable_targets ${hopper_targets} -gencode=arch=compute_80,code=sm_80
-                     -gencode=arch=compute_80,code=compute_80)
+set(portable_targets ${hopper_targets})
+if(NOT SAMEBITS_HOPPER_ONLY)
+  # The PTX is for GPUs that came after Hopper.
+  list(APPEND portable_targets -gencode=arch=compute_80,code=sm_80
+                               -gencode=arch=compute_80,code=compute_80)
+endif()

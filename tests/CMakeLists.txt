@@ -6,6 +6,8 @@ add_executable(samebits_tests
   cpp/faults_test.cpp
   cpp/linear_test.cpp
   cpp/main.cpp
+  cpp/quantize_test.cpp
+  cpp/quantized_linear_test.cpp
   cpp/rowwise_test.cpp
   cpp/support.cpp)
 target_include_directories(samebits_tests PRIVATE .)

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 
+#include "samebits/quantize.h"
 #include "samebits/view.h"
 
 namespace samebits {
@@ -15,6 +18,9 @@ struct LinearOptions {
   /// K is cut into this many equal slices. Each is summed alone and rounded to the output's type,
   /// and the slices are joined by the tree, exactly as ranks that held them would join them.
   std::int64_t shards = 1;
+  /// For a quantized weight: `linear_workspace_bytes` on the device, aligned to 16 bytes, that
+  /// nothing else uses until the product has finished.
+  std::span<std::byte> workspace = {};
 };
 
 /// out[..., N] = x[..., K] @ weight[N, K]^T + bias.
@@ -23,6 +29,23 @@ struct LinearOptions {
 /// alignment give the same bits. `out` must not overlap an input.
 SAMEBITS_API void linear(const View& out, const ConstView& x, const ConstView& weight,
                          Stream stream, const LinearOptions& options = {});
+
+/// The same of quantized operands: both MXFP8, or neither. A plain `x` is first quantized, to
+/// MXFP8 if the weight is, and otherwise by groups.
+///
+/// MXFP8 gives the bits of its operands dequantized to bf16. With group or block scales, each shard
+/// has to be a multiple of 128 long. FP8 needs the CPU or a Hopper GPU.
+SAMEBITS_API void linear(const View& out, const ConstQuantizedView& x,
+                         const ConstQuantizedView& weight, Stream stream,
+                         const LinearOptions& options = {});
+SAMEBITS_API void linear(const View& out, const ConstView& x, const ConstQuantizedView& weight,
+                         Stream stream, const LinearOptions& options = {});
+
+/// The size of LinearOptions::workspace for these operands. It may be 0.
+SAMEBITS_API std::int64_t linear_workspace_bytes(const ConstQuantizedView& x,
+                                                 const ConstQuantizedView& weight);
+SAMEBITS_API std::int64_t linear_workspace_bytes(const ConstView& x,
+                                                 const ConstQuantizedView& weight);
 
 struct MatmulOptions {
   /// Broadcast to the output's shape. Like a bias it joins the first shard, as

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "samebits/quantize.h"
 #include "samebits/view.h"
 
 namespace samebits {
@@ -22,6 +23,13 @@ SAMEBITS_API void rms_norm(const View& out, const ConstView& x, Stream stream,
 /// total = x + residual, and out = rms_norm(total), in one pass. All four have one shape and type,
 /// and each output may be one of the inputs.
 SAMEBITS_API void add_rms_norm(const View& out, const View& total, const ConstView& x,
+                               const ConstView& residual, Stream stream,
+                               const NormOptions& options = {});
+
+/// These give what `quantize` would make of the plain `out`.
+SAMEBITS_API void rms_norm(const QuantizedView& out, const ConstView& x, Stream stream,
+                           const NormOptions& options = {});
+SAMEBITS_API void add_rms_norm(const QuantizedView& out, const View& total, const ConstView& x,
                                const ConstView& residual, Stream stream,
                                const NormOptions& options = {});
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "samebits/activation.h"
 #include "samebits/device.h"
 #include "samebits/error.h"
 #include "samebits/group.h"

@@ -6,21 +6,27 @@
 #include "samebits/reduce.h"
 
 /// The arithmetic in plain loops on one CPU thread: slow, and there to check the kernels against.
-/// Each function takes what its namesake takes, on the CPU, and gives the same bits.
+/// Each function takes what its namesake takes, on the CPU, and gives the same bits. Nothing here
+/// is fused with `quantize`, and nothing needs a workspace.
 namespace samebits::scalar {
 
 SAMEBITS_API void linear(const View& out, const ConstView& x, const ConstView& weight,
                          const LinearOptions& options = {});
+SAMEBITS_API void linear(const View& out, const ConstQuantizedView& x,
+                         const ConstQuantizedView& weight, const LinearOptions& options = {});
 SAMEBITS_API void matmul(const View& out, const ConstView& a, const ConstView& b,
                          const MatmulOptions& options = {});
 SAMEBITS_API void rms_norm(const View& out, const ConstView& x, const NormOptions& options = {});
 SAMEBITS_API void add_rms_norm(const View& out, const View& total, const ConstView& x,
                                const ConstView& residual, const NormOptions& options = {});
+SAMEBITS_API void relu2(const View& out, const ConstView& x);
+SAMEBITS_API void silu_mul(const View& out, const ConstView& x);
 SAMEBITS_API void softmax(const View& out, const ConstView& x);
 SAMEBITS_API void log_softmax(const View& out, const ConstView& x);
 SAMEBITS_API void sum(const View& out, const ConstView& x);
 SAMEBITS_API void mean(const View& out, const ConstView& x, const MeanOptions& options = {});
 SAMEBITS_API void quantize(const QuantizedView& out, const ConstView& x);
+SAMEBITS_API void dequantize(const View& out, const ConstQuantizedView& x);
 
 /// Rounds contiguous `from` to the type of `to`, to nearest even. e4m3 saturates at 448. The
 /// values of `from` need not be aligned, so it may point into a mapped file.

@@ -15,13 +15,20 @@
 
 namespace samebits {
 
-enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32, kFloat8E4M3 };
+enum class DType : std::uint8_t {
+  kBFloat16,
+  kFloat16,
+  kFloat32,
+  kFloat8E4M3,
+  kFloat8E8M0,  ///< For MXFP8's scales only: a byte b is 2^(b - 127), and 255 is NaN.
+};
 
 constexpr std::int64_t size_of(DType dtype) {
-  return dtype == DType::kFloat32 ? 4 : dtype == DType::kFloat8E4M3 ? 1 : 2;
+  if (dtype == DType::kBFloat16 || dtype == DType::kFloat16) return 2;
+  return dtype == DType::kFloat32 ? 4 : 1;
 }
 
-/// "bf16", "fp16", "fp32" or "e4m3".
+/// "bf16", "fp16", "fp32", "e4m3" or "e8m0".
 SAMEBITS_API std::string_view to_string(DType dtype);
 
 /// A shape or its strides. A negative index counts from the end.

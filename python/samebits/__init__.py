@@ -1,11 +1,25 @@
 """Tensor-parallel layers with the same bits on any batch, world size and device."""
 
-from . import compat
-from ._functional import add_rms_norm, linear, log_softmax, matmul, mean, rms_norm, softmax, sum
+from . import compat, nn
+from ._functional import (
+    add_rms_norm,
+    linear,
+    log_softmax,
+    matmul,
+    mean,
+    quantize,
+    relu2,
+    rms_norm,
+    silu_mul,
+    softmax,
+    sum,
+)
 from ._library import cmake_prefix_path
 from ._mode import disable, enable, mode
+from ._quantized import Quantized
 
 __all__ = [
+    "Quantized",
     "add_rms_norm",
     "cmake_prefix_path",
     "compat",
@@ -16,7 +30,11 @@ __all__ = [
     "matmul",
     "mean",
     "mode",
+    "nn",
+    "quantize",
+    "relu2",
     "rms_norm",
+    "silu_mul",
     "softmax",
     "sum",
 ]

@@ -1,6 +1,7 @@
 """The operators' gradients. They repeat on one device and shape, but the laws do not cover them.
 
-They are made of differentiable steps, so they can be differentiated again.
+They are made of differentiable steps, so they can be differentiated again. A quantized tensor has
+none, but a product with a quantized weight has them for a plain x and the bias.
 """
 
 import math
@@ -71,6 +72,31 @@ def _linear(ctx: Any, gradient: Tensor) -> Gradients:
     return of_x, of_weight, of_bias, None, None
 
 
+def _linear_quantized(ctx: Any, gradient: Tensor) -> Gradients:
+    """As if x had not been quantized."""
+    weight, scale, bias = ctx.saved_tensors
+    of_x = None
+    if ctx.needs_input_grad[0] and ctx.dtype in ops.FLOATS:
+        wide = ops.call(ops.DEQUANTIZE, weight, scale, ctx.scheme, ctx.dtype)
+        of_x = _product(gradient.to(ctx.dtype), wide)
+    of_bias = _sum_to(gradient.to(bias.dtype), bias) if ctx.needs_input_grad[6] else None
+    return of_x, *(None,) * 5, of_bias, None, None
+
+
+def _relu2(ctx: Any, gradient: Tensor) -> Gradients:
+    (x,) = ctx.saved_tensors
+    return ((2 * x.float().relu() * gradient).to(x.dtype),)
+
+
+def _silu_mul(ctx: Any, gradient: Tensor) -> Gradients:
+    (x,) = ctx.saved_tensors
+    gate, up = x.float().tensor_split(2, -1)
+    sigmoid = gate.sigmoid()
+    of_up = gradient * gate * sigmoid
+    of_gate = up * (gradient * sigmoid + of_up * (1 - sigmoid))
+    return (torch.cat([of_gate, of_up], -1).to(x.dtype),)
+
+
 def _norm_gradients(
     gradient: Tensor, x: Tensor, weight: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor | None]:
@@ -97,6 +123,14 @@ def _add_rms_norm(ctx: Any, gradient: Tensor, of_total: Tensor) -> Gradients:
     through_norm, of_weight = _norm_gradients(gradient, total, weight, *ctx.settings)
     of_both = (through_norm + of_total).to(total.dtype)
     return of_both, of_both, of_weight, None
+
+
+def _of_total_alone(ctx: Any, of_data: Tensor, of_scale: Tensor, of_total: Tensor) -> Gradients:
+    return of_total, of_total, None, None, None, None
+
+
+def _none(ctx: Any, *gradients: Tensor) -> Gradients:
+    return (None,) * len(ctx.needs_input_grad)
 
 
 def _softmax_gradient(stock: Callable[..., Tensor]) -> Callable[..., Gradients]:
@@ -139,6 +173,18 @@ def _keep_shape(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.dtype, ctx.shape = inputs[0].dtype, inputs[0].shape
 
 
+def _keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, _, _, weight, scale, ctx.scheme, bias, _, _ = inputs
+    ctx.dtype = x.dtype
+    ctx.save_for_backward(weight, scale, bias)
+
+
+def _end_gradient(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, ...]) -> None:
+    """At a quantized tensor's data and scale, or at what was made from those."""
+    ctx.mark_non_differentiable(*((output,) if isinstance(output, Tensor) else output[:2]))
+    ctx.set_materialize_grads(False)
+
+
 for _op, _backward, _keep in (
     (ops.MATMUL, _matmul, _keep_tensors(2)),
     (ops.ADDMM, _addmm, _keep_tensors(3)),
@@ -149,5 +195,14 @@ for _op, _backward, _keep in (
     (ops.LOG_SOFTMAX, _softmax_gradient(torch.ops.aten._log_softmax_backward_data), _keep_output),
     (ops.SUM, _sum, _keep_shape),
     (ops.MEAN, _mean, _keep_shape),
+    (ops.RELU2, _relu2, _keep_tensors(1)),
+    (ops.SILU_MUL, _silu_mul, _keep_tensors(1)),
+    (ops.QUANTIZE, _none, _end_gradient),
+    (ops.RELU2_QUANTIZED, _none, _end_gradient),
+    (ops.SILU_MUL_QUANTIZED, _none, _end_gradient),
+    (ops.RMS_NORM_QUANTIZED, _none, _end_gradient),
+    (ops.ADD_RMS_NORM_QUANTIZED, _of_total_alone, _end_gradient),
+    (ops.DEQUANTIZE, _none, _end_gradient),
+    (ops.LINEAR_QUANTIZED, _linear_quantized, _keep_weight),
 ):
     torch.library.register_autograd(_op, _backward, setup_context=_keep)

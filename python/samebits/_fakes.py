@@ -3,12 +3,14 @@
 They check what a shape depends on. The kernels check the rest when they run.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _library as ops
+from ._quantized import SCHEMES, scale_dtype, scale_shape
 
 
 def product_shape(a: Tensor, b: Tensor) -> Sequence[int]:
@@ -52,8 +54,16 @@ def _linear(
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out_dtype)
 
 
-def _rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+def _like(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
+
+
+def _silu_mul(x: Tensor) -> Tensor:
+    torch._check(
+        x.dim() > 0 and x.shape[-1] % 2 == 0,
+        lambda: f"silu_mul: x has shape {list(x.shape)}; expected [..., 2 * N]",
+    )
+    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
 
 
 def _add_rms_norm(
@@ -70,16 +80,52 @@ def _reduce(x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
     return x.new_empty(x.shape[:-1], dtype=out_dtype)
 
 
+def _quantized(plain: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
+    """The operator whose first result is that of `plain`, as its data and its scale."""
+
+    def fake(*arguments: Any) -> tuple[Tensor, ...]:
+        results = plain(*arguments[:-2])
+        y, *others = results if isinstance(results, tuple) else (results,)
+        torch._check(
+            y.dim() > 0, lambda: "quantize: x is a scalar; it needs at least one dimension"
+        )
+        scheme = SCHEMES[arguments[-2]]
+        shape = [0] if scheme == "static" else scale_shape(y.shape, scheme)
+        data = y.new_empty(y.shape, dtype=torch.float8_e4m3fn)
+        return data, y.new_empty(shape, dtype=scale_dtype(scheme)), *others
+
+    return fake
+
+
+def _dequantize(data: Tensor, scale: Tensor, scheme: int, dtype: torch.dtype) -> Tensor:
+    return data.new_empty(data.shape, dtype=dtype)
+
+
+def _linear_quantized(
+    x: Tensor, x_scale: Tensor | None, x_scheme: int, weight: Tensor, *others: Any
+) -> Tensor:
+    return _linear(x, weight, *others[2:])
+
+
 for _op, _fake in (
     (ops.MATMUL, _matmul),
     (ops.MATMUL_OUT, _matmul_out),
     (ops.ADDMM, _addmm),
     (ops.LINEAR, _linear),
-    (ops.RMS_NORM, _rms_norm),
+    (ops.RELU2, _like),
+    (ops.SILU_MUL, _silu_mul),
+    (ops.RMS_NORM, _like),
     (ops.ADD_RMS_NORM, _add_rms_norm),
     (ops.SOFTMAX, _softmax),
     (ops.LOG_SOFTMAX, _softmax),
     (ops.SUM, _reduce),
     (ops.MEAN, _reduce),
+    (ops.QUANTIZE, _quantized(_like)),
+    (ops.RELU2_QUANTIZED, _quantized(_like)),
+    (ops.SILU_MUL_QUANTIZED, _quantized(_silu_mul)),
+    (ops.RMS_NORM_QUANTIZED, _quantized(_like)),
+    (ops.ADD_RMS_NORM_QUANTIZED, _quantized(_add_rms_norm)),
+    (ops.DEQUANTIZE, _dequantize),
+    (ops.LINEAR_QUANTIZED, _linear_quantized),
 ):
     torch.library.register_fake(_op, _fake)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -11,8 +11,12 @@ from . import _autograd as _autograd  # registers the gradients
 from . import _fakes
 from . import _library as ops
 from ._library import call
+from ._quantized import NUMBERS, SCHEMES, Quantized
 
 Dims = int | Sequence[int] | None
+Quant = Tensor | str
+
+_COMPUTED = tuple(scheme for scheme in SCHEMES if scheme != "static")
 
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
@@ -59,34 +63,134 @@ def matmul(
 
 
 def linear(
-    x: Tensor,
-    weight: Tensor,
+    x: Tensor | Quantized,
+    weight: Tensor | Quantized,
     bias: Tensor | None = None,
     *,
     shards: int = 1,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`x[..., K] @ weight[N, K].T + bias`. The bias is added before rounding; see `matmul`."""
+    """`x[..., K] @ weight[N, K].T + bias`. The bias is added before rounding; see `matmul`.
+
+    Quantized operands are both "mxfp8", or neither. A plain x beside a quantized weight is first
+    quantized, as "mxfp8" or else "group".
+    """
+    if isinstance(weight, Quantized):
+        return _quantized_linear(x, weight, bias, shards, out_dtype)
+    if isinstance(x, Quantized):
+        raise RuntimeError("linear: x is quantized and weight is not; quantize it, or dequantize x")
     if _is_any_autocast_enabled():
         x, weight, bias = _autocast(x), _autocast(weight), _autocast(bias)
     result: Tensor = call(ops.LINEAR, x, weight, bias, shards, out_dtype)
     return result
 
 
-def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
-    """Normalizes the last dimension, rounds to x's type, and then multiplies by the weight."""
-    result: Tensor = call(ops.RMS_NORM, x, weight, eps)
+def _quantized_linear(
+    x: Tensor | Quantized,
+    weight: Quantized,
+    bias: Tensor | None,
+    shards: int,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    if _is_any_autocast_enabled():
+        x, bias = x if isinstance(x, Quantized) else _autocast(x), _autocast(bias)
+    left = (x.data, x.scale, NUMBERS[x.scheme]) if isinstance(x, Quantized) else (x, None, 0)
+    right = weight.data, weight.scale, NUMBERS[weight.scheme]
+    result: Tensor = call(ops.LINEAR_QUANTIZED, *left, *right, bias, shards, out_dtype or x.dtype)
     return result
 
 
+def _quantized(name: str, op: Any, quant: Quant, x: Tensor, *arguments: object) -> Any:
+    """Calls an operator whose first result is quantized, and returns a list of its results."""
+    if isinstance(quant, Tensor):
+        data, _, *others = call(op, x, *arguments, NUMBERS["static"], quant)
+        return [Quantized(data, quant, "static", x.dtype), *others]
+    if quant not in _COMPUTED:
+        raise RuntimeError(
+            f"{name}: quant={quant!r}; expected an fp32 tensor as the scale, or one of {_COMPUTED}"
+        )
+    data, scale, *others = call(op, x, *arguments, NUMBERS[quant], None)
+    return [Quantized(data, scale, quant, x.dtype), *others]
+
+
+def quantize(x: Tensor, quant: Quant) -> Quantized:
+    """x in e4m3. `quant` is a static scale, one fp32 value on x's device, or the scheme by which
+    to compute the scales: "tensor", "token", "group", "block" or "mxfp8"; see `Quantized`.
+
+    A function that takes `quant=` returns this of its plain result, without writing that.
+    """
+    result: Quantized = _quantized("quantize", ops.QUANTIZE, quant, x)[0]
+    return result
+
+
+@overload
+def relu2(x: Tensor, *, quant: None = None) -> Tensor: ...
+@overload
+def relu2(x: Tensor, *, quant: Quant) -> Quantized: ...
+def relu2(x: Tensor, *, quant: Quant | None = None) -> Any:
+    """`relu(x) ** 2`."""
+    if quant is None:
+        return call(ops.RELU2, x)
+    return _quantized("relu2", ops.RELU2_QUANTIZED, quant, x)[0]
+
+
+@overload
+def silu_mul(x: Tensor, *, quant: None = None) -> Tensor: ...
+@overload
+def silu_mul(x: Tensor, *, quant: Quant) -> Quantized: ...
+def silu_mul(x: Tensor, *, quant: Quant | None = None) -> Any:
+    """`silu(gate) * up`, where the last dimension of x is [gate | up]."""
+    if quant is None:
+        return call(ops.SILU_MUL, x)
+    return _quantized("silu_mul", ops.SILU_MUL_QUANTIZED, quant, x)[0]
+
+
+@overload
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, quant: None = None
+) -> Tensor: ...
+@overload
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, quant: Quant
+) -> Quantized: ...
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, quant: Quant | None = None
+) -> Any:
+    """Normalizes the last dimension, rounds to x's type, and then multiplies by the weight."""
+    if quant is None:
+        return call(ops.RMS_NORM, x, weight, eps)
+    return _quantized("rms_norm", ops.RMS_NORM_QUANTIZED, quant, x, weight, eps)[0]
+
+
+@overload
 def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
-) -> tuple[Tensor, Tensor]:
-    """`(rms_norm(x + residual, weight, eps), x + residual)`, in one kernel."""
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    quant: None = None,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, quant: Quant
+) -> tuple[Quantized, Tensor]: ...
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    quant: Quant | None = None,
+) -> Any:
+    """`(rms_norm(x + residual, weight, eps, quant=quant), x + residual)`, in one kernel."""
     if x.dtype != residual.dtype and x.dtype in ops.FLOATS and residual.dtype in ops.FLOATS:
         x, residual = x.float(), residual.float()  # as `+` would promote them
-    result: tuple[Tensor, Tensor] = call(ops.ADD_RMS_NORM, x, residual, weight, eps)
-    return result
+    if quant is None:
+        return call(ops.ADD_RMS_NORM, x, residual, weight, eps)
+    return tuple(
+        _quantized("add_rms_norm", ops.ADD_RMS_NORM_QUANTIZED, quant, x, residual, weight, eps)
+    )
 
 
 def _cast_first(x: Tensor, dtype: torch.dtype | None) -> Tensor:

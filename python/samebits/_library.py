@@ -21,6 +21,15 @@ SOFTMAX = torch.ops.samebits.softmax.default
 LOG_SOFTMAX = torch.ops.samebits.log_softmax.default
 SUM = torch.ops.samebits.sum.default
 MEAN = torch.ops.samebits.mean.default
+RELU2 = torch.ops.samebits.relu2.default
+SILU_MUL = torch.ops.samebits.silu_mul.default
+QUANTIZE = torch.ops.samebits.quantize.default
+DEQUANTIZE = torch.ops.samebits.dequantize.default
+RELU2_QUANTIZED = torch.ops.samebits.relu2_quantized.default
+SILU_MUL_QUANTIZED = torch.ops.samebits.silu_mul_quantized.default
+RMS_NORM_QUANTIZED = torch.ops.samebits.rms_norm_quantized.default
+ADD_RMS_NORM_QUANTIZED = torch.ops.samebits.add_rms_norm_quantized.default
+LINEAR_QUANTIZED = torch.ops.samebits.linear_quantized.default
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 

@@ -1,4 +1,4 @@
-"""The names that users of vLLM's and SGLang's batch-invariant operators already call."""
+"""The names that users of vLLM's and SGLang's operators already call."""
 
 import contextlib as _contextlib
 from collections.abc import Iterator as _Iterator
@@ -6,12 +6,26 @@ from collections.abc import Iterator as _Iterator
 from torch import Tensor as _Tensor
 
 from . import _functional, _mode
+from ._compat_fp8 import (
+    GroupShape,
+    QuantFP8,
+    QuantizedActivation,
+    ReLUSquaredActivation,
+    kFp8StaticTensorSym,
+    maybe_fused_act_quant,
+)
 
 __all__ = [
+    "GroupShape",
+    "QuantFP8",
+    "QuantizedActivation",
+    "ReLUSquaredActivation",
     "disable_batch_invariant_mode",
     "enable_batch_invariant_mode",
     "is_batch_invariant_mode_enabled",
+    "kFp8StaticTensorSym",
     "matmul_batch_invariant",
+    "maybe_fused_act_quant",
     "set_batch_invariant_mode",
 ]
 

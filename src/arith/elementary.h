@@ -12,11 +12,16 @@ namespace samebits::arith {
 inline constexpr float kLn2High = 0x1.62e43p-1F;
 inline constexpr float kLn2Low = -0x1.05c61p-29F;
 
-// For x of at most 0, or NaN. It is 2^n * exp(r), where n is the integer nearest to x / ln 2.
-SAMEBITS_HD float exp_of_nonpositive(float x) {
-  constexpr float kUnderflows = -104.0F;
+namespace detail {
+
+// Beyond these, exp is 0 and infinity.
+inline constexpr float kExpLeast = -104.0F;
+inline constexpr float kExpGreatest = 89.0F;
+
+// 2^n * exp(r), where n is the integer nearest to x / ln 2. 2^n may be out of the normal range, so
+// it is applied as 2^n * there, which is exact, and then `back`, the reciprocal of that.
+SAMEBITS_HD float exp_within_range(float x, float there, float back) {
   constexpr float kRounder = 0x1.8p23F;  // adding it leaves n in the last places
-  x = x < kUnderflows ? kUnderflows : x;
   const float shifted = fmaf(x, 0x1.715476p+0F, kRounder);
   const float n = shifted - kRounder;
   const float r = fmaf(n, -kLn2Low, fmaf(n, -kLn2High, x));
@@ -26,8 +31,20 @@ SAMEBITS_HD float exp_of_nonpositive(float x) {
   p = fmaf(p, r, 0x1.fffffcp-2F);
   p = fmaf(p, r, 1.0F);
   p = fmaf(p, r, 1.0F);
-  // 2^n may be subnormal and 2^(n + 64) is not, so only the last product rounds.
-  return p * from_bits((to_bits(shifted) << 23) + to_bits(0x1p64F)) * 0x1p-64F;
+  return p * from_bits((to_bits(shifted) << 23) + to_bits(there)) * back;
+}
+
+}  // namespace detail
+
+// For x of at most 0, or NaN.
+SAMEBITS_HD float exp_of_nonpositive(float x) {
+  return detail::exp_within_range(x < detail::kExpLeast ? detail::kExpLeast : x, 0x1p64F, 0x1p-64F);
+}
+
+SAMEBITS_HD float exp(float x) {
+  const bool negative = x < 0.0F;
+  return detail::exp_within_range(clamp(x, detail::kExpLeast, detail::kExpGreatest),
+                                  negative ? 0x1p64F : 0x1p-64F, negative ? 0x1p-64F : 0x1p64F);
 }
 
 // For x that is positive and normal, or NaN. It is n * ln 2 + log(1 + f), where 1 + f lies within a

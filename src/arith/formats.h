@@ -33,6 +33,19 @@ struct E4M3 {
   std::uint8_t bits;
 };
 
+// A power of two, as a scale.
+struct E8M0 {
+  static constexpr std::uint8_t kNan = 255;
+  std::uint8_t bits;
+};
+
+template <class T>
+inline constexpr float kLargest = 0x1.fffffep127F;
+template <>
+inline constexpr float kLargest<BFloat16> = 0x1.fep127F;
+template <>
+inline constexpr float kLargest<Float16> = 65504.0F;
+
 inline constexpr std::uint32_t kSignBit = 0x80000000U;
 inline constexpr std::uint32_t kInfinityBits = 0x7F800000U;
 inline constexpr std::uint32_t kNanBits = 0x7FFFFFFFU;
@@ -42,6 +55,17 @@ SAMEBITS_HD std::uint32_t magnitude_bits(float value) { return to_bits(value) & 
 SAMEBITS_HD bool is_nan(float value) { return magnitude_bits(value) > kInfinityBits; }
 SAMEBITS_HD float power_of_two(int exponent) {
   return from_bits(static_cast<std::uint32_t>(exponent + 127) << 23);
+}
+
+// A NaN stays one.
+SAMEBITS_HD float clamp(float value, float least, float greatest) {
+#ifdef __CUDA_ARCH__
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(least));
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(greatest));
+  return value;
+#else
+  return value < least ? least : value > greatest ? greatest : value;
+#endif
 }
 
 // The host's conversions have no branches, so that loops over them vectorize.
@@ -88,6 +112,12 @@ SAMEBITS_HD float widen(E4M3 value) {
   const std::uint32_t magnitude = value.bits & 0x7FU;
   const std::uint32_t wide = detail::widen_magnitude<E4M3>(magnitude) | (value.bits & 0x80U) << 24;
   return from_bits(magnitude == 0x7FU ? kNanBits : wide);
+}
+
+SAMEBITS_HD float widen(E8M0 value) {
+  const std::uint32_t normal =
+      value.bits == E8M0::kNan ? kNanBits : std::uint32_t{value.bits} << 23;
+  return value.bits == 0 ? 0x1p-127F : from_bits(normal);
 }
 
 template <class T>

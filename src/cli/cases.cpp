@@ -34,20 +34,38 @@ Tensor add_on_host(const ConstView& a, const ConstView& b) {
   return total;
 }
 
+// Part `index` of a case's op, or nothing.
+std::string_view part_of(std::string_view op, int index) {
+  for (; index > 0; --index) {
+    if (op.find('/') == std::string_view::npos) return {};
+    op.remove_prefix(op.find('/') + 1);
+  }
+  return op.substr(0, op.find('/'));
+}
+
+std::optional<Scheme> scheme_of(std::string_view op, int index) {
+  for (const Scheme scheme : {Scheme::kToken, Scheme::kStatic, Scheme::kTensor, Scheme::kGroup,
+                              Scheme::kBlock, Scheme::kMxfp8}) {
+    if (to_string(scheme) == part_of(op, index)) return scheme;
+  }
+  return std::nullopt;
+}
+
 class Evaluator {
  public:
   Evaluator(const Case& c, const Evaluation& how)
       : case_(c),
+        op_(part_of(c.op, 0)),
         how_(how),
         device_(how.device.value_or(Device::cpu())),
         rows_(how.first_row ? how.rows : c.m) {}
 
   std::vector<Tensor> run() {
     const ConstView a = rows_of(seeded({case_.m, case_.k}, case_.dtype, 1, case_.exponent));
-    if (case_.op == "linear" || case_.op == "addmm") {
+    if (op_ == "linear" || op_ == "addmm") {
       multiply(a);
-    } else if (case_.op.ends_with("rms_norm")) {
-      normalize(a);
+    } else if (op_.ends_with("softmax") || op_ == "sum" || op_ == "mean") {
+      reduce(a);
     } else {
       transform(a);
     }
@@ -62,8 +80,9 @@ class Evaluator {
     const ConstView b = place(seeded({case_.n, case_.k}, case_.dtype, 2, -3));
     const ConstView bias = place(seeded({case_.n}, case_.dtype, 3, case_.exponent - 3));
     const View out = result({rows_, case_.n}, case_.dtype);
-    if (case_.op == "linear") {
+    if (op_ == "linear") {
       const LinearOptions options{bias, case_.shards};
+      if (scheme_of(case_.op, 1)) return multiply_quantized(out, a, b, options);
       return how_.device ? linear(out, a, b, {}, options) : scalar::linear(out, a, b, options);
     }
     const MatmulOptions options{.addend = bias, .alpha = 0.3, .beta = -1.7};
@@ -71,32 +90,85 @@ class Evaluator {
     how_.device ? matmul(out, a, right, {}, options) : scalar::matmul(out, a, right, options);
   }
 
-  void normalize(const ConstView& a) {
-    const NormOptions options{.weight = place(seeded({case_.k}, case_.dtype, 3, -3, 1))};
-    const View out = result(a.shape, a.dtype);
-    if (case_.op == "rms_norm") {
-      return how_.device ? rms_norm(out, a, {}, options) : scalar::rms_norm(out, a, options);
-    }
-    const ConstView residual = rows_of(seeded({case_.m, case_.k}, case_.dtype, 2, -3));
-    const View total = result(a.shape, a.dtype);
-    if (how_.unfused) {
-      copy(total, add_on_host(a, residual), {});
-      return rms_norm(out, total, {}, options);
-    }
-    how_.device ? add_rms_norm(out, total, a, residual, {}, options)
-                : scalar::add_rms_norm(out, total, a, residual, options);
+  void multiply_quantized(const View& out, const ConstView& a, const ConstView& b,
+                          LinearOptions options) {
+    const ConstQuantizedView x = quantized(a, *scheme_of(case_.op, 1));
+    const ConstQuantizedView weight = quantized(b, *scheme_of(case_.op, 2));
+    if (!how_.device) return scalar::linear(out, x, weight, options);
+    const View workspace = scratch({linear_workspace_bytes(a, weight)}, DType::kFloat8E4M3);
+    options.workspace = {static_cast<std::byte*>(workspace.data),
+                         static_cast<std::size_t>(workspace.bytes())};
+    case_.is_fused() && !how_.unfused ? linear(out, a, weight, {}, options)
+                                      : linear(out, x, weight, {}, options);
   }
 
   void transform(const ConstView& a) {
-    if (case_.op == "quantize") {
-      const QuantizedView out{result(a.shape, DType::kFloat8E4M3), result({rows_, 1}, kFp32)};
-      return how_.device ? quantize(out, a, {}) : scalar::quantize(out, a);
+    Dims shape = a.shape;
+    if (op_ == "silu_mul") shape[-1] /= 2;
+    const auto scheme = op_ == "quantize" ? scheme_of(case_.op, 1).value_or(Scheme::kToken)
+                                          : scheme_of(case_.op, 1);
+    if (op_ == "dequantize") {
+      const View out = result(shape, a.dtype);
+      const ConstQuantizedView x = quantized(a, *scheme);
+      return how_.device ? dequantize(out, x, {}) : scalar::dequantize(out, x);
     }
-    const View out = result(case_.op.ends_with("softmax") ? a.shape : Dims{rows_}, a.dtype);
-    if (case_.op == "softmax") return how_.device ? softmax(out, a, {}) : scalar::softmax(out, a);
-    if (case_.op == "sum") return how_.device ? sum(out, a, {}) : scalar::sum(out, a);
-    if (case_.op == "mean") return how_.device ? mean(out, a, {}) : scalar::mean(out, a);
+    if (!scheme) return produce(result(shape, a.dtype), a);
+    const QuantizedView out = blank(shape, *scheme);
+    results_.push_back(out.data);
+    if (scheme != Scheme::kStatic) results_.push_back(out.scale);
+    if (op_ == "quantize") return fill(out, a);
+    if (how_.device && !how_.unfused) return run_kernel(out, a);
+    const View plain = scratch(shape, a.dtype);
+    produce(plain, a);
+    fill(out, plain);
+  }
+
+  NormOptions norm_options() { return {.weight = place(seeded({case_.k}, case_.dtype, 3, -3, 1))}; }
+  ConstView residual() { return rows_of(seeded({case_.m, case_.k}, case_.dtype, 2, -3)); }
+
+  void produce(const View& out, const ConstView& a) {
+    if (how_.device) return run_kernel(out, a);
+    if (op_ == "relu2") return scalar::relu2(out, a);
+    if (op_ == "silu_mul") return scalar::silu_mul(out, a);
+    if (op_ == "rms_norm") return scalar::rms_norm(out, a, norm_options());
+    scalar::add_rms_norm(out, result(a.shape, a.dtype), a, residual(), norm_options());
+  }
+
+  template <class Out>
+  void run_kernel(const Out& out, const ConstView& a) {
+    if (op_ == "relu2") return relu2(out, a, {});
+    if (op_ == "silu_mul") return silu_mul(out, a, {});
+    if (op_ == "rms_norm") return rms_norm(out, a, {}, norm_options());
+    const View total = result(a.shape, a.dtype);
+    if (!how_.unfused) return add_rms_norm(out, total, a, residual(), {}, norm_options());
+    copy(total, add_on_host(a, residual()), {});
+    rms_norm(out, total, {}, norm_options());
+  }
+
+  void reduce(const ConstView& a) {
+    const View out = result(op_.ends_with("softmax") ? a.shape : Dims{rows_}, a.dtype);
+    if (op_ == "softmax") return how_.device ? softmax(out, a, {}) : scalar::softmax(out, a);
+    if (op_ == "sum") return how_.device ? sum(out, a, {}) : scalar::sum(out, a);
+    if (op_ == "mean") return how_.device ? mean(out, a, {}) : scalar::mean(out, a);
     how_.device ? log_softmax(out, a, {}) : scalar::log_softmax(out, a);
+  }
+
+  QuantizedView blank(const Dims& shape, Scheme scheme) {
+    constexpr float kStaticScale = 0.03F;
+    return {scratch(shape, DType::kFloat8E4M3),
+            scheme == Scheme::kStatic ? place({&kStaticScale, kFp32, Device::cpu(), {}})
+                                      : scratch(scale_shape(shape, scheme), scale_dtype(scheme)),
+            scheme};
+  }
+
+  void fill(const QuantizedView& out, const ConstView& x) const {
+    how_.device ? quantize(out, x, {}) : scalar::quantize(out, x);
+  }
+
+  QuantizedView quantized(const ConstView& x, Scheme scheme) {
+    const QuantizedView out = blank(x.shape, scheme);
+    fill(out, x);
+    return out;
   }
 
   View place(const ConstView& source, std::int64_t offset = 0) {
@@ -111,11 +183,13 @@ class Evaluator {
     return how_.first_row ? place(all.narrow(0, *how_.first_row, rows_), 1) : place(all);
   }
 
+  View scratch(const Dims& shape, DType dtype) { return kept_.emplace_back(shape, dtype, device_); }
   View result(const Dims& shape, DType dtype) {
-    return results_.emplace_back(kept_.emplace_back(shape, dtype, device_));
+    return results_.emplace_back(scratch(shape, dtype));
   }
 
   const Case& case_;
+  std::string_view op_;
   const Evaluation& how_;
   Device device_;
   std::int64_t rows_;
@@ -128,6 +202,22 @@ class Evaluator {
 std::string Case::name() const {
   return fmt::format("{} {} m={} n={} k={} shards={} exponent={}", op, to_string(dtype), m, n, k,
                      shards, exponent);
+}
+
+bool Case::is_fused() const {
+  const std::string_view name = part_of(op, 0);
+  const auto scheme = scheme_of(op, 1);
+  if (name == "linear")
+    return scheme == Scheme::kGroup || scheme == Scheme::kMxfp8;  // of a plain x
+  return name == "add_rms_norm" || (scheme && !name.ends_with("quantize"));
+}
+
+bool Case::mixes_rows() const {
+  return scheme_of(op, 1) == Scheme::kTensor || scheme_of(op, 1) == Scheme::kBlock;
+}
+
+bool Case::needs_fp8_product() const {
+  return part_of(op, 0) == "linear" && scheme_of(op, 1).value_or(Scheme::kMxfp8) != Scheme::kMxfp8;
 }
 
 std::span<const Case> stored_cases() { return kCases; }

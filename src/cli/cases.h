@@ -13,7 +13,8 @@
 namespace samebits::cli {
 
 // Its inputs are a[m, k], of about 2^exponent; b[n, k], a weight or a residual; and a vector that
-// is a bias or a norm's weight.
+// is a bias or a norm's weight. `op` may go on with schemes, as in "relu2/group" for its result or
+// "linear/group/block" for its operands.
 struct Case {
   std::string_view op;
   DType dtype;
@@ -25,6 +26,12 @@ struct Case {
   std::string_view digest;
 
   std::string name() const;
+  // Whether it is several steps in one kernel.
+  bool is_fused() const;
+  // Whether rows share a scale that is computed, and so depend on one another.
+  bool mixes_rows() const;
+  // Which only the devices that match the CPU have.
+  bool needs_fp8_product() const;
 };
 
 std::span<const Case> stored_cases();
@@ -34,7 +41,7 @@ struct Evaluation {
   // Only these of the case's rows, and from an address that is not aligned.
   std::optional<std::int64_t> first_row = std::nullopt;
   std::int64_t rows = 0;
-  // add_rms_norm as an add, and then rms_norm.
+  // A kernel for each step: the add, the operation, the quantizer.
   bool unfused = false;
 };
 

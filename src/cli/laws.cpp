@@ -35,6 +35,10 @@ std::string digest_of_case(const Case& c, const Evaluation& how) {
   return digest_of_rows(evaluate(c, how));
 }
 
+bool can_run(const Case& c, Device device) {
+  return !c.needs_fp8_product() || device_info(device).matches_cpu;
+}
+
 std::string layer_digest(const Layer& layer, Device device, int world_size) {
   const JobResult result = run_job(layer, make_inputs(layer, {}).on(device), world_size, {});
   return result.ranks_agree ? result.digest : fmt::format("{} ranks disagree", world_size);
@@ -71,6 +75,7 @@ Verdict try_batch_law(std::span<const Case> cases, Devices devices) {
   Verdict verdict;
   for (const Device device : devices) {
     for (const Case& c : cases) {
+      if (c.mixes_rows() || !can_run(c, device)) continue;
       const std::vector<Tensor> whole = evaluate(c, {device});
       for (const std::int64_t rows : {std::int64_t{1}, c.m / 2 + 1}) {
         compare(verdict, digest_of_case(c, {device, c.m - rows, rows}),
@@ -118,7 +123,7 @@ Verdict try_fusion_law(std::span<const Case> cases, Devices devices) {
   Verdict verdict;
   for (const Device device : devices) {
     for (const Case& c : cases) {
-      if (c.op != "add_rms_norm") continue;
+      if (!c.is_fused() || !can_run(c, device)) continue;
       compare(verdict, digest_of_case(c, {device}),
               digest_of_case(c, {.device = device, .unfused = true}), c.name(), device);
     }

@@ -33,6 +33,8 @@ class Backend {
   virtual void synchronize(Stream stream) = 0;
 
   virtual void gemm(const GemmProblem& problem, Stream stream) = 0;
+  // The same, of the x that `prepare` writes. Nothing else reads that, so its layout is free.
+  virtual void gemm(const RowProblem& prepare, const GemmProblem& problem, Stream stream) = 0;
   virtual void rows(const RowProblem& problem, Stream stream) = 0;
 
   // Gets ready for `world_size` ranks on this device, and says how many channels each may use.

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "arith/formats.h"
+#include "samebits/quantize.h"
 #include "samebits/view.h"
 
 namespace samebits {
@@ -29,10 +30,21 @@ SAMEBITS_HD decltype(auto) with_float(DType dtype, Body body) {
   return with_half(dtype, body);
 }
 
+// Or of e4m3.
 template <class Body>
 decltype(auto) with_any(DType dtype, Body body) {
   if (dtype == DType::kFloat8E4M3) return body(arith::E4M3{});
   return with_float(dtype, body);
+}
+
+// Calls `body` with a value of the type that the scheme's scales have.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class Body>
+SAMEBITS_HD decltype(auto) with_scale(Scheme scheme, Body body) {
+  if (scheme == Scheme::kMxfp8) return body(arith::E8M0{});
+  return body(float{});
 }
 
 SAMEBITS_HD float load_float(const void* data, DType dtype, std::int64_t index) {

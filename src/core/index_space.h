@@ -36,13 +36,17 @@ struct IndexSpace {
 
   SAMEBITS_HD Offsets offsets(std::int64_t index) const {
     Offsets result{};
-    for (int dim = rank - 1; dim >= 0; --dim) {
-      const std::int64_t outer = dim == 0 ? 0 : index / sizes[dim];
-      const std::int64_t position = index - outer * sizes[dim];
+    const auto step = [&](int dim, std::int64_t position) {
       SAMEBITS_UNROLL
       for (int i = 0; i < kOperands; ++i) result.of[i] += position * strides[dim].of[i];
+    };
+    SAMEBITS_NO_UNROLL
+    for (int dim = rank - 1; dim > 0; --dim) {
+      const std::int64_t outer = index / sizes[dim];
+      step(dim, index - outer * sizes[dim]);
       index = outer;
     }
+    if (rank > 0) step(0, index);
     return result;
   }
 };

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "core/index_space.h"
+#include "core/scales.h"
 #include "samebits/view.h"
 
 namespace samebits {
@@ -14,25 +15,62 @@ struct RowOperand {
   std::int64_t stride = 0;  // along the row
 };
 
-// An operation on each row alone: a producer makes the row's values from x, and a sink writes them.
-// The arguments have been checked, and there is at least one row.
+// An operation on rows: a producer makes each row's values from x, and a sink writes them. The
+// arguments have been checked, and there is at least one row.
 struct RowProblem {
-  enum class Producer : std::uint8_t { kIdentity, kRmsNorm, kAddRmsNorm, kSoftmax, kLogSoftmax };
-  enum class Sink : std::uint8_t { kStore, kQuantizeToken, kMean };
-  enum Operand { kX, kResidual, kOut, kTotal, kPerRow, kOperands };
+  enum class Producer : std::uint8_t {
+    kIdentity,
+    kRelu2,
+    kSiluMul,
+    kRmsNorm,
+    kAddRmsNorm,
+    kSoftmax,
+    kLogSoftmax,
+    kDequantize,
+  };
+  enum class Sink : std::uint8_t {
+    kStore,
+    kMean,
+    kQuantize,
+    kMeasure,  // on the GPU, the first of two passes for Scheme::kTensor: writes only the scale
+    kRoundToMxfp8,  // quantizes, and stores what that widens to in bf16
+  };
+  enum Operand { kX, kSecond, kOut, kTotal, kSummary, kOperands };
 
   Producer producer = Producer::kIdentity;
   Sink sink = Sink::kStore;
+  Scheme scheme = Scheme::kToken;  // of x or of out, whichever is quantized
+  bool interleaves = false;        // out is for the GPU's MXFP8 product: see WideningChain
   std::int64_t width = 0;
   RowOperand<const void> x;
-  RowOperand<const void> residual;
+  RowOperand<const void> second;  // a residual, or what silu(x) multiplies
   RowOperand<const void> weight;  // one row, shared by all
   RowOperand<void> out;
   RowOperand<void> total;    // x + residual
-  RowOperand<void> per_row;  // one value for each row: its scale, or its mean
+  RowOperand<void> summary;  // a row's mean, or its scales; only read if they are given
   std::int64_t count = 1;    // what a mean divides by
   float eps = 0.0F;
   IndexSpace<kOperands> rows;
+  // For Scheme::kBlock, the rows of each matrix. Their summaries are `band_stride` apart for each
+  // band, which `rows` cannot express.
+  std::int64_t matrix_rows = 0;
+  std::int64_t band_stride = 0;
+
+  using Offsets = IndexSpace<kOperands>::Offsets;
+
+  SAMEBITS_HD Offsets offsets(std::int64_t row) const {
+    Offsets result = rows.offsets(row);
+    if (band_stride != 0) result.of[kSummary] += (row % matrix_rows >> kBandShift) * band_stride;
+    return result;
+  }
+
+  template <class Scale>
+  SAMEBITS_HD Scale& scale(const Offsets& row, std::int64_t group) const {
+    return static_cast<Scale*>(summary.data)[row.of[kSummary] + group * summary.stride];
+  }
+
+  // The type that the producer rounds to.
+  DType value_dtype() const { return producer == Producer::kDequantize ? out.dtype : x.dtype; }
 };
 
 }  // namespace samebits

@@ -16,6 +16,8 @@ std::string_view to_string(DType dtype) {
       return "fp32";
     case DType::kFloat8E4M3:
       return "e4m3";
+    case DType::kFloat8E8M0:
+      return "e8m0";
   }
   return "an unknown dtype";
 }

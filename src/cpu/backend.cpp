@@ -44,6 +44,10 @@ class CpuBackend final : public Backend {
   void synchronize(Stream) override {}
 
   void gemm(const GemmProblem& problem, Stream) override { cpu::gemm(problem); }
+  void gemm(const RowProblem& prepare, const GemmProblem& problem, Stream) override {
+    cpu::rows(prepare);
+    cpu::gemm(problem);
+  }
   void rows(const RowProblem& problem, Stream) override { cpu::rows(problem); }
 
   int prepare_collectives(int) override { return 1; }

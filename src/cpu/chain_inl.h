@@ -1,6 +1,6 @@
 // arith::chain for a few rows and two vectors of columns at once. Included once for each target.
 //
-// A step takes two passes over its 16 products. The first finds their largest exponent, in 16-bit
+// A step takes two passes over its products. The first finds their largest exponent, in 16-bit
 // lanes. The second scales each product by the power of two that this exponent sets, and truncates
 // it to an integer. The product of two 16-bit values is exact in fp32, so nothing is lost on the
 // way, provided that the exponent stays within [kLeastTop, kGreatestTop]. Where it does not, or
@@ -29,7 +29,7 @@ inline constexpr int kPanelColumns = 2 * kLanes;
 inline constexpr int kChainRows = kLanes >= 16 ? 4 : 2;
 // How much of K is unpacked at a time. A panel of weights then fits the first-level cache.
 inline constexpr int kDepth = 128;
-static_assert(kDepth % arith::kChainStep == 0);
+static_assert(kDepth % arith::ChainRules<arith::E4M3>::kStep == 0);
 
 inline constexpr int kLeastTop = -100;
 inline constexpr int kGreatestTop = 120;
@@ -38,14 +38,15 @@ inline constexpr int kGreatestTop = 120;
 inline constexpr int kZeroExponent = -2000;
 inline constexpr int kNotFiniteExponent = 4000;
 
-// arith::exponent_of, from the bits and all in 16-bit lanes.
-template <class T>
+// arith::exponent_of, from the bits and all in 16-bit lanes. T holds a value of Format.
+template <class Format, class T>
 HWY_INLINE std::int16_t exponent_field(T value) {
   constexpr std::int16_t kNotFinite = 0x7FFF >> T::kMantissaBits;
   const auto magnitude = static_cast<std::int16_t>(value.bits & 0x7FFF);
   const auto biased = static_cast<std::int16_t>(magnitude >> T::kMantissaBits);
+  constexpr std::int16_t kLeastBiased = Format::kMinExponent - T::kMinExponent + 1;
   const auto exponent =
-      static_cast<std::int16_t>(std::max<std::int16_t>(biased, 1) + T::kMinExponent - 1);
+      static_cast<std::int16_t>(std::max(biased, kLeastBiased) + T::kMinExponent - 1);
   const std::int16_t finite = magnitude == 0 ? std::int16_t{kZeroExponent} : exponent;
   return biased == kNotFinite ? std::int16_t{kNotFiniteExponent} : finite;
 }
@@ -55,12 +56,12 @@ struct alignas(64) UnpackedRow {
   float values[kDepth];
   std::uint32_t exponents[kDepth];
 
-  template <class T>
+  template <class Format, class T>
   HWY_INLINE void unpack(const T* HWY_RESTRICT from, int depth) {
     for (int k = 0; k < depth; ++k) {
       values[k] = arith::widen(from[k]);
       if constexpr (sizeof(T) == 2)
-        exponents[k] = static_cast<std::uint16_t>(exponent_field(from[k])) * 0x10001U;
+        exponents[k] = static_cast<std::uint16_t>(exponent_field<Format>(from[k])) * 0x10001U;
     }
   }
 };
@@ -71,11 +72,12 @@ struct alignas(64) UnpackedPanel {
   std::int16_t exponents[kDepth * kPanelColumns];
 
   // Takes `depth` values of K, from `first` on.
-  template <class T>
+  template <class Format, class T>
   HWY_INLINE void unpack(const T* HWY_RESTRICT from, int first, int depth) {
     for (int i = 0; i < depth * kPanelColumns; ++i) {
       values[first * kPanelColumns + i] = arith::widen(from[i]);
-      if constexpr (sizeof(T) == 2) exponents[first * kPanelColumns + i] = exponent_field(from[i]);
+      if constexpr (sizeof(T) == 2)
+        exponents[first * kPanelColumns + i] = exponent_field<Format>(from[i]);
     }
   }
 };
@@ -106,7 +108,7 @@ HWY_NOINLINE bool advance_fma_chains(const UnpackedRow* x, const UnpackedPanel& 
 
 #if HWY_TARGET == HWY_SCALAR
 
-template <int kRows>
+template <class Rules, int kRows>
 bool advance_chains(const UnpackedRow*, const UnpackedPanel&, int, float (*)[kPanelColumns]) {
   return false;  // with one lane, the scalar chain is all there is
 }
@@ -141,17 +143,25 @@ HWY_INLINE I32 exponent_of(F32 value) {
   return hn::Sub(hn::ShiftRight<23>(hn::BitCast(kI32, hn::Abs(value))), hn::Set(kI32, 127));
 }
 
-// a + b needs 33 bits. Its upper and lower parts are each exact in fp32, and the add that joins
-// them rounds toward zero, as the tensor core does.
-HWY_INLINE F32 wide_sum(I32 a, I32 b) {
-  const I32 upper = hn::Add(hn::ShiftRight<8>(a), hn::ShiftRight<8>(b));
-  const I32 lower = hn::Sub(hn::Add(a, b), hn::ShiftLeft<8>(upper));
-  return hn::MulAdd(hn::ConvertTo(kF32, upper), hn::Set(kF32, 256.0F), hn::ConvertTo(kF32, lower));
+// What the tensor core keeps of a + b.
+template <class Rules>
+HWY_INLINE F32 kept_sum(I32 a, I32 b) {
+  if constexpr (Rules::kKeptBits < 23) {
+    const I32 kept = hn::Set(kI32, -(1 << (23 - Rules::kKeptBits)));
+    return hn::And(hn::ConvertTo(kF32, hn::Add(a, b)), hn::BitCast(kF32, kept));
+  } else {
+    // It needs 33 bits. Its upper and lower parts are each exact in fp32, and the add that joins
+    // them rounds toward zero.
+    const I32 upper = hn::Add(hn::ShiftRight<8>(a), hn::ShiftRight<8>(b));
+    const I32 lower = hn::Sub(hn::Add(a, b), hn::ShiftLeft<8>(upper));
+    return hn::MulAdd(hn::ConvertTo(kF32, upper), hn::Set(kF32, 256.0F),
+                      hn::ConvertTo(kF32, lower));
+  }
 }
 
 // Advances the chains in `totals` over `depth` of K, a multiple of the step. Needs rounding toward
 // zero. Returns false, with `totals` as they were, if any of them needs the scalar chain.
-template <int kRows>
+template <class Rules, int kRows>
 HWY_NOINLINE bool advance_chains(const UnpackedRow* x, const UnpackedPanel& w, int depth,
                                  float (*totals)[kPanelColumns]) {
   F32 total[kRows][2];
@@ -168,10 +178,10 @@ HWY_NOINLINE bool advance_chains(const UnpackedRow* x, const UnpackedPanel& w, i
   constexpr int kOrigin = kZeroExponent / 2;
   auto least = hn::Set(kU16, 0xFFFF);
 
-  for (int step = 0; step < depth; step += arith::kChainStep) {
+  for (int step = 0; step < depth; step += Rules::kStep) {
     I16 tops[kRows];
     for (I16& top : tops) top = hn::Set(kI16, kZeroExponent);
-    _Pragma("GCC unroll 4") for (int k = step; k < step + arith::kChainStep; ++k) {
+    _Pragma("GCC unroll 4") for (int k = step; k < step + Rules::kStep; ++k) {
       const I16 w_exponents = hn::Load(kI16, w.exponents + k * kPanelColumns);
       for (int r = 0; r < kRows; ++r) {
         const I16 x_exponent = hn::BitCast(kI16, hn::Set(kU32, x[r].exponents[k]));
@@ -190,13 +200,13 @@ HWY_NOINLINE bool advance_chains(const UnpackedRow* x, const UnpackedPanel& w, i
         const I32 top =
             hn::Max(hn::Max(of_products, hn::Set(kI32, kLeastTop)), exponent_of(total[r][half]));
         greatest = hn::Max(greatest, top);
-        to_units[r][half] = power_of_two(hn::Sub(hn::Set(kI32, arith::kAlignedBits), top));
+        to_units[r][half] = power_of_two(hn::Sub(hn::Set(kI32, Rules::kAlignedBits), top));
         units[r][half] = hn::Zero(kI32);
       }
     }
 
-    // Each product is under 2^27 units, so sixteen of them fit 32 bits.
-    _Pragma("GCC unroll 2") for (int k = step; k < step + arith::kChainStep; ++k) {
+    // Each product is under 2^(kAlignedBits + 2) units, so a step's fit 32 bits.
+    _Pragma("GCC unroll 2") for (int k = step; k < step + Rules::kStep; ++k) {
       for (int half = 0; half < 2; ++half) {
         const F32 w_values = hn::Load(kF32, w.values + k * kPanelColumns + half * kLanes);
         for (int r = 0; r < kRows; ++r) {
@@ -212,7 +222,7 @@ HWY_NOINLINE bool advance_chains(const UnpackedRow* x, const UnpackedPanel& w, i
         const F32 unit =
             hn::BitCast(kF32, hn::Sub(hn::Set(kI32, 2 * 127 << 23), hn::BitCast(kI32, scale)));
         const I32 carried = truncate(hn::Mul(total[r][half], scale));
-        total[r][half] = hn::Mul(wide_sum(units[r][half], carried), unit);
+        total[r][half] = hn::Mul(kept_sum<Rules>(units[r][half], carried), unit);
       }
     }
   }

@@ -3,13 +3,14 @@
 #include "cpu/targets.h"
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <vector>
 
 #include "arith/formulas.h"
+#include "arith/quantization.h"
 #include "arith/tree.h"
 #include "core/dispatch.h"
-#include "core/float_environment.h"
 #include "core/integer.h"
 #include "cpu/kernels.h"
 #include "cpu/thread_pool.h"
@@ -20,27 +21,26 @@
 
 #include <hwy/highway.h>
 
-#include "cpu/chain_inl.h"
-#include "cpu/transpose_inl.h"
+#include "cpu/slabs_inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace samebits::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int kTileRows = 256;
-constexpr int kTilePanels = 128 / kPanelColumns;
-constexpr int kTileColumns = kTilePanels * kPanelColumns;
+using arith::BFloat16;
+using arith::E4M3;
 
-// A value for each place of a tile, as [panel][row][column of the panel].
-using TileValues = float[kTilePanels][kTileRows][kPanelColumns];
+static_assert(kDepth == arith::kFp8ChainLength, "a slab is one chain of an FP8 product");
 
 struct Scratch {
   struct alignas(64) Level {
     TileValues values;
   };
 
-  UnpackedRow x[kTileRows];
-  UnpackedPanel w;
+  SlabMultiplier multiplier;
+  // Slabs of e4m3 operands, widened.
+  alignas(64) BFloat16 x[kTileRows][kDepth];
+  alignas(64) BFloat16 w[kTileColumns][kDepth];
   std::vector<std::unique_ptr<Level>> levels;  // the tree's stack, and above it the running chains
 
   TileValues& level(int index) {
@@ -72,12 +72,19 @@ class Tile {
             static_cast<int>(std::min<std::int64_t>(tile_columns(problem), problem.n - column))),
         panels_(ceil_div(columns_, kPanelColumns)) {}
 
-  template <class In>
   void compute() {
     for (std::int64_t shard = 0; shard < p_.shards; ++shard) {
       const arith::TreeStep step(shard, p_.shards);
       TileValues& totals = scratch_.level(step.pending);
-      chain<In>(totals, shard * p_.shard_length());
+      const std::int64_t first = shard * p_.shard_length();
+      clear(totals);
+      if (p_.format == Format::kFp8) {
+        sum_fp8_chains(totals, scratch_.level(step.pending + 1), first);
+      } else if (p_.format == Format::kMxfp8) {
+        widening_chain(totals, first);
+      } else {
+        with_float(p_.x.dtype, [&]<class In>(In) { chain<In>(totals, first); });
+      }
       if (shard == 0 && p_.joins()) join_addend(totals);
       with_float(p_.out.dtype, [&]<class Out>(Out) { push<Out>(step); });
     }
@@ -85,105 +92,116 @@ class Tile {
   }
 
  private:
+  void clear(TileValues& values) const {
+    for (int panel = 0; panel < panels_; ++panel) {
+      std::fill_n(&values[panel][0][0], rows_ * kPanelColumns, 0.0F);
+    }
+  }
+
+  // Calls visit(k, depth) for each slab of the shard that starts at `first`.
+  template <class Visit>
+  void for_each_slab(std::int64_t first, Visit visit) const {
+    for (std::int64_t done = 0; done < p_.shard_length(); done += kDepth) {
+      visit(first + done,
+            static_cast<int>(std::min<std::int64_t>(kDepth, p_.shard_length() - done)));
+    }
+  }
+
+  template <class T>
+  Slab<T> x_slab(std::int64_t k) const {
+    return {static_cast<const T*>(p_.x.data) + offsets_.of[GemmProblem::kX] + p_.x.at(row_, k),
+            p_.x.row_stride, p_.x.column_stride, rows_};
+  }
+
+  template <class T>
+  Slab<T> w_slab(std::int64_t k) const {
+    return {static_cast<const T*>(p_.w.data) + offsets_.of[GemmProblem::kW] + p_.w.at(column_, k),
+            p_.w.row_stride, p_.w.column_stride, columns_};
+  }
+
   template <class In>
   void chain(TileValues& totals, std::int64_t first) {
+    for_each_slab(first, [&](std::int64_t k, int depth) {
+      scratch_.multiplier.advance<In>(totals, x_slab<In>(k), w_slab<In>(k), depth);
+    });
+  }
+
+  // to[first, end) = formula(each value of a row of the slab).
+  template <class Formula>
+  static void widen(BFloat16* HWY_RESTRICT to, const Slab<E4M3>& slab, int row, int first, int end,
+                    Formula formula) {
+    const E4M3* from = slab.at(row);
+    E4M3 gathered[kDepth];
+    if (slab.k_stride != 1) {
+      for (int k = first; k < end; ++k) gathered[k] = from[k * slab.k_stride];
+      from = gathered;
+    }
+    for (int k = first; k < end; ++k)
+      to[k] = arith::narrow<BFloat16>(formula(arith::widen(from[k])));
+  }
+
+  // bf16 holds every e4m3 value.
+  static Slab<BFloat16> widen(BFloat16 (*to)[kDepth], const Slab<E4M3>& slab, int depth) {
+    for (int row = 0; row < slab.rows; ++row) widen(to[row], slab, row, 0, depth, std::identity{});
+    return {to[0], kDepth, 1, slab.rows};
+  }
+
+  void widening_chain(TileValues& totals, std::int64_t first) {
+    for_each_slab(first, [&](std::int64_t k, int depth) HWY_ATTR {
+      const Slab<E4M3> w = w_slab<E4M3>(k);
+      for (int column = 0; column < columns_; ++column) {
+        for (int start = 0, end = 0; start < depth; start = end) {
+          end = std::min(depth,
+                         start + kMxfp8Columns - static_cast<int>((k + start) % kMxfp8Columns));
+          const auto scale =
+              p_.w_scales.at<arith::E8M0>(column_ + column, (k + start) / kMxfp8Columns);
+          widen(scratch_.w[column], w, column, start, end, [scale](float value) HWY_ATTR {
+            return arith::dequantize<BFloat16>(value, scale);
+          });
+        }
+      }
+      scratch_.multiplier.advance<BFloat16>(
+          totals, x_slab<BFloat16>(k), Slab<BFloat16>{scratch_.w[0], kDepth, 1, columns_}, depth);
+    });
+  }
+
+  // totals = formula(totals, parts, x's scale, w's scale), with the scales of `group`.
+  template <class Formula>
+  void update(TileValues& totals, const TileValues& parts, std::int64_t group,
+              Formula formula) const {
+    const Scales x_scales = p_.x_scales_of(offsets_);
     for (int panel = 0; panel < panels_; ++panel) {
-      std::fill_n(&totals[panel][0][0], rows_ * kPanelColumns, 0.0F);
-    }
-    using Rounding = FloatEnvironment::Rounding;
-    const FloatEnvironment environment(sizeof(In) == 2 ? Rounding::kTowardZero
-                                                       : Rounding::kNearest);
-    for (std::int64_t done = 0; done < p_.shard_length(); done += kDepth) {
-      const auto depth = static_cast<int>(std::min<std::int64_t>(kDepth, p_.shard_length() - done));
-      const In* x = static_cast<const In*>(p_.x.data) + offsets_.of[GemmProblem::kX] +
-                    p_.x.at(row_, first + done);
-      const In* w = static_cast<const In*>(p_.w.data) + offsets_.of[GemmProblem::kW] +
-                    p_.w.at(column_, first + done);
-      unpack_rows(x, depth);
-      for (int panel = 0; panel < panels_; ++panel) {
-        const int columns = std::min(kPanelColumns, columns_ - panel * kPanelColumns);
-        const In* panel_w = w + p_.w.at(panel * kPanelColumns, 0);
-        unpack_panel(panel_w, columns, depth);
-        int row = 0;
-        for (; row + kChainRows <= rows_; row += kChainRows) {
-          advance<kChainRows>(totals[panel], x, panel_w, row, columns, depth);
+      float of_w[kPanelColumns];
+      for (int i = 0; i < kPanelColumns; ++i) {
+        of_w[i] = p_.w_scales.at<float>(column_ + std::min(panel * kPanelColumns + i, columns_ - 1),
+                                        group);
+      }
+      for (int row = 0; row < rows_; ++row) {
+        const auto of_x = x_scales.at<float>(row_ + row, group);
+        float* HWY_RESTRICT total = totals[panel][row];
+        for (int i = 0; i < kPanelColumns; ++i) {
+          total[i] = formula(total[i], parts[panel][row][i], of_x, of_w[i]);
         }
-        for (; row < rows_; ++row) advance<1>(totals[panel], x, panel_w, row, columns, depth);
       }
     }
   }
 
-  // Both operands are padded with zeros to a whole step, which a chain ignores.
-  template <class In>
-  void unpack_rows(const In* x, int depth) {
-    In gathered[kDepth] = {};
-    for (int row = 0; row < rows_; ++row) {
-      const In* from = x + p_.x.at(row, 0);
-      if (p_.x.column_stride != 1 || depth % arith::kChainStep != 0) {
-        for (int k = 0; k < depth; ++k) gathered[k] = from[k * p_.x.column_stride];
-        from = gathered;
-      }
-      scratch_.x[row].unpack(from, round_up(depth, arith::kChainStep));
-    }
-  }
-
-  template <class In>
-  void unpack_panel(const In* w, int columns, int depth) {
-    const bool transposes = p_.w.column_stride == 1 && columns == kPanelColumns;
-    const int first = transposes ? depth - depth % kSquareSide<In> : 0;
-    unpack_squares(w, first);
-
-    const int rest = round_up(depth, arith::kChainStep) - first;
-    alignas(64) In gathered[kDepth * kPanelColumns];
-    std::fill_n(gathered, rest * kPanelColumns, In{});
-    for (int k = first; k < depth; ++k) {
-      In* to = gathered + (k - first) * kPanelColumns;
-      if (p_.w.row_stride == 1) {
-        std::copy_n(w + p_.w.at(0, k), columns, to);
-      } else {
-        for (int column = 0; column < columns; ++column) to[column] = w[p_.w.at(column, k)];
-      }
-    }
-    scratch_.w.unpack(gathered, first, rest);
-  }
-
-  // For a whole panel of weights whose K is contiguous.
-  template <class In>
-  void unpack_squares(const In* w, int depth) {
-    constexpr int kSide = kSquareSide<In>;
-    constexpr int kPiece = std::min(kSide, 4);
-    const std::int64_t pitch = p_.w.row_stride;
-    alignas(64) In square[kSide * kPanelColumns];
-    for (int k = 0; k < depth; k += kSide) {
-      for (int column = 0; column < kPanelColumns; column += kSide) {
-        transpose_square(square + column, kPanelColumns, w + column * pitch + k, pitch);
-      }
-      // A panel has more rows than the processor follows by itself. Their next slab is asked for a
-      // little at a time, so that it arrives while this one is worked on.
-      for (int done = 0; done < kSide; done += kPiece) {
-        constexpr int kRows = kPanelColumns / kSide;
-        for (int column = done * kRows; column < (done + kPiece) * kRows; ++column) {
-          __builtin_prefetch(
-              reinterpret_cast<const char*>(w + column * pitch + k) + kDepth * sizeof(In), 0, 2);
-        }
-        scratch_.w.unpack(square + done * kPanelColumns, k + done, kPiece);
-      }
-    }
-  }
-
-  template <int kRows, class In>
-  void advance(float (*totals)[kPanelColumns], const In* x, const In* w, int first_row, int columns,
-               int depth) {
-    constexpr auto kAdvance = sizeof(In) == 2 ? advance_chains<kRows> : advance_fma_chains<kRows>;
-    const int padded = round_up(depth, arith::kChainStep);
-    if (kAdvance(scratch_.x + first_row, scratch_.w, padded, totals + first_row)) return;
-    for (int row = first_row; row < first_row + kRows; ++row) {
-      for (int column = 0; column < columns; ++column) {
-        float& total = totals[row][column];
-        total = arith::chain(total, x + p_.x.at(row, 0), p_.x.column_stride, w + p_.w.at(column, 0),
-                             p_.w.column_stride, depth);
-      }
-    }
+  void sum_fp8_chains(TileValues& totals, TileValues& parts, std::int64_t first) {
+    clear(parts);
+    for_each_slab(first, [&](std::int64_t k, int depth) HWY_ATTR {
+      scratch_.multiplier.advance<E4M3>(parts, widen(scratch_.x, x_slab<E4M3>(k), depth),
+                                        widen(scratch_.w, w_slab<E4M3>(k), depth), depth);
+      update(totals, parts, k / kGroupColumns,
+             [scaled = p_.scales_each_chain](float total, float part, float of_x, float of_w)
+                 HWY_ATTR {
+                   return scaled ? arith::join_scaled_chain(total, part, of_x, of_w) : total + part;
+                 });
+      clear(parts);
+    });
+    if (p_.scales_each_chain) return;
+    update(totals, parts, 0, [](float total, float, float of_x, float of_w) HWY_ATTR {
+      return arith::scale_sum(total, of_x, of_w);
+    });
   }
 
   void join_addend(TileValues& totals) const {
@@ -245,7 +263,7 @@ void compute_tile(const GemmProblem& problem, std::int64_t task) {
   const std::int64_t index = task % tiles_per_item(problem);
   Tile tile(problem, task / tiles_per_item(problem), index / across * kTileRows,
             index % across * tile_columns(problem));
-  with_float(problem.x.dtype, [&]<class In>(In) { tile.compute<In>(); });
+  tile.compute();
 }
 
 }  // namespace

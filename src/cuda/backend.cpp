@@ -96,6 +96,11 @@ class CudaBackend final : public Backend {
     gpu::gemm(gpu_, problem, stream);
   }
 
+  void gemm(const RowProblem& prepare, const GemmProblem& problem, Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    gpu::gemm(gpu_, prepare, problem, stream);
+  }
+
   void rows(const RowProblem& problem, Stream stream) override {
     const DeviceScope scope(gpu_.index);
     gpu::rows(gpu_, problem, stream);

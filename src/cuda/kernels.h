@@ -9,6 +9,7 @@
 namespace samebits::gpu {
 
 void gemm(const Gpu& gpu, const GemmProblem& problem, Stream stream);
+void gemm(const Gpu& gpu, RowProblem prepare, const GemmProblem& problem, Stream stream);
 void rows(const Gpu& gpu, const RowProblem& problem, Stream stream);
 void collective(const Gpu& gpu, const HeapHandle& heap, const Collective& call, Stream stream);
 

@@ -64,6 +64,12 @@ struct Pack {
     return a;
   }
 
+  SAMEBITS_DEVICE friend Pack operator*(Pack a, const Pack& b) {
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) a.pairs[i] = arith::multiply_pairs(a.pairs[i], b.pairs[i]);
+    return a;
+  }
+
  private:
   template <class Word>
   struct Words {

@@ -1,9 +1,11 @@
 #include "ops/checks.h"
 
 #include <cstdint>
+#include <string>
 
 #include "core/fail.h"
 #include "core/integer.h"
+#include "core/scales.h"
 
 namespace samebits {
 
@@ -63,6 +65,23 @@ void Checks::floating(std::string_view name, const ConstView& view) const {
   if (view.dtype != DType::kBFloat16 && view.dtype != DType::kFloat16 &&
       view.dtype != DType::kFloat32) {
     fail(op_, "{} is {}; expected bf16, fp16 or fp32", name, to_string(view.dtype));
+  }
+}
+
+void Checks::quantized(std::string_view owner, const ConstQuantizedView& view) const {
+  const std::string data = std::string(owner) + "data";
+  const std::string scale = std::string(owner) + "scale";
+  input(data, view.data);
+  has_dimensions(data, view.data);
+  dtype(data, view.data, DType::kFloat8E4M3);
+  input(scale, view.scale);
+  dtype(scale, view.scale, scale_dtype(view.scheme));
+  const Dims expected = scale_shape(view.data.shape, view.scheme);
+  if (has_one_scale(view.scheme) ? view.scale.count() != 1 : view.scale.shape != expected) {
+    fail(op_, "{} has shape {}; expected {} for \"{}\" and data of {}", scale,
+         to_string(view.scale.shape),
+         has_one_scale(view.scheme) ? "one element" : to_string(expected), to_string(view.scheme),
+         to_string(view.data.shape));
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <string_view>
 
+#include "samebits/quantize.h"
 #include "samebits/view.h"
 
 namespace samebits {
@@ -25,6 +26,9 @@ class Checks {
   void dtype(std::string_view name, const ConstView& view, DType expected) const;
   // bf16, fp16 or fp32.
   void floating(std::string_view name, const ConstView& view) const;
+  // Well-formed data of e4m3, and the scales that its scheme calls for. `owner` is a prefix for
+  // their names, such as "weight's ".
+  void quantized(std::string_view owner, const ConstQuantizedView& view) const;
   // Refuses an overlap that is certain. Views that interleave are the caller's to keep apart.
   void apart(const ConstView& out, std::string_view name, const ConstView& view) const;
 

@@ -5,6 +5,7 @@
 #include "ops/backends.h"
 #include "ops/checks.h"
 #include "ops/problems.h"
+#include "ops/product.h"
 #include "ops/shards.h"
 
 namespace samebits {
@@ -20,6 +21,15 @@ std::int64_t stride_from_end(const ConstView& view, int dim) {
   return size_from_end(view.shape, dim) == 1 ? 0 : view.strides[dim];
 }
 
+void set_rows(GemmProblem& problem, std::int64_t rows,
+              const IndexSpace<GemmProblem::kOperands>::Offsets& strides) {
+  problem.m = rows;
+  problem.x.row_stride = strides.of[GemmProblem::kX];
+  problem.out.row_stride = strides.of[GemmProblem::kOut];
+  problem.addend.row_stride = strides.of[GemmProblem::kAddend];
+  problem.x_scales.row_stride = strides.of[GemmProblem::kXScales];
+}
+
 // The batch holds the rows of x as its innermost dimension, merged with as many of the dimensions
 // before it as share the weight. Takes that dimension back out as M.
 void take_rows_from_batch(GemmProblem& problem) {
@@ -27,12 +37,8 @@ void take_rows_from_batch(GemmProblem& problem) {
   problem.m = 1;
   if (batch.rank == 0 || batch.strides[batch.rank - 1].of[GemmProblem::kW] != 0) return;
   --batch.rank;
-  problem.m = batch.sizes[batch.rank];
+  set_rows(problem, batch.sizes[batch.rank], batch.strides[batch.rank]);
   batch.count /= problem.m;
-  const auto& strides = batch.strides[batch.rank].of;
-  problem.x.row_stride = strides[GemmProblem::kX];
-  problem.out.row_stride = strides[GemmProblem::kOut];
-  problem.addend.row_stride = strides[GemmProblem::kAddend];
 }
 
 void check_operands(const Checks& check, std::string_view a_name, const ConstView& a,
@@ -44,11 +50,16 @@ void check_operands(const Checks& check, std::string_view a_name, const ConstVie
   check.dtype(b_name, b, a.dtype);
 }
 
-// The operands have been checked, against each other and against `out`.
-std::optional<GemmProblem> product(const Checks& check, const View& out, const ConstView& a,
-                                   const ConstView& b, const MatmulOptions& options) {
-  check.floating("out", out);
-  check_shards(check.op(), a.shape[-1], options.shards);
+}  // namespace
+
+Scales scales_of(const ConstQuantizedView& view) {
+  return {view.scale.data, stride_from_end(view.scale, -2), stride_from_end(view.scale, -1),
+          view.scheme == Scheme::kBlock ? kBandShift : 0};
+}
+
+std::optional<GemmProblem> product(const View& out, const ConstView& a, const ConstView& b,
+                                   const MatmulOptions& options,
+                                   const ConstQuantizedView* quantized) {
   if (out.count() == 0) return std::nullopt;
 
   GemmProblem problem;
@@ -58,6 +69,8 @@ std::optional<GemmProblem> product(const Checks& check, const View& out, const C
   static const ConstView kNothing;
   const ConstView& c = options.addend && options.beta != 0 ? *options.addend : kNothing;
   if (c.data != nullptr) problem.beta = to_fp32(options.beta);
+  const ConstView& scale = quantized != nullptr ? quantized->scale : kNothing;
+  if (quantized != nullptr) problem.x_scales = scales_of(*quantized);
 
   // A vector on the right leaves the output without N, and one on the left without M.
   const bool has_m = a.rank() > 1;
@@ -71,19 +84,24 @@ std::optional<GemmProblem> product(const Checks& check, const View& out, const C
   problem.addend = {c.data, c.dtype, 0, has_n ? stride_from_end(c, -1) : 0};
   for (int dim = -out.rank(); dim < batch_end; ++dim) {
     const int of_operands = dim - batch_end - 2;
-    problem.batch.append(out.shape[dim],
-                         {stride_from_end(a, of_operands), stride_from_end(b, of_operands),
-                          out.strides[dim], stride_from_end(c, dim)});
+    problem.batch.append(
+        out.shape[dim],
+        {stride_from_end(a, of_operands), stride_from_end(b, of_operands), out.strides[dim],
+         stride_from_end(c, dim), stride_from_end(scale, of_operands)});
   }
   if (has_m) {
-    problem.batch.append(a.shape[-2],
-                         {a.strides[-2], 0, out.strides[m_dim], stride_from_end(c, m_dim)});
+    const IndexSpace<GemmProblem::kOperands>::Offsets strides{{a.strides[-2], 0, out.strides[m_dim],
+                                                               stride_from_end(c, m_dim),
+                                                               stride_from_end(scale, -2)}};
+    if (problem.x_scales.row_shift != 0) {  // bands start anew in each item, so items cannot merge
+      set_rows(problem, a.shape[-2], strides);
+      return problem;
+    }
+    problem.batch.append(a.shape[-2], strides);
   }
   take_rows_from_batch(problem);
   return problem;
 }
-
-}  // namespace
 
 Dims matmul_shape(const Dims& a, const Dims& b) {
   const auto refuse = [&](std::string_view reason) {
@@ -121,13 +139,13 @@ std::optional<GemmProblem> matmul_problem(Device device, const View& out, const 
       }
     }
   }
-  return product(check, out, a, b, options);
+  check.floating("out", out);
+  check_shards(check.op(), a.shape[-1], options.shards);
+  return product(out, a, b, options);
 }
 
-std::optional<GemmProblem> linear_problem(Device device, const View& out, const ConstView& x,
-                                          const ConstView& weight, const LinearOptions& options) {
-  const Checks check("linear", device);
-  check_operands(check, "x", x, "weight", weight);
+void check_linear(const Checks& check, const View& out, const ConstView& x, const ConstView& weight,
+                  const LinearOptions& options) {
   if (weight.rank() != 2 || weight.shape[1] != x.shape[-1]) {
     fail(check.op(), "x has shape {} and weight has shape {}; expected [..., K] and [N, K]",
          to_string(x.shape), to_string(weight.shape));
@@ -143,7 +161,16 @@ std::optional<GemmProblem> linear_problem(Device device, const View& out, const 
     check.shape("bias", *bias, {weight.shape[0]});
     check.apart(out, "bias", *bias);
   }
-  return product(check, out, x, weight.transpose(0, 1),
+  check.floating("out", out);
+  check_shards(check.op(), x.shape[-1], options.shards);
+}
+
+std::optional<GemmProblem> linear_problem(Device device, const View& out, const ConstView& x,
+                                          const ConstView& weight, const LinearOptions& options) {
+  const Checks check("linear", device);
+  check_operands(check, "x", x, "weight", weight);
+  check_linear(check, out, x, weight, options);
+  return product(out, x, weight.transpose(0, 1),
                  {.addend = options.bias, .shards = options.shards});
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <variant>
 
 #include "core/gemm_problem.h"
 #include "core/row_problem.h"
@@ -16,14 +17,27 @@ namespace samebits {
 std::optional<GemmProblem> linear_problem(Device device, const View& out, const ConstView& x,
                                           const ConstView& weight, const LinearOptions& options);
 
+void check_quantized_linear(Device device, const View& out, const ConstQuantizedView& x,
+                            const ConstQuantizedView& weight, const LinearOptions& options);
+// For arguments that passed that, and are not MXFP8.
+std::optional<GemmProblem> fp8_problem(const View& out, const ConstQuantizedView& x,
+                                       const ConstQuantizedView& weight,
+                                       const LinearOptions& options);
+
 std::optional<GemmProblem> matmul_problem(Device device, const View& out, const ConstView& a,
                                           const ConstView& b, const MatmulOptions& options);
 
-std::optional<RowProblem> rms_norm_problem(Device device, const View& out, const ConstView& x,
+using RowOutput = std::variant<View, QuantizedView>;
+
+std::optional<RowProblem> relu2_problem(Device device, const RowOutput& out, const ConstView& x);
+std::optional<RowProblem> silu_mul_problem(Device device, const RowOutput& out, const ConstView& x);
+
+std::optional<RowProblem> rms_norm_problem(Device device, const RowOutput& out, const ConstView& x,
                                            const NormOptions& options);
 
-std::optional<RowProblem> add_rms_norm_problem(Device device, const View& out, const View& total,
-                                               const ConstView& x, const ConstView& residual,
+std::optional<RowProblem> add_rms_norm_problem(Device device, const RowOutput& out,
+                                               const View& total, const ConstView& x,
+                                               const ConstView& residual,
                                                const NormOptions& options);
 
 std::optional<RowProblem> softmax_problem(Device device, const View& out, const ConstView& x);
@@ -35,5 +49,11 @@ std::optional<RowProblem> mean_problem(Device device, const View& out, const Con
 
 std::optional<RowProblem> quantize_problem(Device device, const QuantizedView& out,
                                            const ConstView& x);
+
+std::optional<RowProblem> dequantize_problem(Device device, const View& out,
+                                             const ConstQuantizedView& x);
+
+// To bf16, through MXFP8. For `linear`, which has checked the arguments.
+std::optional<RowProblem> round_to_mxfp8_problem(const View& out, const ConstView& x);
 
 }  // namespace samebits

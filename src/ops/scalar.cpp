@@ -3,15 +3,19 @@
 #include <algorithm>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <numeric>
 #include <vector>
 
 #include "arith/chain.h"
 #include "arith/formulas.h"
+#include "arith/quantization.h"
 #include "core/dispatch.h"
+#include "core/fail.h"
 #include "core/float_environment.h"
 #include "ops/checks.h"
 #include "ops/problems.h"
+#include "samebits/tensor.h"
 
 namespace samebits::scalar {
 namespace {
@@ -27,21 +31,47 @@ T tree_of(std::vector<T>& parts) {
   return parts.front();
 }
 
+using GemmOffsets = IndexSpace<GemmProblem::kOperands>::Offsets;
+
+// One shard of one output, before its addend.
+template <class In>
+float shard_sum(const GemmProblem& p, const GemmOffsets& offsets, std::int64_t row,
+                std::int64_t column, std::int64_t shard) {
+  const auto chain = [&](std::int64_t k, std::int64_t length) {
+    if (length == 0) return 0.0F;
+    const In* x = static_cast<const In*>(p.x.data) + offsets.of[GemmProblem::kX];
+    const In* w = static_cast<const In*>(p.w.data) + offsets.of[GemmProblem::kW];
+    return arith::chain<In>(0.0F, x + p.x.at(row, k), p.x.column_stride, w + p.w.at(column, k),
+                            p.w.column_stride, length);
+  };
+  const std::int64_t first = shard * p.shard_length();
+  if (p.format == Format::kPlain) return chain(first, p.shard_length());
+
+  const auto x_scale = [&](std::int64_t k) {
+    return p.x_scales_of(offsets).at<float>(row, k / kGroupColumns);
+  };
+  const auto w_scale = [&](std::int64_t k) {
+    return p.w_scales.at<float>(column, k / kGroupColumns);
+  };
+  const std::int64_t end = first + p.shard_length();
+  float total = 0.0F;
+  for (std::int64_t k = first; k < end; k += arith::kFp8ChainLength) {
+    const float part = chain(k, std::min<std::int64_t>(arith::kFp8ChainLength, end - k));
+    total = p.scales_each_chain ? arith::join_scaled_chain(total, part, x_scale(k), w_scale(k))
+                                : total + part;
+  }
+  return p.scales_each_chain ? total : arith::scale_sum(total, x_scale(0), w_scale(0));
+}
+
 template <class In, class Out>
 void multiply(const GemmProblem& p, std::int64_t item) {
-  const auto offsets = p.batch.offsets(item);
-  const In* x = static_cast<const In*>(p.x.data) + offsets.of[GemmProblem::kX];
-  const In* w = static_cast<const In*>(p.w.data) + offsets.of[GemmProblem::kW];
+  const GemmOffsets offsets = p.batch.offsets(item);
   Out* out = static_cast<Out*>(p.out.data) + offsets.of[GemmProblem::kOut];
   std::vector<Out> partials(p.shards);
   for (std::int64_t column = 0; column < p.n; ++column) {
     for (std::int64_t row = 0; row < p.m; ++row) {
       for (std::int64_t shard = 0; shard < p.shards; ++shard) {
-        const std::int64_t k = shard * p.shard_length();
-        float total =
-            p.k == 0 ? 0.0F
-                     : arith::chain(0.0F, x + p.x.at(row, k), p.x.column_stride,
-                                    w + p.w.at(column, k), p.w.column_stride, p.shard_length());
+        float total = shard_sum<In>(p, offsets, row, column, shard);
         if (shard == 0 && p.joins()) {
           const std::int64_t at = offsets.of[GemmProblem::kAddend] + p.addend.at(row, column);
           total = arith::join_addend(
@@ -58,9 +88,11 @@ void multiply(const GemmProblem& p, std::int64_t item) {
 std::vector<float> read(const RowOperand<const void>& operand, std::int64_t offset,
                         std::int64_t width) {
   std::vector<float> values(width);
-  for (std::int64_t i = 0; i < width; ++i) {
-    values[i] = load_float(operand.data, operand.dtype, offset + i * operand.stride);
-  }
+  with_any(operand.dtype, [&]<class T>(T) {
+    for (std::int64_t i = 0; i < width; ++i) {
+      values[i] = arith::widen(static_cast<const T*>(operand.data)[offset + i * operand.stride]);
+    }
+  });
   return values;
 }
 
@@ -85,17 +117,28 @@ void apply_softmax(std::vector<float>& values) {
   std::ranges::transform(values, values.begin(), Formula(largest, terms));
 }
 
+template <class Scale>
+Scale& scale_at(const RowProblem& p, const RowProblem::Offsets& offsets, std::int64_t column) {
+  return p.scale<Scale>(offsets, column >> group_shift(p.scheme));
+}
+
 template <class T>
-void run_row(const RowProblem& p, std::int64_t row) {
+void run_row(const RowProblem& p, const RowProblem::Offsets& row) {
   using Producer = RowProblem::Producer;
-  const auto [offsets] = p.rows.offsets(row);
+  const auto& offsets = row.of;
   auto values = read(p.x, offsets[RowProblem::kX], p.width);
-  if (p.producer == Producer::kAddRmsNorm) {
-    const auto residual = read(p.residual, offsets[RowProblem::kResidual], p.width);
-    for (std::int64_t i = 0; i < p.width; ++i)
-      values[i] = arith::round_to<T>(values[i] + residual[i]);
-    write(p.total, offsets[RowProblem::kTotal], values);
+  const auto second = read(p.second, offsets[RowProblem::kSecond], p.second.data ? p.width : 0);
+  for (std::int64_t i = 0; i < p.width; ++i) {
+    float& value = values[i];
+    if (p.producer == Producer::kRelu2) value = arith::relu2(value);
+    if (p.producer == Producer::kSiluMul) value = arith::silu_mul<T>(value, second[i]);
+    if (p.producer == Producer::kAddRmsNorm) value = arith::round_to<T>(value + second[i]);
+    if (p.producer != Producer::kDequantize) continue;
+    value = with_scale(p.scheme, [&]<class Scale>(Scale) {
+      return arith::dequantize<T>(value, scale_at<Scale>(p, row, i));
+    });
   }
+  if (p.producer == Producer::kAddRmsNorm) write(p.total, offsets[RowProblem::kTotal], values);
   if (p.producer == Producer::kRmsNorm || p.producer == Producer::kAddRmsNorm) {
     const auto weight =
         p.weight.data != nullptr ? read(p.weight, 0, p.width) : std::vector(p.width, 1.0F);
@@ -109,30 +152,50 @@ void run_row(const RowProblem& p, std::int64_t row) {
   if (p.producer == Producer::kLogSoftmax) apply_softmax<arith::LogSoftmax>(values);
 
   if (p.sink == RowProblem::Sink::kMean) {
-    return write(p.per_row, offsets[RowProblem::kPerRow],
+    return write(p.summary, offsets[RowProblem::kSummary],
                  {arith::row_mean(tree_of(values, std::identity{}), p.count)});
-  }
-  if (p.sink == RowProblem::Sink::kQuantizeToken) {
-    std::uint32_t amax = 0;
-    for (const float value : values) amax = std::max(amax, arith::magnitude_bits(value));
-    const float scale = arith::fp8_scale(amax);
-    write(p.per_row, offsets[RowProblem::kPerRow], {scale});
-    for (float& value : values) value *= arith::fp8_multiplier(scale);
   }
   write(p.out, offsets[RowProblem::kOut], values);
 }
 
+// Values share a scale where they have the same address for it.
+template <class Scale>
+void quantize_rows(const RowProblem& p) {
+  std::map<Scale*, std::uint32_t> amax;
+  for (std::int64_t row = 0; p.scheme != Scheme::kStatic && row < p.rows.count; ++row) {
+    const auto offsets = p.offsets(row);
+    const auto values = read(p.x, offsets.of[RowProblem::kX], p.width);
+    for (std::int64_t i = 0; i < std::max<std::int64_t>(p.width, 1); ++i) {
+      std::uint32_t& largest = amax[&scale_at<Scale>(p, offsets, i)];
+      if (i < p.width) largest = std::max(largest, arith::magnitude_bits(values[i]));
+    }
+  }
+  for (const auto& [scale, largest] : amax) *scale = arith::scale_of<Scale>(largest);
+  for (std::int64_t row = 0; row < p.rows.count; ++row) {
+    const auto offsets = p.offsets(row);
+    auto values = read(p.x, offsets.of[RowProblem::kX], p.width);
+    for (std::int64_t i = 0; i < p.width; ++i) {
+      values[i] *= arith::multiplier_of(scale_at<Scale>(p, offsets, i));
+    }
+    write(p.out, offsets.of[RowProblem::kOut], values);
+  }
+}
+
 void run(const std::optional<RowProblem>& problem) {
   const FloatEnvironment environment;
+  if (problem && problem->sink == RowProblem::Sink::kQuantize) {
+    return with_scale(problem->scheme, [&]<class Scale>(Scale) { quantize_rows<Scale>(*problem); });
+  }
   for (std::int64_t row = 0; problem && row < problem->rows.count; ++row) {
-    with_float(problem->x.dtype, [&]<class T>(T) { run_row<T>(*problem, row); });
+    with_float(problem->value_dtype(),
+               [&]<class T>(T) { run_row<T>(*problem, problem->offsets(row)); });
   }
 }
 
 void run(const std::optional<GemmProblem>& problem) {
   const FloatEnvironment environment;
   for (std::int64_t item = 0; problem && item < problem->batch.count; ++item) {
-    with_float(problem->x.dtype, [&]<class In>(In) {
+    with_any(problem->x.dtype, [&]<class In>(In) {
       with_float(problem->out.dtype, [&]<class Out>(Out) { multiply<In, Out>(*problem, item); });
     });
   }
@@ -145,6 +208,18 @@ constexpr Device kCpu = Device::cpu();
 void linear(const View& out, const ConstView& x, const ConstView& weight,
             const LinearOptions& options) {
   run(linear_problem(kCpu, out, x, weight, options));
+}
+
+void linear(const View& out, const ConstQuantizedView& x, const ConstQuantizedView& weight,
+            const LinearOptions& options) {
+  check_quantized_linear(kCpu, out, x, weight, options);
+  if (weight.scheme != Scheme::kMxfp8) return run(fp8_problem(out, x, weight, options));
+  const auto widened = [](const ConstQuantizedView& operand) {
+    Tensor wide(operand.data.shape, DType::kBFloat16);
+    dequantize(wide, operand);
+    return wide;
+  };
+  linear(out, widened(x), widened(weight), options);
 }
 
 void matmul(const View& out, const ConstView& a, const ConstView& b, const MatmulOptions& options) {
@@ -160,6 +235,10 @@ void add_rms_norm(const View& out, const View& total, const ConstView& x, const 
   run(add_rms_norm_problem(kCpu, out, total, x, residual, options));
 }
 
+void relu2(const View& out, const ConstView& x) { run(relu2_problem(kCpu, out, x)); }
+
+void silu_mul(const View& out, const ConstView& x) { run(silu_mul_problem(kCpu, out, x)); }
+
 void softmax(const View& out, const ConstView& x) { run(softmax_problem(kCpu, out, x)); }
 
 void log_softmax(const View& out, const ConstView& x) { run(log_softmax_problem(kCpu, out, x)); }
@@ -172,6 +251,10 @@ void mean(const View& out, const ConstView& x, const MeanOptions& options) {
 
 void quantize(const QuantizedView& out, const ConstView& x) { run(quantize_problem(kCpu, out, x)); }
 
+void dequantize(const View& out, const ConstQuantizedView& x) {
+  run(dequantize_problem(kCpu, out, x));
+}
+
 void convert(const View& to, const ConstView& from) {
   const Checks check("convert", Device::cpu());
   ConstView bytes = from;  // checked as bytes, which need no alignment
@@ -181,6 +264,9 @@ void convert(const View& to, const ConstView& from) {
   check.output("to", to, from.shape);
   check.contiguous("to", to);
   check.apart(to, "from", from);
+  if (from.dtype == DType::kFloat8E8M0 || to.dtype == DType::kFloat8E8M0) {
+    fail(check.op(), "e8m0 is for scales only; expected bf16, fp16, fp32 or e4m3");
+  }
   const FloatEnvironment environment;
   with_any(from.dtype, [&]<class From>(From value) {
     with_any(to.dtype, [&]<class To>(To) {

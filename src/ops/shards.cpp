@@ -37,14 +37,20 @@ bool keeps_order(std::int64_t shards, int world_size) {
 
 }  // namespace
 
-void check_shards(std::string_view op, std::int64_t k, std::int64_t shards, int world_size) {
+void check_shards(std::string_view op, std::int64_t k, std::int64_t shards, int world_size,
+                  std::int64_t group) {
   if (shards < 1 || shards > kMaxShards) fail(op, "shards={}; use 1 to {}", shards, kMaxShards);
+  const auto divides = [&](std::int64_t count) { return count == 1 || k % (count * group) == 0; };
   const auto fits = [&](std::int64_t count) {
-    return k % count == 0 && keeps_order(count, world_size);
+    return divides(count) && keeps_order(count, world_size);
   };
   if (fits(shards)) return;
   const std::string way_out = suggest_shards(shards, fits);
   if (k % shards != 0) fail(op, "shards={} does not divide K={}; {}", shards, k, way_out);
+  if (!divides(shards)) {
+    fail(op, "shards={} cuts K={} inside a group of {} that shares a scale; {}", shards, k, group,
+         way_out);
+  }
   if (shards % world_size != 0) {
     fail(op, "shards={} cannot be dealt evenly to {} ranks; {}", shards, world_size, way_out);
   }

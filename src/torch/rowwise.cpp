@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include "samebits/activation.h"
 #include "samebits/norm.h"
 #include "samebits/reduce.h"
 #include "samebits/softmax.h"
@@ -9,6 +10,22 @@
 
 namespace samebits::binding {
 namespace {
+
+TorchTensor relu2_op(const TorchTensor& x) {
+  const Call call("relu2", x);
+  const ConstView input = call.view("x", x);
+  const auto out = call.allocate(input.shape, input.dtype);
+  relu2(as_row(out.view), as_row(input), call.stream());
+  return out.tensor;
+}
+
+TorchTensor silu_mul_op(const TorchTensor& x) {
+  const Call call("silu_mul", x);
+  const ConstView input = call.view("x", x);
+  const auto out = call.allocate(halved(input.shape), input.dtype);
+  silu_mul(out.view, input, call.stream());
+  return out.tensor;
+}
 
 TorchTensor rms_norm_op(const TorchTensor& x, const std::optional<TorchTensor>& weight,
                         double eps) {
@@ -37,16 +54,14 @@ TorchTensor softmax_op(const TorchTensor& x, std::int64_t dim,
                        std::optional<ScalarType> out_dtype) {
   constexpr std::string_view kOp = kLog ? "log_softmax" : "softmax";
   const Call call(kOp, x);
-  View input = call.view("x", x);
-  auto out = call.allocate(input.shape, call.dtype("dtype", out_dtype, input.dtype));
-  if (input.rank() == 0) {  // as in PyTorch, a scalar is a row of one
-    input.shape = input.strides = out.view.shape = out.view.strides = {1};
-  }
+  const ConstView whole = call.view("x", x);
+  const auto out = call.allocate(whole.shape, call.dtype("dtype", out_dtype, whole.dtype));
+  const ConstView input = as_row(whole);
   if (dim < -input.rank() || dim >= input.rank()) {
     throw Error(fmt::format("{}: dim={}, but x has shape {}", kOp, dim, to_string(input.shape)));
   }
   const int along = static_cast<int>(dim);
-  (kLog ? log_softmax : softmax)(out.view.transpose(along, -1), input.transpose(along, -1),
+  (kLog ? log_softmax : softmax)(as_row(out.view).transpose(along, -1), input.transpose(along, -1),
                                  call.stream());
   return out.tensor;
 }
@@ -86,8 +101,7 @@ Call::Result segment_sums(const Call& call, const ConstView& x, std::int64_t seg
 template <bool kMean>
 TorchTensor reduce_op(const TorchTensor& x, std::optional<ScalarType> out_dtype) {
   const Call call(kMean ? "mean" : "sum", x);
-  ConstView rows = call.view("x", x);
-  if (rows.rank() == 0) rows.shape = rows.strides = {1};
+  ConstView rows = as_row(call.view("x", x));
   const std::int64_t width = rows.shape[-1];
   const auto out = call.allocate(Dims(std::span(rows.shape.begin(), rows.shape.end() - 1)),
                                  call.dtype("dtype", out_dtype, rows.dtype));
@@ -106,6 +120,8 @@ TorchTensor reduce_op(const TorchTensor& x, std::optional<ScalarType> out_dtype)
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
+  library.impl("relu2", TORCH_BOX(&relu2_op));
+  library.impl("silu_mul", TORCH_BOX(&silu_mul_op));
   library.impl("rms_norm", TORCH_BOX(&rms_norm_op));
   library.impl("add_rms_norm", TORCH_BOX(&add_rms_norm_op));
   library.impl("softmax", TORCH_BOX(&softmax_op<false>));
@@ -117,6 +133,8 @@ void implement(torch::stable::detail::StableLibrary& library) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(samebits, library) {
+  library.def("relu2(Tensor x) -> Tensor");
+  library.def("silu_mul(Tensor x) -> Tensor");
   library.def("rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor");
   library.def(
       "add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps) -> (Tensor, Tensor)");

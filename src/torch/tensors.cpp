@@ -29,12 +29,29 @@ void follow_thread_count() {
   if (!is_fixed) set_num_threads(std::min<int>(torch::stable::get_num_threads(), kMaxThreads));
 }
 
+std::int32_t torch_dtype(DType dtype) {
+  switch (dtype) {
+    case DType::kBFloat16:
+      return aoti_torch_dtype_bfloat16();
+    case DType::kFloat16:
+      return aoti_torch_dtype_float16();
+    case DType::kFloat8E4M3:
+      return aoti_torch_dtype_float8_e4m3fn();
+    case DType::kFloat8E8M0:
+      return aoti_torch_dtype_uint8();
+    default:
+      return aoti_torch_dtype_float32();
+  }
+}
+
 std::string_view python_name(ScalarType type) {
   constexpr std::pair<ScalarType, std::string_view> kNames[] = {
       {ScalarType::Double, "float64"}, {ScalarType::Long, "int64"},
       {ScalarType::Int, "int32"},      {ScalarType::Short, "int16"},
       {ScalarType::Char, "int8"},      {ScalarType::Byte, "uint8"},
-      {ScalarType::Bool, "bool"},      {ScalarType::ComplexFloat, "complex64"}};
+      {ScalarType::Bool, "bool"},      {ScalarType::ComplexFloat, "complex64"},
+      {ScalarType::Half, "fp16"},      {ScalarType::BFloat16, "bf16"},
+      {ScalarType::Float, "fp32"},     {ScalarType::Float8_e4m3fn, "float8_e4m3fn"}};
   for (const auto& [known, name] : kNames) {
     if (known == type) return name;
   }
@@ -60,13 +77,34 @@ DType Call::dtype(std::string_view name, ScalarType type) const {
 }
 
 View Call::view(std::string_view name, const TorchTensor& tensor) const {
+  return view(name, tensor, dtype(name, tensor.scalar_type()));
+}
+
+QuantizedView Call::view(std::string_view owner, const TorchTensor& data, const TorchTensor& scale,
+                         std::int64_t scheme) const {
+  const auto part = [&](std::string_view name, const TorchTensor& tensor, DType dtype,
+                        ScalarType type) {
+    if (tensor.scalar_type() != type) {
+      throw Error(fmt::format("{}: {}{} is {}; expected {}", op_, owner, name,
+                              python_name(tensor.scalar_type()), python_name(type)));
+    }
+    return view(name, tensor, dtype);
+  };
+  const auto known = static_cast<Scheme>(scheme);
+  return {part("data", data, DType::kFloat8E4M3, ScalarType::Float8_e4m3fn),
+          part("scale", scale, scale_dtype(known),
+               known == Scheme::kMxfp8 ? ScalarType::Byte : ScalarType::Float),
+          known};
+}
+
+View Call::view(std::string_view name, const TorchTensor& tensor, DType dtype) const {
   const auto sizes = tensor.sizes();
   if (sizes.size() > Dims::kCapacity) {
     throw Error(fmt::format("{}: {} has {} dimensions; the most is {}", op_, name, sizes.size(),
                             Dims::kCapacity));
   }
-  return {const_cast<void*>(tensor.const_data_ptr()), dtype(name, tensor.scalar_type()),
-          device_of(tensor), Dims(std::span(sizes.data(), sizes.size())),
+  return {const_cast<void*>(tensor.const_data_ptr()), dtype, device_of(tensor),
+          Dims(std::span(sizes.data(), sizes.size())),
           Dims(std::span(tensor.strides().data(), sizes.size()))};
 }
 
@@ -78,13 +116,10 @@ std::optional<ConstView> Call::view(std::string_view name,
 
 Call::Result Call::allocate(const Dims& shape, DType dtype) const {
   const Dims strides = contiguous_strides(shape);
-  const std::int32_t type = dtype == DType::kBFloat16  ? aoti_torch_dtype_bfloat16()
-                            : dtype == DType::kFloat16 ? aoti_torch_dtype_float16()
-                                                       : aoti_torch_dtype_float32();
   const bool on_gpu = device_.type == DeviceType::kCuda;
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(
-          shape.size(), shape.begin(), strides.begin(), type,
+          shape.size(), shape.begin(), strides.begin(), torch_dtype(dtype),
           on_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
           on_gpu ? device_.index : -1, &handle) != AOTI_TORCH_SUCCESS) {
     throw Error(fmt::format("{}: out of memory on {} for a result of {} {}", op_,

@@ -8,12 +8,26 @@
 #include <optional>
 #include <string_view>
 
+#include "samebits/quantize.h"
 #include "samebits/view.h"
 
 namespace samebits::binding {
 
 using torch::headeronly::ScalarType;
 using TorchTensor = torch::stable::Tensor;
+
+// As in PyTorch, a scalar is a row of one.
+template <class Void>
+BasicView<Void> as_row(BasicView<Void> view) {
+  if (view.rank() == 0) view.shape = view.strides = {1};
+  return view;
+}
+
+// The shape of silu_mul's result. If there is none, silu_mul says why.
+inline Dims halved(Dims shape) {
+  if (shape.size() > 0) shape[-1] /= 2;
+  return shape;
+}
 
 // One call of an operator. It runs where its first tensor is: on PyTorch's current stream there, or
 // on as many CPU threads as PyTorch has.
@@ -32,6 +46,10 @@ class Call {
     return type ? dtype(name, *type) : otherwise;
   }
 
+  // `scheme` is a Scheme's value. `owner` is a prefix for the tensors' names.
+  QuantizedView view(std::string_view owner, const TorchTensor& data, const TorchTensor& scale,
+                     std::int64_t scheme) const;
+
   struct Result {
     TorchTensor tensor;
     View view;
@@ -40,6 +58,8 @@ class Call {
   Result allocate(const Dims& shape, DType dtype) const;
 
  private:
+  View view(std::string_view name, const TorchTensor& tensor, DType dtype) const;
+
   std::string_view op_;
   Device device_;
   Stream stream_;

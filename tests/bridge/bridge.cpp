@@ -67,10 +67,6 @@ const char* bridge_rms_norm(const CView* out, const CView* x, const CView* weigh
   return attempt([&] { rms_norm(view(out), view(x), {stream}, {optional_view(weight), eps}); });
 }
 
-const char* bridge_quantize(const CView* data, const CView* scale, const CView* x, void* stream) {
-  return attempt([&] { quantize({view(data), view(scale)}, view(x), {stream}); });
-}
-
 const char* bridge_convert(const CView* to, const CView* from) {
   return attempt([&] { scalar::convert(view(to), view(from)); });
 }

@@ -68,13 +68,6 @@ def rms_norm(x, weight=None, eps=1e-6):
     return out
 
 
-def quantize_rows(x):
-    data = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-    scale = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
-    _call("quantize", data, scale, x, _stream(x))
-    return data, scale
-
-
 def convert(x, dtype):
     out = x.new_empty(x.shape, dtype=dtype)
     _call("convert", out, x)

@@ -70,6 +70,27 @@ TEST(Arguments, RowOperationsNameWhatIsWrong) {
                       "quantize: scale has shape [2]; expected [2, 1]"));
 }
 
+TEST(Arguments, QuantizedProductsNameWhatIsWrong) {
+  Tensor x = bf16({2, 128});
+  Tensor out = bf16({2, 8});
+  auto w = QuantizedTensor::blank({8, 128}, Scheme::kMxfp8);
+  alignas(16) std::byte memory[600];
+  const auto with = [&](std::span<std::byte> workspace) {
+    linear(out, x, w.view(), {}, {.workspace = workspace});
+  };
+  EXPECT_TRUE(refuses([&] { with({}); }, "the workspace has 0 bytes; these operands need 512"));
+  EXPECT_TRUE(refuses([&] { with({memory + 2, 512}); }, "not a multiple of 16"));
+  EXPECT_TRUE(refuses([&] { with({static_cast<std::byte*>(x.view().data), 512}); },
+                      "overlaps the workspace"));
+  w.scheme = Scheme::kGroup;
+  EXPECT_TRUE(refuses([&] { with(memory); }, "weight's scale is e8m0; expected fp32"));
+  w.scheme = static_cast<Scheme>(9);
+  w.scale = Tensor({8, 1}, DType::kFloat32);
+  EXPECT_TRUE(refuses([&] { with(memory); }, "scheme 9 is unknown"));
+  EXPECT_TRUE(refuses([&] { scalar::convert(Tensor({2, 8}, DType::kFloat8E8M0), out); },
+                      "e8m0 is for scales only"));
+}
+
 TEST(Arguments, GroupsNameWhatIsWrong) {
   const auto nothing = [](Group&) {};
   EXPECT_TRUE(refuses([&] { launch(nothing, 17); }, "world_size=17; use 1 to 16"));

@@ -3,38 +3,8 @@
 #include "cli/safetensors.h"
 #include "cpp/support.h"
 
-#ifdef SAMEBITS_WITH_CUDA
-#include "cuda/gemm/plan.h"
-#endif
-
 namespace samebits::test {
 namespace {
-
-// Calls `check` once on the CPU, and on the GPU once for every plan that can run its product.
-void for_each_plan([[maybe_unused]] Device device, const std::function<void()>& check) {
-#ifdef SAMEBITS_WITH_CUDA
-  static std::size_t index;
-  static std::size_t count;
-  static std::string described;
-  if (device.type == DeviceType::kCuda) {
-    gpu::override_plans([](const gpu::Gpu& gpu, const GemmProblem& problem) {
-      const auto plans = gpu::candidate_plans(gpu, problem);
-      count = plans.size();
-      const gpu::GemmPlan& plan = plans.at(index);
-      described =
-          fmt::format("kernel {}, width {}, {} consumers, cluster {} x {}, split {}, swapped {}",
-                      static_cast<int>(plan.kernel), plan.width, plan.consumers, plan.cluster_m,
-                      plan.cluster_n, plan.split, plan.swapped);
-      return plan;
-    });
-    for (index = 0, count = 1; index < count && !testing::Test::HasFailure(); ++index) check();
-    gpu::override_plans(nullptr);
-    EXPECT_FALSE(testing::Test::HasFailure()) << "the last plan was: " << described;
-    return;
-  }
-#endif
-  check();
-}
 
 class Linear : public OnTarget {
  protected:
@@ -73,7 +43,9 @@ class Linear : public OnTarget {
   }
 
   void check(const Case& c, DType dtype, DType out_dtype, Values values, bool biased) {
-    check(c, dtype, out_dtype, values, biased, scalar::linear);
+    check(c, dtype, out_dtype, values, biased,
+          [](const View& out, const ConstView& x, const ConstView& w,
+             const LinearOptions& options) { scalar::linear(out, x, w, options); });
   }
 
   std::mt19937 random_{1};

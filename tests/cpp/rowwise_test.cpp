@@ -96,17 +96,21 @@ TEST_P(Rowwise, SumAndMeanEqualTheScalarArithmetic) {
   });
 }
 
-TEST_P(Rowwise, QuantizeEqualsTheScalarArithmetic) {
+TEST_P(Rowwise, ActivationsEqualTheScalarArithmetic) {
   for_each_input([&](const Tensor& x) {
-    const Dims& shape = x.view().shape;
-    Tensor expected_data(shape, DType::kFloat8E4M3);
-    Tensor expected_scale({shape[0], 1}, DType::kFloat32);
-    scalar::quantize({expected_data, expected_scale}, x);
-    Tensor data = poisoned(shape, DType::kFloat8E4M3, device());
-    Tensor scale = poisoned({shape[0], 1}, DType::kFloat32, device());
-    quantize({data, scale}, upload(x), {});
-    EXPECT_TRUE(same_bits(scale, expected_scale));
-    EXPECT_TRUE(same_bits(data, expected_data));
+    const ConstView like = x;
+    Tensor expected(like.shape, like.dtype);
+    scalar::relu2(expected, x);
+    Tensor in_place = upload(x);
+    relu2(in_place, in_place, {});
+    EXPECT_TRUE(same_bits(in_place, expected));
+
+    const Dims half{like.shape[0], like.shape[1] / 2};
+    expected = Tensor(half, like.dtype);
+    scalar::silu_mul(expected, like.narrow(1, 0, 2 * half[1]));
+    Tensor out = poisoned(half, like.dtype, device());
+    silu_mul(out, upload(x).view().narrow(1, 0, 2 * half[1]), {});
+    EXPECT_TRUE(same_bits(out, expected));
   });
 }
 
@@ -122,23 +126,6 @@ TEST_P(Rowwise, IsTheSameForAnyStridesAndWritesNothingElse) {
       EXPECT_TRUE(same_bits(out.memory, place(expected, strides, 8, Device::cpu()).memory));
     }
   }
-}
-
-TEST_P(Rowwise, NanOrInfinitySpoilsOnlyItsOwnRow) {
-  const Tensor x = tensor_of({0, 0, NAN, 1, INFINITY, -1, 896, -2}, {4, 2}, DType::kBFloat16);
-  Tensor data({4, 2}, DType::kFloat8E4M3, device());
-  Tensor scale({4, 1}, DType::kFloat32, device());
-  quantize({data, scale}, upload(x), {});
-  EXPECT_TRUE(same_bits(scale, tensor_of({1e-8F, NAN, INFINITY, 2}, {4, 1}, DType::kFloat32)));
-  EXPECT_TRUE(same_bits(
-      data, tensor_of({0, 0, NAN, NAN, NAN, -0.0F, 448, -1}, {4, 2}, DType::kFloat8E4M3)));
-}
-
-TEST_P(Rowwise, RowOfNoValuesGetsTheLeastScale) {
-  Tensor data({2, 0}, DType::kFloat8E4M3, device());
-  Tensor scale = poisoned({2, 1}, DType::kFloat32, device());
-  quantize({data, scale}, Tensor({2, 0}, DType::kFloat16, device()), {});
-  EXPECT_EQ(floats_of(scale), std::vector(2, 1e-8F));
 }
 
 SAMEBITS_RUN_ON(Rowwise, every_target());

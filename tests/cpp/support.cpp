@@ -1,10 +1,16 @@
 #include "cpp/support.h"
 
+#include <fmt/format.h>
+
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
 
 #include "cpu/targets.h"
+
+#ifdef SAMEBITS_WITH_CUDA
+#include "cuda/gemm/plan.h"
+#endif
 
 namespace samebits::test {
 
@@ -29,6 +35,31 @@ std::vector<std::string> every_target() {
 }
 
 std::vector<std::string> both_devices() { return {cpu_targets().front(), "cuda"}; }
+
+void for_each_plan([[maybe_unused]] Device device, const std::function<void()>& check) {
+#ifdef SAMEBITS_WITH_CUDA
+  static std::size_t index;
+  static std::size_t count;
+  static std::string described;
+  if (device.type == DeviceType::kCuda) {
+    gpu::override_plans([](const gpu::Gpu& gpu, const GemmProblem& problem) {
+      const auto plans = gpu::candidate_plans(gpu, problem);
+      count = plans.size();
+      const gpu::GemmPlan& plan = plans.at(index);
+      described =
+          fmt::format("kernel {}, width {}, {} consumers, cluster {} x {}, split {}, swapped {}",
+                      static_cast<int>(plan.kernel), plan.width, plan.consumers, plan.cluster_m,
+                      plan.cluster_n, plan.split, plan.swapped);
+      return plan;
+    });
+    for (index = 0, count = 1; index < count && !testing::Test::HasFailure(); ++index) check();
+    gpu::override_plans(nullptr);
+    EXPECT_FALSE(testing::Test::HasFailure()) << "the last plan was: " << described;
+    return;
+  }
+#endif
+  check();
+}
 
 Tensor random_tensor(std::mt19937& random, const Dims& shape, DType dtype, Values values) {
   const int least = dtype == DType::kFloat16 ? -14 : -126;
@@ -87,6 +118,28 @@ Placed place(const ConstView& source, const Dims& strides, std::int64_t offset, 
   const View view{static_cast<char*>(memory.view().data) + offset * size, source.dtype, device,
                   source.shape, strides};
   return {std::move(memory), view};
+}
+
+QuantizedTensor QuantizedTensor::blank(const Dims& shape, Scheme scheme, Device device) {
+  const Tensor scale = scheme == Scheme::kStatic
+                           ? tensor_of({0.3F}, {}, DType::kFloat32)
+                           : poisoned(scale_shape(shape, scheme), scale_dtype(scheme));
+  return {poisoned(shape, DType::kFloat8E4M3, device), Tensor::copy_of(scale, device), scheme};
+}
+
+QuantizedTensor QuantizedTensor::of(const ConstView& x, Scheme scheme) {
+  QuantizedTensor result = blank(x.shape, scheme);
+  scalar::quantize(result.view(), x);
+  return result;
+}
+
+QuantizedTensor QuantizedTensor::on(Device device) const {
+  return {Tensor::copy_of(data, device), Tensor::copy_of(scale, device), scheme};
+}
+
+testing::AssertionResult same_bits(const QuantizedTensor& actual, const QuantizedTensor& expected) {
+  const auto scales = same_bits(actual.scale, expected.scale);
+  return scales ? same_bits(actual.data, expected.data) : scales;
 }
 
 testing::AssertionResult same_bits(const ConstView& actual, const ConstView& expected) {

@@ -31,6 +31,9 @@ std::vector<std::string> both_devices();
   INSTANTIATE_TEST_SUITE_P(On, suite, testing::ValuesIn(targets), \
                            [](const auto& test) { return test.param; })
 
+// Calls `check` once on the CPU, and on the GPU once for every plan that can run its product.
+void for_each_plan(Device device, const std::function<void()>& check);
+
 enum class Values : std::uint8_t {
   kOrdinary,
   kWide,     // every finite exponent
@@ -56,8 +59,27 @@ struct Placed {
 };
 Placed place(const ConstView& source, const Dims& strides, std::int64_t offset, Device device);
 
+inline constexpr Scheme kSchemes[] = {Scheme::kStatic, Scheme::kTensor, Scheme::kToken,
+                                      Scheme::kGroup,  Scheme::kBlock,  Scheme::kMxfp8};
+
+struct QuantizedTensor {
+  Tensor data;
+  Tensor scale;
+  Scheme scheme;
+
+  // Poisoned, but for a static scale, which is 0.3.
+  static QuantizedTensor blank(const Dims& shape, Scheme scheme, Device device = Device::cpu());
+  // By the scalar arithmetic.
+  static QuantizedTensor of(const ConstView& x, Scheme scheme);
+
+  QuantizedTensor on(Device device) const;
+  QuantizedView view() { return {data, scale, scheme}; }
+  ConstQuantizedView view() const { return {data, scale, scheme}; }
+};
+
 // For contiguous views on any device.
 testing::AssertionResult same_bits(const ConstView& actual, const ConstView& expected);
+testing::AssertionResult same_bits(const QuantizedTensor& actual, const QuantizedTensor& expected);
 
 // That `call` throws an Error whose message contains `words`.
 testing::AssertionResult refuses(const std::function<void()>& call, std::string_view words);

@@ -5,34 +5,46 @@ import re
 import pytest
 import reference
 import torch
+from fp8_support import dequantized, quantized, quantized_linear
 from support import ROOT, assert_refused, bell, command, digest_of
 
 DTYPES = {"kBf16": torch.bfloat16, "kFp16": torch.float16, "kFp32": torch.float32}
 STORED = (ROOT / "src/cli/stored_cases.inc").read_text()
-CASES = [re.findall(r"-?\w+", line) for line in STORED.splitlines() if line.startswith("{")]
+CASES = [re.findall(r"-?[\w/]+", line) for line in STORED.splitlines() if line.startswith("{")]
 
 
 def expected_digest(op, dtype, m, n, k, shards, exponent):
     def seeded(seed, shape, exponent, offset=0.0):
         return (offset + bell(seed, *shape) * 2.0**exponent).to(dtype)
 
+    op, *schemes = ("quantize/token" if op == "quantize" else op).split("/")
     a = seeded(1, (m, k), exponent)
     if op in ("linear", "addmm"):
         b, bias = seeded(2, (n, k), -3), seeded(3, (n,), exponent - 3)
+        if schemes:
+            x, w = map(quantized, (a, b), schemes)
+            return digest_of(quantized_linear(x, w, bias, shards, dtype))
         if op == "linear":
             return digest_of(reference.linear(a, b, bias, shards))
         return digest_of(reference.addmm(bias, a, b, beta=-1.7, alpha=0.3))
+    if op == "dequantize":
+        return digest_of(dequantized(quantized(a, *schemes), dtype))
     weight = seeded(3, (k,), -3, 1.0)
-    results = {
+    y, *others = {
+        "relu2": lambda: [reference.relu2(a)],
+        "silu_mul": lambda: [reference.silu_mul(a)],
         "rms_norm": lambda: [reference.rms_norm(a, weight)],
         "add_rms_norm": lambda: reference.add_rms_norm(a, seeded(2, (m, k), -3), weight),
         "softmax": lambda: [reference.softmax(a)],
         "log_softmax": lambda: [reference.log_softmax(a)],
         "sum": lambda: [reference.row_sum(a).to(dtype)],
         "mean": lambda: [reference.row_mean(a).to(dtype)],
-        "quantize": lambda: reference.quantize(a, "token"),
-    }
-    return digest_of(*results[op]())
+        "quantize": lambda: [a],
+    }[op]()
+    if not schemes:
+        return digest_of(y, *others)
+    q = quantized(y, *schemes)
+    return digest_of(q.data, *([] if q.scheme == "static" else [q.scale]), *others)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(case[:-1]))

@@ -28,6 +28,8 @@ FUNCTIONS = {
     ),
     "linear": (sb.linear, F.linear, [(2, 5, 16), (8, 16), (8,)]),
     "linear of a vector": (sb.linear, F.linear, [(16,), (8, 16)]),
+    "relu2": (sb.relu2, lambda x: x.relu().square(), [(5, 16)]),
+    "silu_mul": (sb.silu_mul, lambda x: F.silu(x[:, :8]) * x[:, 8:], [(5, 16)]),
     "rms_norm": (sb.rms_norm, lambda x, w: F.rms_norm(x, (16,), w, 1e-6), [(2, 5, 16), (16,)]),
     "add_rms_norm": (
         lambda x, r: torch.stack(sb.add_rms_norm(x, r)),
@@ -91,6 +93,8 @@ def test_gradients_have_their_inputs_types(device):
         ("matmul_out", [(5, 16), (16, 8), 1, (5, 8)]),
         ("addmm", [(8,), (5, 16), (16, 8), 0.5, 2.0, None]),
         ("linear", [(2, 5, 16), (8, 16), (8,), 2, None]),
+        ("relu2", [(5, 16)]),
+        ("silu_mul", [(5, 16)]),
         ("rms_norm", [(5, 16), (16,), 1e-6]),
         ("add_rms_norm", [(5, 16), (5, 16), None, 1e-6]),
         ("softmax", [(5, 16), 0, torch.float32]),

@@ -65,21 +65,6 @@ def test_rms_norm_equals_the_reference(target, rows, width, dtype, weight_dtype,
     assert_bits(bridge.rms_norm(*to(target, x, weight), eps), reference.rms_norm(x, weight, eps))
 
 
-@given(rows=st.integers(1, 5), width=WIDTHS, dtype=st.sampled_from(FLOATS), kind=KINDS, seed=SEEDS)
-def test_quantize_equals_the_reference(target, rows, width, dtype, kind, seed):
-    x = values((rows, width), dtype, kind, seed)
-    got = bridge.quantize_rows(x.to(target))
-    for actual, expected in zip(got, reference.quantize(x, "token"), strict=True):
-        assert_bits(actual, expected)
-
-
-@pytest.mark.parametrize("dtype", HALVES)
-def test_every_value_quantizes_as_in_the_reference(target, dtype):
-    every = torch.arange(2**16).to(torch.int16).view(dtype)
-    x = torch.stack([every, torch.full_like(every, 448.0)], dim=1)  # a scale of 1, where it fits
-    assert_bits(bridge.quantize_rows(x.to(target))[0], reference.quantize(x, "token")[0])
-
-
 @given(
     world=st.integers(2, 8),
     shape=st.tuples(st.integers(0, 40), st.integers(1, 300)),

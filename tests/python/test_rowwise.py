@@ -16,6 +16,8 @@ OPS = {
     "mean": lambda x: sb.mean(x, -1),
     "softmax": sb.softmax,
     "log_softmax": sb.log_softmax,
+    "relu2": sb.relu2,
+    "silu_mul": lambda x: sb.silu_mul(torch.cat([x, x.flip(-1)], -1)),
     "rms_norm": sb.rms_norm,
     "add_rms_norm": lambda x: torch.cat(sb.add_rms_norm(x, x.flip(-1)), -1),
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "arith/formulas.h"
+#include "arith/quantization.h"
 #include "arith/tree.h"
 #include "core/dispatch.h"
 #include "core/gemm_problem.h"
@@ -83,19 +84,31 @@ class Slab {
     next_ += matrix_.at(0, taken);
   }
 
-  // Writes element (row, k) to to[row * kRowStride + k * kKStride]. One of the strides is 1.
-  template <int kRowStride, int kKStride>
-  SAMEBITS_DEVICE void deposit(T* to) const {
-    constexpr int kOtherStride = kRowStride * kKStride;
+  // Calls visit(row, k, value) for each value that this thread has.
+  template <class Visit>
+  SAMEBITS_DEVICE void for_each(Visit visit) const {
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
       const auto [row, k] = place(i);
-      T* start = to + row * kRowStride + k * kKStride;
-      if (along_k_ == (kKStride == 1)) {
-        packs_[i].store_aligned(start);
+#pragma unroll
+      for (int j = 0; j < kSize; ++j)
+        visit(along_k_ ? row : row + j, along_k_ ? k + j : k, packs_[i][j]);
+    }
+  }
+
+  // Writes each value to address(row, k). An aligned pack is contiguous there along K if kAlongK,
+  // and otherwise along the rows.
+  template <bool kAlongK, class Address>
+  SAMEBITS_DEVICE void deposit(Address address) const {
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      const auto [row, k] = place(i);
+      if (along_k_ == kAlongK) {
+        packs_[i].store_aligned(address(row, k));
       } else {
 #pragma unroll
-        for (int j = 0; j < kSize; ++j) start[j * kOtherStride] = packs_[i][j];
+        for (int j = 0; j < kSize; ++j)
+          *address(kAlongK ? row + j : row, kAlongK ? k : k + j) = packs_[i][j];
       }
     }
   }
@@ -125,6 +138,48 @@ class Slab {
   Pack<T> packs_[kPacks];
 };
 
+// A Slab of MXFP8 weights, which is deposited in bf16.
+template <int kRows, int kDepth, int kThreads>
+class WideningSlab {
+ public:
+  SAMEBITS_DEVICE WideningSlab(const GemmProblem& problem, std::int64_t first_row)
+      : p_(problem), first_row_(first_row), data_(problem.w, 0, first_row, problem.n) {}
+
+  SAMEBITS_DEVICE int alignment() const { return data_.alignment(); }
+
+  template <class Word>
+  SAMEBITS_DEVICE void fetch_whole() {
+    data_.template fetch_whole<Word>();
+    first_k_ = end_k_;
+    end_k_ += kDepth;
+  }
+
+  SAMEBITS_DEVICE void fetch(std::int64_t left) {
+    data_.fetch(left);
+    first_k_ = end_k_;
+    end_k_ += greater(lesser(left, kDepth), 0);
+  }
+
+  // The zeros that pad the slab take the nearest value's scale. If that is NaN, so is the chain.
+  template <bool kAlongK, class Address>
+  SAMEBITS_DEVICE void deposit(Address address) const {
+    using arith::BFloat16;
+    data_.for_each([&](int row, int k, arith::E4M3 value) {
+      const auto scale = p_.w_scales.at<arith::E8M0>(
+          lesser(first_row_ + row, p_.n - 1), lesser(first_k_ + k, end_k_ - 1) >> kMxfp8Shift);
+      *address(row, k) =
+          arith::narrow<BFloat16>(arith::dequantize<BFloat16>(arith::widen(value), scale));
+    });
+  }
+
+ private:
+  const GemmProblem& p_;
+  std::int64_t first_row_;
+  std::int64_t first_k_ = 0;
+  std::int64_t end_k_ = 0;
+  Slab<arith::E4M3, kRows, kDepth, kThreads> data_;
+};
+
 template <int kCount>
 struct Fragment {
   float of[kCount];
@@ -136,8 +191,8 @@ inline constexpr int kFragmentLevels = 768 / sizeof(Fragment<kCount>);
 
 // Walks the next `length` of K through two buffers of shared memory that take turns, so that one
 // barrier to a slab is enough. deposit(buffer) fills one from the slabs; multiply(buffer) reads it.
-template <int kDepth, class Slab, class Deposit, class Multiply>
-SAMEBITS_DEVICE void walk(Slab& x, Slab& w, std::int64_t length, Deposit deposit,
+template <int kDepth, class XSlab, class WSlab, class Deposit, class Multiply>
+SAMEBITS_DEVICE void walk(XSlab& x, WSlab& w, std::int64_t length, Deposit deposit,
                           Multiply multiply) {
   // A barrier too: the walk before has finished reading.
   const int alignment = lesser(x.alignment(), w.alignment());
@@ -156,10 +211,10 @@ SAMEBITS_DEVICE void walk(Slab& x, Slab& w, std::int64_t length, Deposit deposit
   w.fetch(length);
   // Loops of their own keep the edges' many registers out of the usual cases.
   for (; takes_vectors && length >= 2 * kDepth; length -= kDepth)
-    step([](Slab& slab) { slab.template fetch_whole<uint4>(); });
+    step([](auto& slab) { slab.template fetch_whole<uint4>(); });
   for (; takes_words && length >= 2 * kDepth; length -= kDepth)
-    step([](Slab& slab) { slab.template fetch_whole<std::uint32_t>(); });
-  for (; length > 0; length -= kDepth) step([&](Slab& slab) { slab.fetch(length - kDepth); });
+    step([](auto& slab) { slab.template fetch_whole<std::uint32_t>(); });
+  for (; length > 0; length -= kDepth) step([&](auto& slab) { slab.fetch(length - kDepth); });
 }
 
 // Runs a tile's shards and stores their sum. chain() gives this thread's fragment of the next

@@ -41,7 +41,7 @@ double slowest(std::initializer_list<double> limits) {
 double step_cycles(const GemmProblem& p, const GemmPlan& plan) {
   const TileTraits tile = tile_traits(p, plan);
   const Tiling tiling = tiling_of(p, plan);
-  const double x_rows = shared_layout(p, plan).x_rows;
+  const double x_rows = 1.0 * shared_layout(p, plan).x_rows * tile.x_row_bytes() / kBlockRowBytes;
   const double own_x = x_rows / plan.cluster_n;
   const double own_w = 1.0 * plan.width / plan.cluster_m;
   const double scatter = 1 - 1.0 / (plan.swapped ? tiling.across : tiling.down);
@@ -69,7 +69,7 @@ double wgmma_cycles(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& 
   const int waves = ceil_div(tiling_of(p, plan).count, plan.clusters);
 
   const double weight_bytes =
-      2.0 * static_cast<double>(problem.batch.count * problem.n * problem.k);
+      static_cast<double>(size_of(problem.w.dtype) * problem.batch.count * problem.n * problem.k);
   const double from_memory = weight_bytes / gpu.memory_bytes_per_second * kCyclesPerSecond *
                              (plan.major == Major::kN ? 1 + kNarrowBoxLoss * (narrowness - 1) : 1);
 

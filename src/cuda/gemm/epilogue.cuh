@@ -19,15 +19,15 @@ class Epilogue {
         own_rows_(shared + first_row_ * kBlockRowBytes),
         staging_(shared + params.shared.staging_offset + warp * kStagingBytes) {}
 
-  SAMEBITS_DEVICE void join_addend(Accumulator<Config>& chain, const Tile& tile) const {
+  SAMEBITS_DEVICE void join_addend(TileValues<Config>& chain, const Tile& tile) const {
     if (p_.addend.data == nullptr) {
 #pragma unroll
       for (int i = 0; i < Config::kWidth / 2; ++i)
-        chain.values[i] = arith::join_addend(chain.values[i], p_.alpha, p_.beta, 0.0F);
+        chain[i] = arith::join_addend(chain[i], p_.alpha, p_.beta, 0.0F);
     } else if (p_.addend.dtype == DType::kFloat32) {
       join<float>(chain, tile);
     } else {
-      join<typename Config::In>(chain, tile);
+      join<typename Config::Half>(chain, tile);
     }
   }
 
@@ -43,8 +43,8 @@ class Epilogue {
 
   // Nothing hides the last tile's stores, so they must not wait for one another. Each chunk gets a
   // buffer of its own: this warp's rows of x in the ring, which nothing reads or fills any more.
-  SAMEBITS_DEVICE void store_last(const Tile& tile, const Chunk<Config>& chunk, int index) const {
-    if (!is_staged()) return store_from_registers(tile, chunk, index);
+  SAMEBITS_DEVICE void store_last(const Tile& tile, const Chunk<Config>& chunk, int index) {
+    if (!is_staged() || !Config::kTraits.stores_through_ring()) return store(tile, chunk, index);
     constexpr int kOwnBytes = kWarpRows * kBlockRowBytes;
     static_assert(Config::kChunks * kChunkBytes <= kProducers * kOwnBytes ||
                   !Config::kTraits.can_stage_output());
@@ -66,7 +66,7 @@ class Epilogue {
 
   // Places past the edges read the nearest value within them, and are never stored.
   template <class T>
-  SAMEBITS_DEVICE void join(Accumulator<Config>& chain, const Tile& tile) const {
+  SAMEBITS_DEVICE void join(TileValues<Config>& chain, const Tile& tile) const {
     const T* item = static_cast<const T*>(p_.addend.data) + tile.inner * p_.inner.addend_stride +
                     tile.outer * p_.outer.addend_stride;
     const T* rows[2];
@@ -78,8 +78,7 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < Config::kWidth / 2; ++i) {
       const T addend = rows[i / 2 % 2][lesser(tile.column + pair_column(i / 2) + i % 2, last)];
-      chain.values[i] =
-          arith::join_addend(chain.values[i], p_.alpha, p_.beta, arith::widen(addend));
+      chain[i] = arith::join_addend(chain[i], p_.alpha, p_.beta, arith::widen(addend));
     }
   }
 
@@ -137,11 +136,12 @@ class Epilogue {
     for (int half = 0; half < 2; ++half) {
       if (row + pair_row(half) >= p_.m) continue;
       const int first = column + pair_column(0);
-      Out* to = item + (row + pair_row(half)) * p_.out.row_stride + first;
+      const std::int64_t step = Config::kFeed == Feed::kMxfp8Rows ? p_.out.column_stride : 1;
+      Out* to = item + (row + pair_row(half)) * p_.out.row_stride + first * step;
 #pragma unroll
       for (int pair = half; pair < kChunkPairs; pair += 2) {
         const int along = pair / 2 * 8;
-        Pack<Out, 2>{{chunk.pairs[pair]}}.store(to + along, 1, p_.n - first - along);
+        Pack<Out, 2>{{chunk.pairs[pair]}}.store(to + along * step, step, p_.n - first - along);
       }
     }
   }

@@ -29,8 +29,8 @@ __global__ void __launch_bounds__(kThreads, 2) fma_gemm(const __grid_constant__ 
   const int column = (threadIdx.x / 32 % 2 * 8 + lane / 2 % 8) * 4;
 
   const auto deposit = [&](int buffer) {
-    x.template deposit<1, kPitch>(xs[buffer]);
-    w.template deposit<1, kPitch>(ws[buffer]);
+    x.template deposit<false>([&](int down, int k) { return xs[buffer] + k * kPitch + down; });
+    w.template deposit<false>([&](int across, int k) { return ws[buffer] + k * kPitch + across; });
   };
   const auto chain = [&] {
     Fragment<kRows * kColumns> total{};

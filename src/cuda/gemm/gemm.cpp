@@ -1,6 +1,7 @@
 #include <map>
 #include <tuple>
 
+#include "core/fail.h"
 #include "cuda/gemm/launchers.h"
 #include "cuda/kernels.h"
 
@@ -13,20 +14,23 @@ thread_local PlanChooser plan_override = nullptr;
 // is all that choose_plan looks at.
 GemmPlan remembered_plan(const Gpu& gpu, const GemmProblem& p) {
   constexpr std::size_t kMostPlans = 4096;
-  const std::tuple key(p.m, p.n, p.k, p.shards, p.batch.count, p.x.dtype, p.out.dtype, gpu.index,
-                       wgmma_fit(gpu, p));
+  const std::tuple key(p.m, p.n, p.k, p.shards, p.batch.count, p.format, p.x.dtype, p.out.dtype,
+                       gpu.index, wgmma_fit(gpu, p));
   thread_local std::map<std::remove_const_t<decltype(key)>, GemmPlan> plans;
   if (const auto found = plans.find(key); found != plans.end()) return found->second;
   if (plans.size() == kMostPlans) plans.clear();
   return plans[key] = choose_plan(gpu, p);
 }
 
-}  // namespace
+GemmPlan plan_for(const Gpu& gpu, const GemmProblem& problem) {
+  if (problem.format == Format::kFp8 && !gpu.is_hopper()) {
+    fail("linear", "{} has other FP8 arithmetic than Hopper's, or none; use MXFP8, or the CPU",
+         gpu.name);
+  }
+  return (plan_override != nullptr ? plan_override : remembered_plan)(gpu, problem);
+}
 
-void override_plans(PlanChooser choose) { plan_override = choose; }
-
-void gemm(const Gpu& gpu, const GemmProblem& problem, Stream stream) {
-  const GemmPlan plan = (plan_override != nullptr ? plan_override : remembered_plan)(gpu, problem);
+void launch(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan, Stream stream) {
   switch (plan.kernel) {
     case GemmPlan::Kernel::kWgmma:
       return launch_wgmma(gpu, problem, plan, stream);
@@ -34,7 +38,24 @@ void gemm(const Gpu& gpu, const GemmProblem& problem, Stream stream) {
       return launch_mma_sync(gpu, problem, plan, stream);
     case GemmPlan::Kernel::kFma:
       return launch_fma(gpu, problem, plan, stream);
+    case GemmPlan::Kernel::kStridedFp8:
+      return launch_strided_fp8(gpu, problem, stream);
   }
+}
+
+}  // namespace
+
+void override_plans(PlanChooser choose) { plan_override = choose; }
+
+void gemm(const Gpu& gpu, const GemmProblem& problem, Stream stream) {
+  launch(gpu, problem, plan_for(gpu, problem), stream);
+}
+
+void gemm(const Gpu& gpu, RowProblem prepare, const GemmProblem& problem, Stream stream) {
+  const GemmPlan plan = plan_for(gpu, problem);
+  prepare.interleaves = problem.format == Format::kMxfp8 && plan.swapped;
+  rows(gpu, prepare, stream);
+  launch(gpu, problem, plan, stream);
 }
 
 }  // namespace samebits::gpu

@@ -13,7 +13,7 @@ namespace {
 // Leaves room in an int for a coordinate that overhangs, and for a count of tiles.
 constexpr std::int64_t kLargestExtent = std::int64_t{1} << 30;
 
-// In elements of 16 bits.
+// In elements.
 struct Axis {
   std::int64_t size;
   std::int64_t stride;
@@ -22,12 +22,14 @@ struct Axis {
 template <std::size_t kRank>
 struct TmaTensor {
   const void* data;
+  std::int64_t element_bytes;
   std::array<Axis, kRank> axes;
 
   bool is_addressable() const {
-    const auto fits = [](const Axis& axis) {
-      return axis.size == 1 || (axis.size <= kLargestExtent && axis.stride > 0 &&
-                                axis.stride % 8 == 0 && axis.stride < std::int64_t{1} << 39);
+    const auto fits = [&](const Axis& axis) {
+      return axis.size == 1 ||
+             (axis.size <= kLargestExtent && axis.stride > 0 &&
+              axis.stride * element_bytes % 16 == 0 && axis.stride < std::int64_t{1} << 39);
     };
     return is_aligned(data, 16) && (axes[0].stride == 1 || axes[0].size == 1) &&
            axes[0].size <= kLargestExtent && std::all_of(axes.begin() + 1, axes.end(), fits);
@@ -41,20 +43,23 @@ struct TmaTensor {
     std::array<cuuint64_t, kRank> strides{};
     for (std::size_t i = 0; i < kRank; ++i) {
       sizes[i] = axes[i].size;
-      strides[i] = axes[i].size == 1 ? 16 : axes[i].stride * 2;
+      strides[i] = axes[i].size == 1 ? 16 : axes[i].stride * element_bytes;
     }
     std::array<cuuint32_t, kRank> ones{};
     ones.fill(1);
     auto box = ones;
     box[0] = columns;
     box[1] = rows;
-    const auto swizzle = columns == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
-                         : columns == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                         : CU_TENSOR_MAP_SWIZZLE_32B;
+    const auto type =
+        element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    const std::int64_t row_bytes = columns * element_bytes;
+    const auto swizzle = row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                         : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                           : CU_TENSOR_MAP_SWIZZLE_32B;
     CUtensorMap map;
     const CUresult status =
-        encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data), sizes.data(),
-               strides.data() + 1, box.data(), ones.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+        encode(&map, type, kRank, const_cast<void*>(data), sizes.data(), strides.data() + 1,
+               box.data(), ones.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS) {
       fail("matmul", "the driver refused a tensor map, with error {}", static_cast<int>(status));
@@ -77,12 +82,14 @@ TmaTensor<5> input_tensor(const GemmProblem& p, GemmProblem::Operand operand, Ma
   const Axis rows{operand == GemmProblem::kX ? p.m : p.n, matrix.row_stride};
   const Axis shards{p.shards, k.size * k.stride};
   return {matrix.data,
+          size_of(matrix.dtype),
           {major == Major::kK ? k : rows, major == Major::kK ? rows : k, shards,
            batch_axis(p, 0, operand), batch_axis(p, 1, operand)}};
 }
 
 TmaTensor<4> output_tensor(const GemmProblem& p) {
   return {p.out.data,
+          size_of(p.out.dtype),
           {Axis{p.n, p.out.column_stride}, Axis{p.m, p.out.row_stride},
            batch_axis(p, 0, GemmProblem::kOut), batch_axis(p, 1, GemmProblem::kOut)}};
 }
@@ -96,29 +103,64 @@ BatchDimension batch_dimension(const GemmProblem& p, int inward) {
           .addend_stride = batch_axis(p, inward, GemmProblem::kAddend).stride};
 }
 
-const void* kernel_for(DType in, Major major, const TileTraits& tile) {
-  return with_half(in, [&]<class In>(In) {
-    return major == Major::kK ? wgmma_kernel<In, Major::kK>(tile.width, tile.out_bytes == 4)
-                              : wgmma_kernel<In, Major::kN>(tile.width, tile.out_bytes == 4);
+// See wgmma_kernel.
+DType half_of(const GemmProblem& p) {
+  if (p.format == Format::kPlain) return p.x.dtype;
+  if (p.out.dtype != DType::kFloat32) return p.out.dtype;
+  return p.addend.dtype == DType::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+}
+
+const void* kernel_for(DType half, Major major, const TileTraits& tile) {
+  return with_half(half, [&]<class Half>(Half) {
+    auto kernel = major == Major::kK ? wgmma_kernel<Feed::kPlain, Half, Major::kK>
+                                     : wgmma_kernel<Feed::kPlain, Half, Major::kN>;
+    if (tile.feed == Feed::kFp8) kernel = wgmma_kernel<Feed::kFp8, Half>;
+    if (tile.feed == Feed::kMxfp8Rows) kernel = wgmma_kernel<Feed::kMxfp8Rows, Half>;
+    if (tile.feed == Feed::kMxfp8Columns) kernel = wgmma_kernel<Feed::kMxfp8Columns, Half>;
+    return kernel(tile.width, tile.out_bytes == 4);
   });
+}
+
+bool scales_fit(const GemmProblem& p) {
+  const auto are_near = [](const Scales& scales) {
+    return std::max(scales.row_stride, scales.group_stride) < kLargestExtent / 4;
+  };
+  const bool whole_steps =
+      p.format != Format::kMxfp8 || (p.shard_length() % 16 == 0 && p.k <= kLargestExtent);
+  return p.format == Format::kPlain ||
+         (p.batch.rank == 0 && whole_steps && are_near(p.x_scales) && are_near(p.w_scales));
+}
+
+// For Feed::kMxfp8Rows: the scales lie four to a word, and a shard is whole words.
+bool scales_are_words(const GemmProblem& p) {
+  return is_aligned(p.w_scales.data, 4) && p.w_scales.row_stride % 4 == 0 &&
+         p.w_scales.group_stride == 1 && p.shard_length() % kGroupColumns == 0;
+}
+
+TileScales tile_scales(const Scales& scales, Feed feed) {
+  return {static_cast<const std::byte*>(scales.data),
+          static_cast<int>(scales.row_stride * (feed == Feed::kFp8 ? 4 : 1)),
+          static_cast<int>(scales.group_stride * (feed == Feed::kMxfp8Columns ? 1 : 4)),
+          scales.row_shift};
 }
 
 std::optional<Major> weight_major(const Gpu& gpu, const GemmProblem& p) {
   const auto is_compiled = [&](DType dtype) {
-    return dtype == p.x.dtype || dtype == DType::kFloat32;
+    return dtype == half_of(p) || dtype == DType::kFloat32;
   };
   const bool addend_fits =
       !p.has_addend() || (is_compiled(p.addend.dtype) && (p.addend.column_stride <= 1 || p.n == 1));
   if (!gpu.is_hopper() || p.x.dtype == DType::kFloat32 || p.k == 0 || p.batch.rank > 2 ||
       !is_compiled(p.out.dtype) || (p.out.column_stride != 1 && p.n > 1) || !addend_fits ||
-      p.batch.count * ceil_div(p.m, kConsumerRows) * ceil_div(p.n, kWidths[0]) > kLargestExtent ||
+      !scales_fit(p) ||
+      p.batch.count * ceil_div(p.m, kWarpRows) * ceil_div(p.n, kWarpRows) > kLargestExtent ||
       !input_tensor(p, GemmProblem::kX, Major::kK).is_addressable()) {
     return std::nullopt;
   }
-  for (const Major major : {Major::kK, Major::kN}) {
-    if (input_tensor(p, GemmProblem::kW, major).is_addressable()) return major;
-  }
-  return std::nullopt;
+  if (input_tensor(p, GemmProblem::kW, Major::kK).is_addressable()) return Major::kK;
+  const bool transposes =
+      p.format == Format::kPlain && input_tensor(p, GemmProblem::kW, Major::kN).is_addressable();
+  return transposes ? std::optional(Major::kN) : std::nullopt;
 }
 
 }  // namespace
@@ -126,7 +168,11 @@ std::optional<Major> weight_major(const Gpu& gpu, const GemmProblem& p) {
 WgmmaFit wgmma_fit(const Gpu& gpu, const GemmProblem& p) {
   WgmmaFit fit{weight_major(gpu, p)};
   fit.can_stage = size_of(p.out.dtype) == 2 && p.n % 8 == 0 && output_tensor(p).is_addressable();
-  fit.can_swap = fit.major == Major::kK && fit.can_stage && p.addend.row_stride <= 1;
+  // Scales for each chain are cheap along the rows only, which is where x has most of them.
+  fit.can_swap = fit.major == Major::kK &&
+                 (p.format == Format::kMxfp8 ? scales_are_words(p) : fit.can_stage) &&
+                 p.addend.row_stride <= 1 && !p.scales_each_chain;
+  fit.scaling = scaling_of(p);
   return fit;
 }
 
@@ -141,23 +187,30 @@ void launch_wgmma(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& pl
   params.m = static_cast<int>(p.m);
   params.n = static_cast<int>(p.n);
   params.shards = static_cast<int>(p.shards / plan.split);
+  params.shard_length = static_cast<int>(p.shard_length());
   params.stages_per_shard = static_cast<int>(stages_per_shard(p, tile));
+  params.blocks_per_shard = static_cast<int>(ceil_div(p.shard_length(), tile.block_k()));
   params.prefetched_stages = plan.prefetched_stages;
   params.joins = p.joins();
   params.staged = plan.staged;
   params.transposes = plan.swapped;
-  params.streams_w = plan.streams_w;
+  params.streams_weights = plan.streams_weights;
   params.inner = batch_dimension(p, 0);
   params.outer = batch_dimension(p, 1);
+  params.weights = p.w;
   params.out = p.out;
   params.addend = p.addend;
   params.alpha = p.alpha;
   params.beta = p.beta;
+  params.scaling = scaling_of(p);
+  params.x_scales = tile_scales(p.x_scales, tile.feed);
+  params.w_scales = tile_scales(p.w_scales, tile.feed);
 
-  params.x_map = input_tensor(p, GemmProblem::kX, Major::kK).map(kBlockK, x_box_rows(p, plan));
+  params.x_map =
+      input_tensor(p, GemmProblem::kX, Major::kK).map(tile.block_k(), x_box_rows(p, plan));
   const auto w = input_tensor(p, GemmProblem::kW, major);
-  params.w_map = major == Major::kK ? w.map(kBlockK, plan.width / plan.cluster_m)
-                                    : w.map(tile.chunk_columns(), kBlockK / plan.cluster_m);
+  params.w_map = major == Major::kK ? w.map(tile.block_k(), w_box_rows(p, plan))
+                                    : w.map(tile.chunk_columns(), tile.block_k() / plan.cluster_m);
   if (plan.staged) {
     const auto out = output_tensor(problem);
     params.out_map = plan.swapped ? out.map(kWarpRows, tile.chunk_columns())
@@ -165,14 +218,15 @@ void launch_wgmma(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& pl
   }
 
   const int cluster = plan.cluster_size();
-  launch_kernel(gpu, "matmul",
-                {.kernel = kernel_for(p.x.dtype, major, tile),
-                 .blocks = std::int64_t{plan.clusters} * cluster,
-                 .threads = (plan.consumers + 1U) * kWarpgroupThreads,
-                 .cluster = cluster,
-                 .shared_bytes = params.shared.barrier_offset + kBarrierBytes,
-                 .overlaps_previous = true},
-                stream, params);
+  launch_kernel(
+      gpu, "matmul",
+      {.kernel = kernel_for(half_of(p), major, tile),
+       .blocks = std::int64_t{plan.clusters} * cluster,
+       .threads = (plan.consumers * kConsumerWarps + tile.producers(plan.consumers)) * 32U,
+       .cluster = cluster,
+       .shared_bytes = params.shared.barrier_offset + kBarrierBytes,
+       .overlaps_previous = true},
+      stream, params);
 }
 
 void measure_clusters(Gpu& gpu) {

@@ -16,6 +16,7 @@ struct WgmmaFit {
   std::optional<Major> major;  // how the weights lie, if the kernel can take the problem at all
   bool can_stage = false;      // TMA can write the output
   bool can_swap = false;
+  Scaling scaling = Scaling::kAtEnd;
 
   friend auto operator<=>(const WgmmaFit&, const WgmmaFit&) = default;
 };
@@ -30,6 +31,7 @@ SAMEBITS_HD constexpr std::int64_t square_tile_max_shards(int tile) {
 }
 void launch_mma_sync(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan,
                      Stream stream);
+void launch_strided_fp8(const Gpu& gpu, const GemmProblem& problem, Stream stream);
 void launch_fma(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan, Stream stream);
 
 }  // namespace samebits::gpu

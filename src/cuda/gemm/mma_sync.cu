@@ -31,7 +31,7 @@ struct Square {
   }
 };
 
-template <class In, int kTile>
+template <class In, int kTile, Format kFormat>
 __global__ void __launch_bounds__(kThreads, 2)
     mma_sync_gemm(const __grid_constant__ GemmProblem p) {
   constexpr int kDepth = 4096 / kTile;
@@ -45,13 +45,20 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   const BlockTile<kTile, kTile> tile(p);
   Slab<In, kTile, kDepth, kThreads> x(p.x, tile.offsets.of[GemmProblem::kX], tile.row, p.m);
-  Slab<In, kTile, kDepth, kThreads> w(p.w, tile.offsets.of[GemmProblem::kW], tile.column, p.n);
+  auto w = [&] {
+    if constexpr (kFormat == Format::kMxfp8) {
+      return WideningSlab<kTile, kDepth, kThreads>(p, tile.column);
+    } else {
+      return Slab<In, kTile, kDepth, kThreads>(p.w, tile.offsets.of[GemmProblem::kW], tile.column,
+                                               p.n);
+    }
+  }();
   const int warp_row = threadIdx.x / 32 / kWarpsAcross * kDown * 16;
   const int warp_column = threadIdx.x / 32 % kWarpsAcross * kAcross * 8;
 
   const auto deposit = [&](int buffer) {
-    x.template deposit<kPitch, 1>(xs[buffer]);
-    w.template deposit<kPitch, 1>(ws[buffer]);
+    x.template deposit<true>([&](int row, int k) { return xs[buffer] + row * kPitch + k; });
+    w.template deposit<true>([&](int row, int k) { return ws[buffer] + row * kPitch + k; });
   };
   const auto chain = [&] {
     Fragment<kCount> total{};
@@ -82,9 +89,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   });
 }
 
-template <class In, int kTile>
+template <class In, int kTile, Format kFormat = Format::kPlain>
 Launch launch_of(const GemmProblem& problem) {
-  return {.kernel = reinterpret_cast<const void*>(mma_sync_gemm<In, kTile>),
+  return {.kernel = reinterpret_cast<const void*>(mma_sync_gemm<In, kTile, kFormat>),
           .blocks = BlockTile<kTile, kTile>::count(problem),
           .threads = kThreads};
 }
@@ -95,6 +102,8 @@ void launch_mma_sync(const Gpu& gpu, const GemmProblem& problem, const GemmPlan&
                      Stream stream) {
   const Launch launch = with_half(problem.x.dtype, [&](auto type) {
     using In = decltype(type);
+    if (problem.format == Format::kMxfp8)
+      return launch_of<arith::BFloat16, kSmallTile, Format::kMxfp8>(problem);
     return plan.width == kLargeTile ? launch_of<In, kLargeTile>(problem)
                                     : launch_of<In, kSmallTile>(problem);
   });

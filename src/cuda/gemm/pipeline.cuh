@@ -27,7 +27,7 @@ class Pipeline {
   SAMEBITS_DEVICE void initialize(int consumers) const {
     if (threadIdx.x < stages_) {
       full(threadIdx.x).init(1);
-      empty(threadIdx.x).init(consumers * (kConsumerRows / kWarpRows) * sharers_);
+      empty(threadIdx.x).init(consumers * kConsumerWarps * sharers_);
       cutlass::arch::fence_barrier_init();
       cutlass::arch::fence_view_async_shared();
     }
@@ -51,14 +51,44 @@ class Pipeline {
   }
 
   // For a producer warp: waits for the stage to be empty, and has one of its threads call
-  // load(the stage's offset, its barrier).
+  // load(the stage's offset, its barrier). If it `has_copies` by cp.async, the stage waits for
+  // those too.
   template <class Load>
-  SAMEBITS_DEVICE void fill(Load load) const {
+  SAMEBITS_DEVICE void fill(Load load, bool has_copies) const {
     empty(stage_).wait(phase_ ^ 1);
+    if (has_copies) {
+      asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(
+                       cute::cast_smem_ptr_to_uint(&full(stage_)))
+                   : "memory");
+      __syncwarp();
+    }
     if (cute::elect_one_sync()) {
       full(stage_).arrive_and_expect_tx(loaded_bytes_);
       load(offset_, reinterpret_cast<std::uint64_t*>(&full(stage_)));
     }
+  }
+
+  // The same, but the whole warp then calls write(the offset) before the stage can be full.
+  template <class Load, class Write>
+  SAMEBITS_DEVICE void fill_and_write(Load load, Write write) const {
+    auto* barrier = reinterpret_cast<std::uint64_t*>(&full(stage_));
+    empty(stage_).wait(phase_ ^ 1);
+    if (cute::elect_one_sync()) {
+      full(stage_).expect_transaction(loaded_bytes_);
+      load(offset_, barrier);
+    }
+    write(offset_);
+    if (cute::elect_one_sync()) full(stage_).arrive();
+  }
+
+  // For a producer, by at most a lap.
+  SAMEBITS_DEVICE void skip(int stages) {
+    stage_ += stages;
+    if (stage_ >= stages_) {
+      stage_ -= stages_;
+      phase_ ^= 1;
+    }
+    offset_ = stage_ * stage_bytes_;
   }
 
   // For a consumer: waits for the stage to be full, and returns its offset.

@@ -15,8 +15,13 @@ struct ClusterShape {
   int across;
   int split = 1;
 };
-constexpr ClusterShape kClusterShapes[] = {{1, 1}, {2, 1},    {1, 2},   {1, 4},
-                                           {4, 1}, {1, 1, 2}, {1, 1, 4}};
+constexpr ClusterShape kClusterShapes[] = {{1, 1}, {2, 1}, {1, 2},    {1, 4},
+                                           {4, 1}, {2, 2}, {1, 1, 2}, {1, 1, 4}};
+
+Feed feed_of(const GemmProblem& problem, bool swapped) {
+  if (problem.format == Format::kMxfp8) return swapped ? Feed::kMxfp8Rows : Feed::kMxfp8Columns;
+  return problem.format == Format::kFp8 ? Feed::kFp8 : Feed::kPlain;
+}
 
 bool can_run(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan) {
   const int rows = plan.consumers * kConsumerRows;
@@ -25,6 +30,9 @@ bool can_run(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan) {
   const bool has_work = p.m > rows - kConsumerRows && p.m > rows * (plan.cluster_m - 1) &&
                         p.n > plan.width * (plan.cluster_n - 1);
   const TileTraits tile = tile_traits(p, plan);
+  if (tile.feed == Feed::kMxfp8Columns && plan.cluster_m > 1) return false;  // only TMA multicasts
+  if (tile.feed == Feed::kPlain && plan.cluster_m > 1 && plan.cluster_n > 1)
+    return false;  // no gain
   const int resident = gpu.resident_clusters[plan.cluster_size()];
   // Each block of a split takes a subtree, and a cluster has room for one tile's.
   const bool splits = plan.split == 1 || (tile.can_split() && p.shards >= plan.split &&
@@ -44,30 +52,30 @@ void complete(const Gpu& gpu, const GemmProblem& p, GemmPlan& plan) {
   const double side = std::sqrt(1.0 * plan.clusters * rows * plan.width * plan.cluster_n);
   const int bands = std::max(1, static_cast<int>(std::lround(tiling.down / (side / rows))));
   plan.band = ceil_div(tiling.down, bands);
-  plan.streams_w = tiling.down == 1 && !plan.swapped;
+  const bool weights_are_x = tile.feed == Feed::kMxfp8Rows;
+  plan.streams_weights = weights_are_x ? tiling.across == 1 : tiling.down == 1 && !plan.swapped;
 
-  plan.stages = 1;
-  const SharedLayout one = shared_layout(p, plan);
-  const int overhead = one.barrier_offset + kBarrierBytes - one.stage_bytes;
-  plan.stages = std::min(kMaxStages, (gpu.shared_memory - overhead) / one.stage_bytes);
-  if (plan.swapped) return;  // w is then the activations, which are likely in L2 already
+  for (plan.stages = kMaxStages; plan.stages > 1; --plan.stages) {
+    if (shared_layout(p, plan).barrier_offset + kBarrierBytes <= gpu.shared_memory) break;
+  }
+  // Swapped, w is the activations, which are likely in L2 already. MXFP8 is slower with a prefetch.
+  if (plan.swapped || p.format == Format::kMxfp8) return;
   plan.prefetched_stages = static_cast<int>(std::min<std::int64_t>(
       std::min(plan.stages / 2, 4), p.shards / plan.split * stages_per_shard(p, tile)));
 }
 
 void add_wgmma_plans(const Gpu& gpu, const GemmProblem& p, Major major, bool swapped,
                      bool can_stage, std::vector<GemmPlan>& plans) {
-  const auto widths = p.out.dtype == DType::kFloat32 ? std::span<const int>(kFloatWidths)
-                                                     : std::span<const int>(kWidths);
-  for (const int width : widths) {
+  for (const int width : widths_of(feed_of(p, swapped), p.out.dtype == DType::kFloat32)) {
     for (int consumers = 1; consumers <= kMaxConsumers; ++consumers) {
       for (const auto [down, across, split] : kClusterShapes) {
         GemmPlan plan{
             GemmPlan::Kernel::kWgmma, width, swapped, major, consumers, down, across, split};
         plan.staged = can_stage && tile_traits(p, plan).can_stage_output();
-        if (!can_run(gpu, p, plan) || (swapped && (!plan.staged || width > p.n))) continue;
+        const bool may_swap = p.format == Format::kMxfp8 || (plan.staged && width <= p.n);
+        if (!can_run(gpu, p, plan) || (swapped && !may_swap)) continue;
         complete(gpu, p, plan);
-        if (plan.stages >= kProducers) plans.push_back(plan);
+        if (plan.stages >= tile_traits(p, plan).producers(consumers)) plans.push_back(plan);
       }
     }
   }
@@ -78,6 +86,7 @@ void add_wgmma_plans(const Gpu& gpu, const GemmProblem& p, Major major, bool swa
 GemmProblem with_operands_swapped(GemmProblem problem) {
   std::swap(problem.m, problem.n);
   std::swap(problem.x, problem.w);
+  std::swap(problem.x_scales, problem.w_scales);
   std::swap(problem.out.row_stride, problem.out.column_stride);
   std::swap(problem.addend.row_stride, problem.addend.column_stride);
   for (auto& strides : std::span(problem.batch.strides, problem.batch.rank)) {
@@ -87,28 +96,37 @@ GemmProblem with_operands_swapped(GemmProblem problem) {
 }
 
 TileTraits tile_traits(const GemmProblem& problem, const GemmPlan& plan) {
-  return {plan.width, static_cast<int>(size_of(problem.out.dtype))};
+  return {plan.width, static_cast<int>(size_of(problem.out.dtype)), feed_of(problem, plan.swapped)};
 }
 
 std::int64_t stages_per_shard(const GemmProblem& problem, const TileTraits& tile) {
-  return ceil_div(problem.shard_length(), std::int64_t{kBlockK} * tile.depth());
+  return ceil_div(problem.shard_length(), std::int64_t{tile.block_k()} * tile.depth());
+}
+
+Scaling scaling_of(const GemmProblem& problem) {
+  if (!problem.scales_each_chain) return Scaling::kAtEnd;
+  const bool shared = problem.w_scales.row_stride == 0 || problem.w_scales.row_shift != 0;
+  return shared ? Scaling::kByPanel : Scaling::kByColumn;
 }
 
 Tiling tiling_of(const GemmProblem& problem, const GemmPlan& plan) {
   const int down =
       ceil_div(static_cast<int>(problem.m), plan.consumers * kConsumerRows * plan.cluster_m);
   const int across = ceil_div(static_cast<int>(problem.n), plan.width * plan.cluster_n);
-  return {.consumers = plan.consumers,
-          .cluster_m = plan.cluster_m,
-          .cluster_n = plan.cluster_n,
-          .split = plan.split,
-          .down = down,
-          .across = across,
-          .band = plan.band,
-          .count = down * across * static_cast<int>(problem.batch.count),
-          .last_row = std::max(static_cast<int>(problem.m) - plan.consumers * kConsumerRows, 0),
-          .last_column = std::max(
-              round_up(static_cast<int>(problem.n), plan.swapped ? 1 : 8) - plan.width, 0)};
+  const int column_unit = scaling_of(problem) == Scaling::kByPanel ? kScalePanel
+                          : plan.swapped                           ? 1
+                                                                   : 8;
+  return {
+      .consumers = plan.consumers,
+      .cluster_m = plan.cluster_m,
+      .cluster_n = plan.cluster_n,
+      .split = plan.split,
+      .down = down,
+      .across = across,
+      .band = plan.band,
+      .count = down * across * static_cast<int>(problem.batch.count),
+      .last_row = std::max(static_cast<int>(problem.m) - plan.consumers * kConsumerRows, 0),
+      .last_column = std::max(round_up(static_cast<int>(problem.n), column_unit) - plan.width, 0)};
 }
 
 int x_box_rows(const GemmProblem& problem, const GemmPlan& plan) {
@@ -116,39 +134,66 @@ int x_box_rows(const GemmProblem& problem, const GemmPlan& plan) {
   return plan.cluster_n == 1 ? rows : round_up(ceil_div(rows, plan.cluster_n), 8);
 }
 
+int w_box_rows(const GemmProblem& problem, const GemmPlan& plan) {
+  const bool is_whole = plan.major == Major::kN || plan.cluster_m > 1;
+  return is_whole ? plan.width / plan.cluster_m : std::min(plan.width, static_cast<int>(problem.n));
+}
+
 SharedLayout shared_layout(const GemmProblem& problem, const GemmPlan& plan) {
   const TileTraits tile = tile_traits(problem, plan);
   const int rows = plan.consumers * kConsumerRows;
+  const auto stage_bytes = [&](int x_rows, int w_rows) {
+    return tile.depth() * (x_rows * tile.x_row_bytes() + w_rows * kBlockRowBytes);
+  };
   SharedLayout layout{};
   layout.stages = plan.stages;
   layout.x_rows = round_up(round_up(x_box_rows(problem, plan), 8) * plan.cluster_n,
-                           plan.staged ? kWarpRows : 8);
-  layout.stage_bytes = tile.depth() * (layout.x_rows + plan.width) * kBlockRowBytes;
-  layout.loaded_bytes =
-      tile.depth() * (x_box_rows(problem, plan) * plan.cluster_n + plan.width) * kBlockRowBytes;
+                           plan.staged || tile.x_row_bytes() < kBlockRowBytes ? kWarpRows : 8);
+  layout.stage_bytes = stage_bytes(layout.x_rows, plan.width);
+  layout.loaded_bytes = stage_bytes(
+      x_box_rows(problem, plan) * plan.cluster_n,
+      tile.feed == Feed::kMxfp8Columns ? 0 : w_box_rows(problem, plan) * plan.cluster_m);
   layout.staging_offset = layout.stages * layout.stage_bytes;
-  const bool has_earlier_tiles = tiling_of(problem, plan).count > plan.clusters;
-  const int staging =
-      plan.staged && has_earlier_tiles ? rows / kWarpRows * tile.staging_bytes_per_warp() : 0;
-  // wgmma reads all of the tile's rows, and the last stage's must lie within shared memory too.
-  const int overhang = (rows - layout.x_rows - tile.depth() * plan.width) * kBlockRowBytes;
+  const bool needs_staging = plan.staged && (!tile.stores_through_ring() ||
+                                             tiling_of(problem, plan).count > plan.clusters);
+  const int staging = needs_staging ? rows / kWarpRows * tile.staging_bytes_per_warp() : 0;
   layout.inbox_offset = layout.staging_offset + staging;
-  const int inboxes = plan.split > 1 ? rows * plan.width * tile.out_bytes : 0;
-  layout.barrier_offset = layout.staging_offset + std::max(staging + inboxes, overhang);
+  layout.scale_offset =
+      layout.inbox_offset + (plan.split > 1 ? rows * plan.width * tile.out_bytes : 0);
+  if (tile.has_scales()) {
+    const int panel = scaling_of(problem) == Scaling::kByPanel ? kScalePanel : 1;
+    const int words =
+        row_words(layout) + (problem.format == Format::kFp8 ? round_up(plan.width / panel, 4) : 0);
+    // A batch's slots then start in different banks.
+    constexpr int kSkew = 32 / kScaleBatch;
+    layout.slot_bytes = (round_up(words - kSkew, 32) + kSkew) * 4;
+    layout.scale_slots = (layout.stages + kProducers) * tile.depth() + kScaleBatch;
+  }
+  // wgmma reads all of the tile's rows, and the last stage's must lie within shared memory too.
+  const int overhang = (rows - layout.x_rows) * tile.x_row_bytes() - stage_bytes(0, plan.width);
+  layout.barrier_offset = std::max(layout.scale_offset + layout.scale_slots * layout.slot_bytes,
+                                   layout.staging_offset + overhang);
   return layout;
 }
 
 std::vector<GemmPlan> candidate_plans(const Gpu& gpu, const GemmProblem& problem) {
   using Kernel = GemmPlan::Kernel;
   std::vector<GemmPlan> plans;
-  for (const int tile : {kSmallTile, kLargeTile}) {
+  if (problem.format == Format::kFp8) {
+    plans.push_back({Kernel::kStridedFp8, kSmallTile});
+  } else {
     const Kernel kernel = problem.x.dtype == DType::kFloat32 ? Kernel::kFma : Kernel::kMmaSync;
-    if (problem.shards <= square_tile_max_shards(tile)) plans.push_back({kernel, tile});
+    plans.push_back({kernel, kSmallTile});
+    if (problem.format == Format::kPlain && problem.shards <= square_tile_max_shards(kLargeTile)) {
+      plans.push_back({kernel, kLargeTile});
+    }
   }
   const WgmmaFit fit = wgmma_fit(gpu, problem);
-  if (fit.major) add_wgmma_plans(gpu, problem, *fit.major, false, fit.can_stage, plans);
+  if (fit.major) {
+    add_wgmma_plans(gpu, problem, *fit.major, false, fit.can_stage, plans);
+  }
   if (fit.can_swap)
-    add_wgmma_plans(gpu, with_operands_swapped(problem), Major::kK, true, true, plans);
+    add_wgmma_plans(gpu, with_operands_swapped(problem), Major::kK, true, fit.can_stage, plans);
   return plans;
 }
 

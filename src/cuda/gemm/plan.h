@@ -12,7 +12,7 @@
 namespace samebits::gpu {
 
 struct GemmPlan {
-  enum class Kernel : std::uint8_t { kWgmma, kMmaSync, kFma };
+  enum class Kernel : std::uint8_t { kWgmma, kMmaSync, kFma, kStridedFp8 };
 
   Kernel kernel = Kernel::kMmaSync;
   int width = 0;  // of a tile
@@ -29,7 +29,7 @@ struct GemmPlan {
   int band = 1;
   int prefetched_stages = 0;
   bool staged = false;
-  bool streams_w = false;
+  bool streams_weights = false;
 
   int cluster_size() const { return cluster_m * cluster_n * split; }
 };
@@ -54,7 +54,10 @@ GemmProblem with_operands_swapped(GemmProblem problem);
 // What follows from a wgmma plan, for the problem as it runs.
 TileTraits tile_traits(const GemmProblem& problem, const GemmPlan& plan);
 Tiling tiling_of(const GemmProblem& problem, const GemmPlan& plan);
-int x_box_rows(const GemmProblem& problem, const GemmPlan& plan);  // that one block loads
+Scaling scaling_of(const GemmProblem& problem);
+// The rows that one block loads. Those of w are for weights stored as [N, K].
+int x_box_rows(const GemmProblem& problem, const GemmPlan& plan);
+int w_box_rows(const GemmProblem& problem, const GemmPlan& plan);
 SharedLayout shared_layout(const GemmProblem& problem, const GemmPlan& plan);
 std::int64_t stages_per_shard(const GemmProblem& problem, const TileTraits& tile);
 

@@ -18,13 +18,13 @@ class Schedule {
   class Iterator {
    public:
     SAMEBITS_DEVICE Iterator(const Schedule& schedule, unsigned index)
-        : schedule_(schedule), index_(index) {}
-    SAMEBITS_DEVICE Tile operator*() const { return schedule_.locate(index_); }
+        : schedule_(&schedule), index_(index) {}
+    SAMEBITS_DEVICE Tile operator*() const { return schedule_->locate(index_); }
     SAMEBITS_DEVICE void operator++() { index_ += __clusterGridDimInClusters().x; }
     SAMEBITS_DEVICE bool operator!=(unsigned end) const { return index_ < end; }
 
    private:
-    const Schedule& schedule_;
+    const Schedule* schedule_;
     unsigned index_;
   };
 
@@ -71,6 +71,32 @@ class Schedule {
 
   const WgmmaParams& params_;
   int width_;
+};
+
+// The stages that one producer warp fills: every few of its block's.
+class Turn {
+ public:
+  Tile tile;
+  int shard = 0;
+  int stage = 0;
+
+  SAMEBITS_DEVICE Turn(const WgmmaParams& params, const Schedule& schedule)
+      : tile(*schedule.begin()), params_(&params), place_(schedule.begin()) {}
+
+  SAMEBITS_DEVICE bool exists() const { return place_ != params_->tiling.count; }
+
+  SAMEBITS_DEVICE void skip(int stages) {
+    for (stage += stages; stage >= params_->stages_per_shard; stage -= params_->stages_per_shard) {
+      if (++shard < params_->shards) continue;
+      shard = 0;
+      ++place_;
+      if (exists()) tile = *place_;
+    }
+  }
+
+ private:
+  const WgmmaParams* params_;
+  Schedule::Iterator place_;
 };
 
 }  // namespace samebits::gpu

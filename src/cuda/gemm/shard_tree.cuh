@@ -8,10 +8,14 @@
 #pragma once
 
 #include "arith/tree.h"
-#include "cuda/gemm/accumulator.cuh"
+#include "cuda/gemm/wgmma.cuh"
 #include "cuda/pack.cuh"
 
 namespace samebits::gpu {
+
+// A thread's values of a tile.
+template <class Config>
+using TileValues = float[Config::kWidth / 2];
 
 // A thread's values in kChunkColumns of a tile.
 template <class Config>
@@ -30,7 +34,7 @@ class ShardTree {
   SAMEBITS_DEVICE bool is_settled() const { return next_chunk_ == Config::kChunks; }
 
   // Takes a finished chain. The tree must be settled, and `carry` comes next.
-  SAMEBITS_DEVICE void push(const Accumulator<Config>& chain, int shard) {
+  SAMEBITS_DEVICE void push(const TileValues<Config>& chain, int shard) {
     auto& sum = levels_[0];
     if (shard % 2 == 0) {
       for_each_chunk([&](int i) { sum[i] = round(chain, i); });
@@ -88,9 +92,9 @@ class ShardTree {
     for (int i = 0; i < Config::kChunks; ++i) visit(i);
   }
 
-  SAMEBITS_DEVICE static Chunk<Config> round(const Accumulator<Config>& chain, int index) {
+  SAMEBITS_DEVICE static Chunk<Config> round(const TileValues<Config>& chain, int index) {
     Chunk<Config> chunk;
-    const float* values = chain.values + index * Chunk<Config>::kSize;
+    const float* values = chain + index * Chunk<Config>::kSize;
 #pragma unroll
     for (int i = 0; i < Chunk<Config>::kSize; i += 2) {
       chunk.pairs[i / 2] = arith::narrow_pair<typename Config::Out>(values[i], values[i + 1]);

@@ -8,17 +8,20 @@
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/gemm/loader.cuh"
 #include "cuda/gemm/pipeline.cuh"
+#include "cuda/gemm/scale_ring.cuh"
 #include "cuda/gemm/split.cuh"
 
 namespace samebits::gpu {
 
-template <class InType, class OutType, int kTileWidth, Major kWMajor>
+template <Feed kTileFeed, class HalfType, class OutType, int kTileWidth, Major kWMajor>
 struct WgmmaConfig {
-  using In = InType;
+  using Half = HalfType;
   using Out = OutType;
+  static constexpr Feed kFeed = kTileFeed;
   static constexpr int kWidth = kTileWidth;
   static constexpr Major kMajor = kWMajor;
-  static constexpr TileTraits kTraits{kWidth, sizeof(Out)};
+  static constexpr TileTraits kTraits{kWidth, sizeof(Out), kFeed};
+  static constexpr int kBlockK = kTraits.block_k();
   static constexpr int kDepth = kTraits.depth();
   static constexpr int kChunkColumns = kTraits.chunk_columns();
   static constexpr int kChunks = kWidth / kChunkColumns;
@@ -28,31 +31,70 @@ struct WgmmaConfig {
   static_assert(kChunkColumns >= 16, "a row of a chunk is the narrowest swizzle, 32 bytes");
 };
 
+// A file that compiles the kernel includes those of these that its feed needs.
+template <class Config>
+class PlainChain;
+template <class Config>
+class Fp8Chain;
+template <class Config>
+class WideningChain;
+template <class Config>
+class WideningLoader;
+
+template <class Config>
+using Chain = std::conditional_t<Config::kFeed == Feed::kFp8, Fp8Chain<Config>,
+                                 std::conditional_t<Config::kFeed == Feed::kMxfp8Rows,
+                                                    WideningChain<Config>, PlainChain<Config>>>;
+
 // A whole warp runs this, which lets the compiler keep the coordinates in uniform registers.
 template <class Config>
 SAMEBITS_DEVICE void produce(const WgmmaParams& params, Pipeline& pipeline, std::byte* shared,
                              int producer) {
+  constexpr TileTraits kTraits = Config::kTraits;
+  const int producers = kTraits.producers(params.tiling.consumers);
   const Schedule schedule(params, Config::kWidth);
   const Loader<Config> loader(params, schedule);
+  Turn turn(params, schedule);
   if (producer == 0 && cute::elect_one_sync()) loader.prefetch_descriptors();
+  for (int stage = producer; stage < params.prefetched_stages; stage += producers) {
+    if (cute::elect_one_sync()) loader.prefetch_weights(turn.tile, stage);
+  }
+  turn.skip(producer);
+  pipeline.skip(producer);
+  const auto wait_for_previous_kernel = [] {
+    cudaGridDependencySynchronize();
+    // Only now, so that the next product never overlaps more than this one.
+    cudaTriggerProgrammaticLaunchCompletion();
+  };
+  const auto load = [&](int offset, std::uint64_t* barrier) {
+    loader.load(turn.tile, turn.shard, turn.stage, shared + offset, barrier);
+  };
 
-  unsigned turn = 0;
-  for (const Tile tile : schedule) {
-    if (turn == 0) {
-      for (int stage = producer; stage < params.prefetched_stages; stage += kProducers) {
-        if (cute::elect_one_sync()) loader.prefetch_weights(tile, stage);
+  if constexpr (Config::kFeed == Feed::kMxfp8Columns) {
+    WideningLoader<Config> weights(params, turn, schedule.first_shard());
+    weights.prefetch();
+    wait_for_previous_kernel();
+    // A turn's weights are read during the turn before, so the loop starts a turn early. Reads
+    // ahead of it would share their scoreboard with those in it, and each turn would wait for the
+    // next one's.
+    Turn next_turn = turn;
+    for (turn.stage = -producers; turn.exists(); next_turn.skip(producers)) {
+      WideningLoader<Config> next(params, next_turn, schedule.first_shard());
+      next.read();
+      if (turn.stage >= 0) {
+        pipeline.fill_and_write(load, [&](int offset) { weights.write(shared + offset); });
+        pipeline.skip(producers);
       }
-      cudaGridDependencySynchronize();
-      // Only now, so that the next kernel never overlaps more than this one.
-      cudaTriggerProgrammaticLaunchCompletion();
+      turn = next_turn;
+      weights = next;
     }
-    for (int shard = 0; shard < params.shards; ++shard) {
-      for (int stage = 0; stage < params.stages_per_shard; ++stage, pipeline.advance()) {
-        if (turn++ % kProducers != producer) continue;
-        pipeline.fill([&](int offset, std::uint64_t* barrier) {
-          loader.load(tile, shard, stage, shared + offset, barrier);
-        });
-      }
+  } else {
+    ScaleLoader<Config> scales(params, schedule, shared);
+    scales.skip(producer);
+    wait_for_previous_kernel();
+    for (; turn.exists(); turn.skip(producers), pipeline.skip(producers), scales.skip(producers)) {
+      const bool has_copies = kTraits.has_scales() && scales.load(turn);
+      pipeline.fill(load, has_copies);
     }
   }
 }
@@ -62,7 +104,7 @@ SAMEBITS_DEVICE void produce(const WgmmaParams& params, Pipeline& pipeline, std:
 template <class Config>
 SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std::byte* shared,
                              int warp) {
-  Accumulator<Config> chain(shared, params.shared.x_rows, warp / (kConsumerRows / kWarpRows));
+  Chain<Config> chain(params, shared, warp);
   ParkedSubtrees<Config> parked;
   ShardTree<Config> tree(parked, params.shards);
   Epilogue<Config> epilogue(params, shared, warp);
@@ -91,8 +133,8 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
       for (; stage < params.stages_per_shard; ++stage) run_stage(true);
       chain.finish();
       pipeline.release_previous();
-      if (shard == joining_shard) epilogue.join_addend(chain, tile);
-      tree.push(chain, shard);
+      if (shard == joining_shard) epilogue.join_addend(chain.values, tile);
+      tree.push(chain.values, shard);
       settling = tile;
     }
   }
@@ -129,33 +171,39 @@ __global__ void __launch_bounds__((kMaxConsumers + 1) * kWarpgroupThreads, 1)
   Pipeline pipeline(shared, params);
   pipeline.initialize(params.tiling.consumers);
 
-  const int producer = warp - params.tiling.consumers * (kConsumerRows / kWarpRows);
+  const int producer = warp - params.tiling.consumers * kConsumerWarps;
+  constexpr TileTraits kTraits = Config::kTraits;
   if (producer >= 0) {
-    if constexpr (Config::kTraits.trades_registers()) cutlass::arch::warpgroup_reg_dealloc<24>();
+    if constexpr (kTraits.trades_registers()) {
+      cutlass::arch::warpgroup_reg_dealloc<kTraits.producer_registers()>();
+    }
     produce<Config>(params, pipeline, shared, producer);
     pipeline.leave();
     pipeline.wait_until_all_have_left();
   } else {
-    if constexpr (Config::kTraits.trades_registers()) cutlass::arch::warpgroup_reg_alloc<240>();
+    if constexpr (kTraits.trades_registers()) {
+      cutlass::arch::warpgroup_reg_alloc<kTraits.consumer_registers()>();
+    }
     consume<Config>(params, pipeline, shared, warp);
   }
 }
 
-template <class In, class Out, Major kMajor, const auto& kChoices, std::size_t kIndex = 0>
+template <Feed kFeed, class Half, class Out, Major kMajor, std::size_t kIndex = 0>
 const void* kernel_of_width(int width) {
+  constexpr auto kChoices = widths_of(kFeed, sizeof(Out) == 4);
   if constexpr (kIndex == kChoices.size()) {
     return nullptr;
   } else {
-    using Config = WgmmaConfig<In, Out, kChoices[kIndex], kMajor>;
+    using Config = WgmmaConfig<kFeed, Half, Out, kChoices[kIndex], kMajor>;
     if (width == Config::kWidth) return reinterpret_cast<const void*>(wgmma_gemm<Config>);
-    return kernel_of_width<In, Out, kMajor, kChoices, kIndex + 1>(width);
+    return kernel_of_width<kFeed, Half, Out, kMajor, kIndex + 1>(width);
   }
 }
 
-template <class In, Major kMajor>
+template <Feed kFeed, class Half, Major kMajor>
 const void* wgmma_kernel(int width, bool float_out) {
-  return float_out ? kernel_of_width<In, float, kMajor, kFloatWidths>(width)
-                   : kernel_of_width<In, In, kMajor, kWidths>(width);
+  return float_out ? kernel_of_width<kFeed, Half, float, kMajor>(width)
+                   : kernel_of_width<kFeed, Half, Half, kMajor>(width);
 }
 
 }  // namespace samebits::gpu

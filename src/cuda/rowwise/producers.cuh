@@ -1,113 +1,179 @@
-// A producer makes a row's values. seek(team, span) readies a span, and values(place) gives a pack
-// of it, rounded to the type that it would have if it were stored. That rounding is why a fused
-// sink sees the very values that a separate kernel would read. finish(place) comes once for each
-// pack, when it will not be read again.
+// A producer makes a row's values. seek(team, span, pass) readies a span, and pack(place) gives a
+// pack of it, rounded to the type that it would have if it were stored. That rounding is why a
+// fused sink sees the very values that a separate kernel would read. A row that its team can hold
+// is made once, however many passes there are over it.
 #pragma once
 
 #include "arith/formulas.h"
+#include "arith/quantization.h"
 #include "core/dispatch.h"
-#include "core/row_problem.h"
-#include "cuda/rowwise/team.cuh"
+#include "cuda/rowwise/row_pack.cuh"
 
 namespace samebits::gpu {
 
-using RowOffsets = IndexSpace<RowProblem::kOperands>::Offsets;
-
-template <class T>
-using RowPack = Pack<T, kPackColumns>;
-
-// What lies past the row's end is zero.
-template <class T, bool kDense>
-SAMEBITS_DEVICE RowPack<T> load(const RowOperand<const void>& operand, std::int64_t offset,
-                                const Place<kDense>& at) {
-  const T* row = static_cast<const T*>(operand.data) + offset;
-  if constexpr (kDense) {
-    RowPack<T> pack{};
-    if (at.valid > 0) pack = RowPack<T>::load_aligned(row + at.column);
-    return pack;
-  } else {
-    return RowPack<T>::load(row + at.column * operand.stride, operand.stride, at.valid);
-  }
-}
-
-// For a place that is at least partly within the row.
-template <class T, bool kDense>
-SAMEBITS_DEVICE void store(const RowOperand<void>& operand, std::int64_t offset,
-                           const Place<kDense>& at, const RowPack<T>& pack) {
-  T* row = static_cast<T*>(operand.data) + offset;
-  if constexpr (kDense) {
-    pack.store_aligned(row + at.column);
-  } else {
-    pack.store(row + at.column * operand.stride, operand.stride, at.valid);
-  }
-}
-
-template <class T>
-SAMEBITS_DEVICE Values<float> widen(const RowPack<T>& pack) {
-  Values<float> values;
-#pragma unroll
-  for (int i = 0; i < kPackColumns; ++i) values.of[i] = arith::widen(pack[i]);
-  return values;
-}
-
-template <class T>
-SAMEBITS_DEVICE RowPack<T> narrow(const Values<float>& values) {
-  RowPack<T> pack;
-#pragma unroll
-  for (int i = 0; i < kPackColumns; i += 2) {
-    pack.pairs[i / 2] = arith::narrow_pair<T>(values.of[i], values.of[i + 1]);
-  }
-  return pack;
-}
-
-// x, or x + residual if kAdds. A row that its team can hold is read once, however many passes are
-// made over it.
-template <class T, class TeamType, bool kAdds = false>
-class Input {
+// The packs of the span that a producer made last.
+template <class T, class TeamType>
+class Held {
  public:
   using Team = TeamType;
   using Out = T;
 
-  SAMEBITS_DEVICE Input(Team& team, const RowProblem& problem, const RowOffsets& offsets)
-      : p_(problem), offsets_(offsets) {
-    if (team.holds_whole_row()) read(team, 0);
-  }
+  SAMEBITS_DEVICE Held(Team&, const RowProblem& problem, const RowOffsets& offsets)
+      : p_(problem), offsets_(offsets) {}
 
-  SAMEBITS_DEVICE void seek(const Team& team, int span) {
-    if (!team.holds_whole_row()) read(team, span);
+  SAMEBITS_DEVICE const RowPack<T>& pack(const typename Team::At& at) const {
+    return packs_[at.pack];
   }
-
   SAMEBITS_DEVICE Values<float> values(const typename Team::At& at) const {
-    return widen(packs_[at.pack]);
+    return widen(pack(at));
   }
 
-  SAMEBITS_DEVICE void finish(const typename Team::At& at) const {
-    if constexpr (kAdds) store(p_.total, offsets_.of[RowProblem::kTotal], at, packs_[at.pack]);
-  }
-
- private:
-  SAMEBITS_DEVICE void read(const Team& team, int span) {
-    read(team, span, p_.x, offsets_.of[RowProblem::kX], packs_);
-    if constexpr (kAdds) {
-      RowPack<T> residual[Team::kPacks];
-      read(team, span, p_.residual, offsets_.of[RowProblem::kResidual], residual);
+ protected:
+  // All loads are started before any is used.
+  template <class In>
+  SAMEBITS_DEVICE void read(RowPack<In> (&packs)[Team::kPacks], const Team& team, int span,
+                            const RowOperand<const void>& operand,
+                            RowProblem::Operand which) const {
 #pragma unroll
-      for (int pack = 0; pack < Team::kPacks; ++pack) packs_[pack] = packs_[pack] + residual[pack];
-    }
-  }
-
-  SAMEBITS_DEVICE static void read(const Team& team, int span,
-                                   const RowOperand<const void>& operand, std::int64_t offset,
-                                   RowPack<T> (&packs)[Team::kPacks]) {
-#pragma unroll
-    for (int pack = 0; pack < Team::kPacks; ++pack) {
-      packs[pack] = load<T>(operand, offset, team.place(span, pack));
+    for (int i = 0; i < Team::kPacks; ++i) {
+      packs[i] = load<In>(operand, offsets_.of[which], team.place(span, i));
     }
   }
 
   const RowProblem& p_;
   const RowOffsets& offsets_;
   RowPack<T> packs_[Team::kPacks];
+  int span_ = -1;
+};
+
+template <class T>
+__device__ __noinline__ RowPack<T> silu_of_any(RowPack<T> pack) {
+  return map<T>([](float x) { return arith::silu(x); }, pack);
+}
+
+template <class T>
+SAMEBITS_DEVICE RowPack<T> silu(const RowPack<T>& pack) {
+  if (sizeof(T) > 2 || largest_magnitude<T>(pack) > arith::to_bits(arith::kSiluLimit))
+    return silu_of_any<T>(pack);
+  return map<T>([](float x) { return arith::silu_within_limit(x); }, pack);
+}
+
+// What needs no more of a row than the value's own column.
+template <class T, class Team, RowProblem::Producer kFormula = RowProblem::Producer::kIdentity>
+class Elementwise : public Held<T, Team> {
+ public:
+  using Held<T, Team>::Held;
+
+  SAMEBITS_DEVICE void seek(const Team& team, int span, Pass pass) {
+    if (span == this->span_) return;
+    this->span_ = span;
+    const RowProblem& p = this->p_;
+    auto& packs = this->packs_;
+    RowPack<T> second[Team::kPacks];
+    this->template read<T>(packs, team, span, p.x, RowProblem::kX);
+    if constexpr (kAdds || kFormula == Formula::kSiluMul) {
+      this->template read<T>(second, team, span, p.second, RowProblem::kSecond);
+    }
+#pragma unroll
+    for (int i = 0; i < Team::kPacks; ++i) {
+      if constexpr (kAdds) {
+        packs[i] = packs[i] + second[i];
+      } else if constexpr (kFormula == Formula::kRelu2) {
+        packs[i] = map<T>([](float x) { return arith::relu2(x); }, packs[i]);
+      } else if constexpr (kFormula == Formula::kSiluMul) {
+        packs[i] = silu<T>(packs[i]) * second[i];
+      }
+    }
+    // The total may overwrite either of its terms, so not while they will be read again.
+    if (kAdds && p.total.data != nullptr && (pass == Pass::kLast || team.holds_whole_row())) {
+      team.for_each_pack(span, [&](const auto& at) {
+        store(p.total, this->offsets_.of[RowProblem::kTotal], at, packs[at.pack]);
+      });
+    }
+  }
+
+ private:
+  using Formula = RowProblem::Producer;
+  static constexpr bool kAdds = kFormula == Formula::kAddRmsNorm;
+};
+
+template <class T, class Team>
+class Dequantized : public Held<T, Team> {
+ public:
+  using Held<T, Team>::Held;
+
+  SAMEBITS_DEVICE void seek(const Team& team, int span, Pass) {
+    const RowProblem& p = this->p_;
+    RowPack<arith::E4M3> data[Team::kPacks];
+    this->template read<arith::E4M3>(data, team, span, p.x, RowProblem::kX);
+    with_scale(p.scheme, [&](auto type) {
+      using Scale = decltype(type);
+      Scale scales[Team::kPacks] = {};
+      team.for_each_pack(span, [&](const auto& at) {
+        scales[at.pack] = p.scale<Scale>(this->offsets_, at.column >> group_shift(p.scheme));
+      });
+#pragma unroll
+      for (int i = 0; i < Team::kPacks; ++i) {
+        this->packs_[i] =
+            map<T>([&](float x) { return arith::dequantize<T>(x, scales[i]); }, data[i]);
+      }
+    });
+  }
+};
+
+template <class Source>
+class RmsNorm : public Source {
+ public:
+  using Team = typename Source::Team;
+  using Out = typename Source::Out;
+
+  SAMEBITS_DEVICE RmsNorm(Team& team, const RowProblem& problem, const RowOffsets& offsets)
+      : Source(team, problem, offsets) {
+    prefetch_weights(team);
+    const float squares = team.reduce(
+        static_cast<Source&>(*this), 0.0F, [](float x) { return x * x; }, arith::Plus{});
+    inverse_ = arith::inverse_rms(squares, problem.width, problem.eps);
+  }
+
+  SAMEBITS_DEVICE void seek(const Team& team, int span, Pass pass) {
+    if (span == normalized_) return;
+    normalized_ = span;
+    Source::seek(team, span, pass);
+    auto& packs = this->packs_;
+#pragma unroll
+    for (int i = 0; i < Team::kPacks; ++i) {
+      packs[i] = map<Out>([&](float x) { return x * inverse_; }, packs[i]);
+    }
+    const auto& weight = this->p_.weight;
+    if (weight.data == nullptr) return;
+    with_float(weight.dtype, [&](auto type) {
+      using W = decltype(type);
+#pragma unroll
+      for (int i = 0; i < Team::kPacks; ++i) {
+        const RowPack<W> weights = load<W>(weight, 0, team.place(span, i));
+        if constexpr (std::is_same_v<W, Out>) {
+          packs[i] = packs[i] * weights;
+        } else {
+          packs[i] = map<Out>([](float y, float w) { return y * w; }, packs[i], weights);
+        }
+      }
+    });
+  }
+
+ private:
+  // Loading them this early would take registers from the rows in flight. Neighbours' kept packs
+  // touch every line of the first span.
+  SAMEBITS_DEVICE void prefetch_weights(const Team& team) const {
+    const auto& weight = this->p_.weight;
+    const auto at = team.place(0, Team::kept_pack());
+    if (weight.stride != 1 || at.valid <= 0) return;
+    const auto* line = static_cast<const std::byte*>(weight.data) +
+                       (at.column << (weight.dtype == DType::kFloat32 ? 2 : 1));
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(line));
+  }
+
+  float inverse_;
+  int normalized_ = -1;
 };
 
 // softmax or log_softmax. Its values are rounded only when they are stored, which may be in fp32.
@@ -126,8 +192,9 @@ class Exponential {
     formula_ = Formula(largest, terms);
   }
 
-  SAMEBITS_DEVICE void seek(const Team& team, int span) { source_.seek(team, span); }
-  SAMEBITS_DEVICE void finish(const typename Team::At& at) const { source_.finish(at); }
+  SAMEBITS_DEVICE void seek(const Team& team, int span, Pass pass) {
+    source_.seek(team, span, pass);
+  }
 
   SAMEBITS_DEVICE Values<float> values(const typename Team::At& at) const {
     Values<float> y = source_.values(at);
@@ -139,41 +206,6 @@ class Exponential {
  private:
   Source source_;
   Formula formula_;
-};
-
-template <class Source>
-class RmsNorm {
- public:
-  using Team = typename Source::Team;
-  using Out = typename Source::Out;
-
-  SAMEBITS_DEVICE RmsNorm(Team& team, const RowProblem& problem, const RowOffsets& offsets)
-      : weight_(problem.weight), source_(team, problem, offsets) {
-    const float squares = team.reduce(source_, 0.0F, [](float x) { return x * x; }, arith::Plus{});
-    inverse_ = arith::inverse_rms(squares, problem.width, problem.eps);
-  }
-
-  SAMEBITS_DEVICE void seek(const Team& team, int span) { source_.seek(team, span); }
-  SAMEBITS_DEVICE void finish(const typename Team::At& at) const { source_.finish(at); }
-
-  SAMEBITS_DEVICE Values<float> values(const typename Team::At& at) const {
-    Values<float> weights{{1, 1, 1, 1, 1, 1, 1, 1}};
-    if (weight_.data != nullptr) {
-      weights = with_float(weight_.dtype,
-                           [&](auto type) { return widen(load<decltype(type)>(weight_, 0, at)); });
-    }
-    Values<float> y = source_.values(at);
-#pragma unroll
-    for (int i = 0; i < kPackColumns; ++i) {
-      y.of[i] = arith::normalize<Out>(y.of[i], inverse_, weights.of[i]);
-    }
-    return widen(narrow<Out>(y));
-  }
-
- private:
-  const RowOperand<const void>& weight_;
-  Source source_;
-  float inverse_;
 };
 
 }  // namespace samebits::gpu

@@ -2,11 +2,10 @@
 
 namespace samebits::gpu {
 
-const void* reduction_kernel(const RowProblem& problem, bool dense) {
-  return with_type_and_team(problem, dense, [&]<class T, class Team>() {
-    return problem.sink == RowProblem::Sink::kMean ? row_kernel_of<Input<T, Team>, Mean>()
-                                                   : row_kernel_of<Input<T, Team>, QuantizeToken>();
-  });
+const void* reduction_kernel(const RowProblem& problem, TeamKind team) {
+  return with_type_and_team<Team<kUsualPacks, Access::kStrided, Reach::kSpans>>(
+      problem, team,
+      [&]<class T, class Team>() { return row_kernel_of<Elementwise<T, Team>, Mean>(); });
 }
 
 }  // namespace samebits::gpu

@@ -1,42 +1,56 @@
-// A sink writes what a producer makes.
+// A sink writes what a producer makes. Those that quantize are in quantizers.cuh.
 #pragma once
 
 #include "cuda/rowwise/producers.cuh"
 
 namespace samebits::gpu {
 
-// In the producer's type, or in fp32 if kMayWiden and the output is.
-template <bool kMayWiden = false>
 struct Store {
   template <class Team, class Producer>
   SAMEBITS_DEVICE static void drain(Team& team, Producer& producer, const RowProblem& problem,
                                     const RowOffsets& offsets) {
-    team.for_each(producer, [&](const auto& at, const Values<float>& values) {
+    team.drain(producer, [&](const auto& at) {
+      store(problem.out, offsets.of[RowProblem::kOut], at, producer.pack(at));
+    });
+  }
+};
+
+// For values that are not rounded yet: to the producer's type, or to fp32 if the output is.
+struct RoundAndStore {
+  template <class Team, class Producer>
+  SAMEBITS_DEVICE static void drain(Team& team, Producer& producer, const RowProblem& problem,
+                                    const RowOffsets& offsets) {
+    using Out = typename Producer::Out;
+    team.drain(producer, [&](const auto& at) {
       const std::int64_t row = offsets.of[RowProblem::kOut];
-      if (kMayWiden && problem.out.dtype == DType::kFloat32) {
+      const Values<float> values = producer.values(at);
+      if (sizeof(Out) == 2 && problem.out.dtype == DType::kFloat32) {
         store(problem.out, row, at, narrow<float>(values));
       } else {
-        store(problem.out, row, at, narrow<typename Producer::Out>(values));
+        store(problem.out, row, at, narrow<Out>(values));
       }
     });
   }
 };
 
-struct QuantizeToken {
+// `store`, but in the order that WideningChain wants if the problem interleaves. Of each 8 pairs,
+// the even ones then come first.
+template <class T, Access kAccess>
+SAMEBITS_DEVICE void store_widened(const RowProblem& problem, const RowOffsets& offsets,
+                                   const Place<kAccess>& at, const RowPack<T>& pack) {
+  const std::int64_t row = offsets.of[RowProblem::kOut];
+  if (sizeof(T) != 2 || !problem.interleaves) return store(problem.out, row, at, pack);
+  T* to = static_cast<T*>(problem.out.data) + row + at.column - (at.column & kPackColumns) / 2;
+  Pack<T, 4>{{pack.pairs[0], pack.pairs[2]}}.store_aligned(to);
+  Pack<T, 4>{{pack.pairs[1], pack.pairs[3]}}.store_aligned(to + kPackColumns);
+}
+
+struct StoreWidened {
   template <class Team, class Producer>
   SAMEBITS_DEVICE static void drain(Team& team, Producer& producer, const RowProblem& problem,
                                     const RowOffsets& offsets) {
-    const float scale = arith::fp8_scale(team.reduce(
-        producer, 0U, [](float value) { return arith::magnitude_bits(value); },
-        [](std::uint32_t a, std::uint32_t b) { return greater(a, b); }));
-    if (team.leads())
-      static_cast<float*>(problem.per_row.data)[offsets.of[RowProblem::kPerRow]] = scale;
-    const float multiplier = arith::fp8_multiplier(scale);
-    team.for_each(producer, [&](const auto& at, Values<float> values) {
-#pragma unroll
-      for (float& value : values.of) value *= multiplier;
-      store(problem.out, offsets.of[RowProblem::kOut], at, narrow<arith::E4M3>(values));
-    });
+    team.drain(producer,
+               [&](const auto& at) { store_widened(problem, offsets, at, producer.pack(at)); });
   }
 };
 
@@ -46,7 +60,7 @@ struct Mean {
                                     const RowOffsets& offsets) {
     const float tree = team.reduce(producer, 0.0F, [](float x) { return x; }, arith::Plus{});
     if (!team.leads()) return;
-    store_float(problem.per_row.data, problem.per_row.dtype, offsets.of[RowProblem::kPerRow],
+    store_float(problem.summary.data, problem.summary.dtype, offsets.of[RowProblem::kSummary],
                 arith::row_mean(tree, problem.count));
   }
 };

@@ -2,16 +2,19 @@
 
 namespace samebits::gpu {
 
-const void* softmax_kernel(const RowProblem& problem, bool dense, int packs) {
+const void* softmax_kernel(const RowProblem& problem, TeamKind team) {
   const auto choose = [&]<class T, class Team>() {
-    using Sink = Store<sizeof(T) == 2>;
     return problem.producer == RowProblem::Producer::kSoftmax
-               ? row_kernel_of<Exponential<Input<T, Team>, arith::Softmax>, Sink>()
-               : row_kernel_of<Exponential<Input<T, Team>, arith::LogSoftmax>, Sink>();
+               ? row_kernel_of<Exponential<Elementwise<T, Team>, arith::Softmax>, RoundAndStore>()
+               : row_kernel_of<Exponential<Elementwise<T, Team>, arith::LogSoftmax>,
+                               RoundAndStore>();
   };
-  if (packs == kUsualPacks) return with_type_and_team(problem, dense, choose);
+  if (team.packs == kUsualPacks)
+    return with_type_and_team<Team<kUsualPacks, Access::kStrided, Reach::kSpans>>(problem, team,
+                                                                                  choose);
   return with_half(problem.x.dtype, [&](auto type) {
-    return choose.template operator()<decltype(type), Team<kManyPacks, true>>();
+    return choose
+        .template operator()<decltype(type), Team<kManyPacks, Access::kDense, Reach::kOneSpan>>();
   });
 }
 

@@ -1,4 +1,5 @@
-// The threads that share a row: part of a warp, a block, or a cluster of blocks.
+// The threads that share a row: part of a warp, a block, or the same part of each block of a
+// cluster.
 //
 // A thread holds kPacks packs of 8 columns. A warp's packs are one aligned run of columns, and the
 // warps' runs follow one another, so every partial sum is a subtree of the row's tree and the shape
@@ -9,6 +10,7 @@
 
 #include "arith/tree.h"
 #include "cuda/pack.cuh"
+#include "cuda/rowwise/cluster_exchange.cuh"
 #include "cuda/rowwise/row_kernels.h"
 
 namespace samebits::gpu {
@@ -16,8 +18,14 @@ namespace samebits::gpu {
 // The tree over a row's spans has no more levels than this.
 inline constexpr int kSpanLevels = 24;
 
+enum class Access : std::uint8_t {
+  kDense,    // every operand's rows are contiguous, aligned and a whole number of packs long
+  kStrided,  // or not
+  kCalled,   // the same through a call, which is slower, and a fraction of the code
+};
+
 // Where one of a thread's packs lies in the row.
-template <bool kDense>
+template <Access kAccess>
 struct Place {
   int pack;
   std::int64_t column;
@@ -29,61 +37,88 @@ struct Values {
   T of[kPackColumns];
 };
 
-// If kDense, every operand's rows are contiguous, aligned and a whole number of packs long.
-template <int kPacksPerThread, bool kDense>
+// A row may be passed over several times. After the last, nothing of it is read again.
+enum class Pass : std::uint8_t { kEarlier, kLast };
+
+template <int kPacksPerThread, Access kAccess, Reach kReach>
 class Team {
  public:
   static constexpr int kPacks = kPacksPerThread;
-  using At = Place<kDense>;
+  using At = Place<kAccess>;
 
-  SAMEBITS_DEVICE Team(std::int64_t rows, std::int64_t width, TeamShape shape)
-      : shape_(shape),
-        lanes_(kPacks == kManyPacks ? kWarpSize : lesser<int>(blockDim.x, kWarpSize)),
-        warps_(blockDim.x / kWarpSize * shape.blocks),
-        warp_((blockIdx.x % shape.blocks * blockDim.x + threadIdx.x) / kWarpSize),
-        row_(std::int64_t{blockIdx.x / shape.blocks} * blockDim.y + threadIdx.y),
-        has_row_(row_ < rows),
-        width_(has_row_ ? width : 0) {  // spare threads still take part in shuffles
-#if __CUDA_ARCH__ >= 900
-    // Ends in the first reduction: a block's shared memory exists only once the block has started.
-    if (shape_.blocks > 1) __cluster_barrier_arrive_relaxed();
-#endif
+  SAMEBITS_DEVICE Team(const RowProblem& problem, const TeamShape& shape) : shape_(shape) {
+    const unsigned block = shape.backward ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    if constexpr (kIsBlock) {
+      warp_ = threadIdx.x / kWarpSize;
+      row_ = block;
+      width_ = problem.width;
+      return;
+    }
+    if (kPacks != kManyPacks) lanes_ = lesser<int>(blockDim.x, kWarpSize);
+    const unsigned group = shape.blocks == 1 ? block : block / shape.blocks;
+    const int warps = ceil_div(blockDim.x, kWarpSize);
+    warps_ = warps * shape.blocks;
+    warp_ = (block - group * shape.blocks) * warps + threadIdx.x / kWarpSize;
+    row_ = std::int64_t{group} * blockDim.y + threadIdx.y;
+    has_row_ = row_ < problem.rows.count;
+    if (shape.bands != 0) {
+      const unsigned matrix = group < shape.bands ? 0 : group / shape.bands;
+      band_ = group - matrix * shape.bands;
+      row_ = std::int64_t{band_} * kBandRows + threadIdx.y;
+      has_row_ = row_ < problem.matrix_rows;
+      row_ += matrix * problem.matrix_rows;
+    }
+    width_ = has_row_ ? problem.width : 0;  // spare threads still take part in shuffles
+    if (shape_.clustered) ClusterExchange::open();
   }
 
-  SAMEBITS_DEVICE std::int64_t row() const { return has_row_ ? row_ : 0; }
+  // Those of this team's row.
+  SAMEBITS_DEVICE RowProblem::Offsets offsets(const RowProblem& problem) const {
+    RowProblem::Offsets result = problem.rows.offsets(has_row_ ? row_ : 0);
+    result.of[RowProblem::kSummary] += band_ * problem.band_stride;
+    return result;
+  }
+
   SAMEBITS_DEVICE bool leads() const { return has_row_ && warp_ == 0 && threadIdx.x == 0; }
-  SAMEBITS_DEVICE bool holds_whole_row() const { return shape_.spans == 1; }
+  SAMEBITS_DEVICE std::int64_t width() const { return width_; }
+  SAMEBITS_DEVICE int spans() const { return kReach == Reach::kSpans ? shape_.spans : 1; }
+  SAMEBITS_DEVICE bool holds_whole_row() const { return spans() == 1; }
 
   SAMEBITS_DEVICE At place(int span, int pack) const {
+    using Column = std::conditional_t<kIsBlock, int, std::int64_t>;
     const int step = lanes_ * kPackColumns;
-    const std::int64_t first = (std::int64_t{span} * warps_ + warp_) * (kPacks * step) +
-                               threadIdx.x % kWarpSize * kPackColumns;
-    const int left = static_cast<int>(greater(lesser(width_ - first, kPacks * step), 0));
-    return {pack, first + pack * step, left - pack * step};
+    const Column first = (static_cast<Column>(span) * warps_ + warp_) * (kPacks * step) +
+                         static_cast<int>(threadIdx.x % kWarpSize * kPackColumns);
+    const Column left = static_cast<Column>(width_) - first;
+    const int valid = static_cast<int>(kIsBlock ? left : greater(lesser(left, kPacks * step), 0));
+    return {pack, std::int64_t{first} + pack * step, valid - pack * step};
   }
 
-  // The last pass over the producer's row: calls visit(place, values) for each of this thread's
-  // packs.
-  template <class Producer, class Visit>
-  SAMEBITS_DEVICE void for_each(Producer& producer, Visit visit) const {
-    for (int span = 0; span < shape_.spans; ++span) {
-      producer.seek(*this, span);
+  // Calls visit(place) for each of this thread's packs of a span that is within the row.
+  template <class Visit>
+  SAMEBITS_DEVICE void for_each_pack(int span, Visit visit) const {
 #pragma unroll
-      for (int pack = 0; pack < kPacks; ++pack) {
-        const At at = place(span, pack);
-        if (at.valid <= 0) continue;
-        producer.finish(at);
-        visit(at, producer.values(at));
-      }
+    for (int pack = 0; pack < kPacks; ++pack) {
+      const At at = place(span, pack);
+      if (at.valid > 0) visit(at);
+    }
+  }
+
+  // The same for all of the producer's row, as the last pass over it.
+  template <class Producer, class Visit>
+  SAMEBITS_DEVICE void drain(Producer& producer, Visit visit) const {
+    for (int span = 0; span < spans(); ++span) {
+      producer.seek(*this, span, Pass::kLast);
+      for_each_pack(span, visit);
     }
   }
 
   // The tree of map(value) over the producer's row, for every thread. `identity` pads the row.
   template <class Producer, class T, class Map, class Join>
   SAMEBITS_DEVICE T reduce(Producer& producer, T identity, Map map, Join join) {
-    T stack[kSpanLevels];
+    T stack[kReach == Reach::kSpans ? kSpanLevels : 1];
     for (int span = 0;; ++span) {
-      producer.seek(*this, span);
+      producer.seek(*this, span, Pass::kEarlier);
       T packs[kPacks];
 #pragma unroll
       for (int pack = 0; pack < kPacks; ++pack) {
@@ -92,38 +127,37 @@ class Team {
         T mapped[kPackColumns];
 #pragma unroll
         for (int i = 0; i < kPackColumns; ++i) mapped[i] = map(values.of[i]);
-        if (!kDense && at.valid < kPackColumns) {
+        if (kAccess != Access::kDense && at.valid < kPackColumns) {
 #pragma unroll
           for (int i = 0; i < kPackColumns; ++i) mapped[i] = i < at.valid ? mapped[i] : identity;
         }
         packs[pack] = at.valid > 0 ? arith::tree(mapped, kPackColumns, join) : identity;
       }
       T total = across_warps(across_packs(packs, join), identity, join);
-      const arith::TreeStep step(span, shape_.spans);
+      const arith::TreeStep step(span, spans());
 #pragma unroll 1
       for (int level = step.pending - 1; level >= step.slot; --level) {
         total = join(stack[level], total);
       }
-      if (span + 1 == shape_.spans) return total;
+      if (span + 1 == spans()) return total;
       stack[step.slot] = total;
     }
   }
 
- private:
-  // Joins lanes that are from `first` up to `end` apart.
+  // Joins a value from each thread of the row, in an order that is not the tree's.
   template <class T, class Join>
-  SAMEBITS_DEVICE static T across_lanes(T value, Join join, int first = 1, int end = kWarpSize) {
-#pragma unroll
-    for (int distance = first; distance < kWarpSize; distance *= 2) {
-      if (distance < end) value = join(value, __shfl_xor_sync(~0U, value, distance));
-    }
-    return value;
+  SAMEBITS_DEVICE T across_row(T value, T identity, Join join) {
+    return across_warps(across_lanes(value, join, 1, lanes_), identity, join);
   }
 
-  // Each pack is reduced across the lanes, and then the packs are. In the first steps two lanes
-  // trade halves of their packs, which takes far fewer shuffles and leaves pack p with lane p.
+  // The tree of the packs' values within aligned runs of `columns`, a power of two of at least four
+  // packs that is at most a warp's run. A thread gets that of the run which has its `kept_pack`.
+  //
+  // In the first steps two lanes trade halves of their packs, which takes far fewer shuffles than
+  // reducing each pack alone.
   template <class T, class Join>
-  SAMEBITS_DEVICE T across_packs(T (&packs)[kPacks], Join join) const {
+  SAMEBITS_DEVICE T across_packs(T (&packs)[kPacks], Join join,
+                                 int columns = kPacks * kWarpSize * kPackColumns) const {
 #pragma unroll
     for (int distance = 1; distance < kPacks; distance *= 2) {
       const bool takes_odd = (threadIdx.x & distance) != 0;
@@ -135,46 +169,99 @@ class Team {
             join(takes_odd ? odd : even, __shfl_xor_sync(~0U, takes_odd ? even : odd, distance));
       }
     }
-    return across_lanes(across_lanes(packs[0], join, kPacks, lanes_), join, 1, kPacks);
+    const int run = columns / kPackColumns;
+    T value = across_lanes(packs[0], join, kPacks, lesser(lanes_, run));
+#pragma unroll
+    for (int distance = 1; distance < kPacks; distance *= 2) {
+      if (distance * lanes_ < run) value = join(value, __shfl_xor_sync(~0U, value, distance));
+    }
+    return value;
+  }
+
+  SAMEBITS_DEVICE static int kept_pack() { return threadIdx.x % kPacks; }
+
+  // The value of the neighbouring thread whose kept_pack is `pack`.
+  template <class T>
+  SAMEBITS_DEVICE static T from_keeper(T value, int pack) {
+    return __shfl_sync(~0U, value, pack, kPacks);
+  }
+
+  // Joins the values of the threads that have this one's columns in the block's other rows.
+  template <class T, class Join>
+  SAMEBITS_DEVICE T across_rows(T value, Join join) {
+    if (kIsBlock || blockDim.y == 1) return value;
+    __shared__ T sets[2][kMaxBandPartials];
+    T* partials = sets[band_reductions_++ % 2];
+    const int thread = threadIdx.y * lanes_ + threadIdx.x;
+    value = across_lanes_from(value, join, lanes_);
+    if (thread % kWarpSize < lanes_) partials[thread / kWarpSize * lanes_ + threadIdx.x] = value;
+    __syncthreads();
+    const int count = blockDim.y * lanes_ / kWarpSize * lanes_;
+#pragma unroll 2
+    for (int i = thread % kWarpSize; i < count; i += kWarpSize) value = join(value, partials[i]);
+    return across_lanes_from(value, join, lanes_);
+  }
+
+ private:
+  static constexpr bool kIsBlock = kReach == Reach::kOneBlock;
+
+  // Joins lanes that are from `first` up to `end` apart.
+  template <class T, class Join>
+  SAMEBITS_DEVICE static T across_lanes(T value, Join join, int first, int end) {
+#pragma unroll
+    for (int distance = first; distance < kWarpSize; distance *= 2) {
+      if (distance < end) value = join(value, __shfl_xor_sync(~0U, value, distance));
+    }
+    return value;
+  }
+
+  template <class T, class Join>
+  SAMEBITS_DEVICE static T across_lanes_from(T value, Join join, int first) {
+#pragma unroll
+    for (int distance = kUsualPacks; distance < kWarpSize; distance *= 2) {
+      if (distance >= first) value = join(value, __shfl_xor_sync(~0U, value, distance));
+    }
+    return value;
   }
 
   template <class T, class Join>
   SAMEBITS_DEVICE T across_warps(T value, T identity, Join join) {
-    if (warps_ <= 1) return value;
+    const int count = kIsBlock ? blockDim.x / kWarpSize : shape_.partials(blockDim.x);
+    if (!kIsBlock && count == 1) return value;
     // Two sets, so that one barrier to a reduction is enough.
-    __shared__ T sets[2][kMaxTeamWarps];
-    T* partials = sets[reductions_ % 2];
+    extern __shared__ std::uint32_t sets[];
+    const int round = reductions_++;
+    std::uint32_t* words =
+        sets + (kIsBlock ? round % 2 : round % 2 * blockDim.y + threadIdx.y) * count;
+    const auto partial = [&](int i) {
+      return i < count ? arith::reinterpret<T>(words[i]) : identity;
+    };
+    const auto word = arith::reinterpret<std::uint32_t>(value);
     const int lane = threadIdx.x % kWarpSize;
-    ++reductions_;
-    if (shape_.blocks == 1) {
-      if (lane == 0) partials[warp_] = value;
+    if (kIsBlock || !shape_.clustered) {
+      if (lane == 0) words[threadIdx.x / kWarpSize] = word;
       __syncthreads();
-      return across_lanes(lane < warps_ ? partials[lane] : identity, join);
+      return across_lanes(partial(lane), join, 1, kWarpSize);
     }
-#if __CUDA_ARCH__ >= 900
-    if (reductions_ == 1) __cluster_barrier_wait();
-    if (lane < shape_.blocks)
-      static_cast<T*>(__cluster_map_shared_rank(partials, lane))[warp_] = value;
-    __cluster_barrier_arrive();
-    __cluster_barrier_wait();
-#endif
+    ClusterExchange::trade(round, word, words + warp_, lane, lanes_, shape_.blocks,
+                           count * blockDim.y);
     constexpr int kEach = kMaxTeamWarps / kWarpSize;
     T mine[kEach];
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      mine[i] = lane * kEach + i < warps_ ? partials[lane * kEach + i] : identity;
-    }
-    return across_lanes(arith::tree(mine, kEach, join), join);
+    for (int i = 0; i < kEach; ++i) mine[i] = partial(lane * kEach + i);
+    return across_lanes(arith::tree(mine, kEach, join), join, 1, lanes_);
   }
 
-  TeamShape shape_;
-  int lanes_;
-  int warps_;
+  const TeamShape& shape_;
+  int lanes_ = kWarpSize;
+  int warps_ = 0;  // of the row, where a part of one counts as one
   int warp_;
+  int band_ = 0;
   std::int64_t row_;
-  bool has_row_;
+  bool has_row_ = true;
   std::int64_t width_;
   int reductions_ = 0;
+  int band_reductions_ = 0;
 };
 
 }  // namespace samebits::gpu

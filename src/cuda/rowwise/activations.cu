@@ -1,0 +1,14 @@
+#include "cuda/rowwise/row_kernel.cuh"
+
+namespace samebits::gpu {
+
+const void* activation_kernel(const RowProblem& problem, TeamKind team) {
+  using enum RowProblem::Producer;
+  return with_type_and_team(problem, team, [&]<class T, class Team>() {
+    return problem.producer == kRelu2
+               ? storing_or_quantizing_kernel<Elementwise<T, Team, kRelu2>>(problem)
+               : storing_or_quantizing_kernel<Elementwise<T, Team, kSiluMul>>(problem);
+  });
+}
+
+}  // namespace samebits::gpu

@@ -1,0 +1,148 @@
+// The operators that make or take quantized tensors. A scheme is passed as a Scheme's value.
+#include <tuple>
+
+#include "samebits/samebits.h"
+#include "tensors.h"
+
+namespace samebits::binding {
+namespace {
+
+using OptionalTensor = std::optional<TorchTensor>;
+using DataAndScale = std::tuple<TorchTensor, TorchTensor>;
+
+// An operator cannot return its own argument, so the scale that it returns is empty if it is given.
+struct QuantizedResult {
+  QuantizedResult(const Call& call, const Dims& shape, std::int64_t scheme,
+                  const OptionalTensor& given)
+      : data(call.allocate(shape, DType::kFloat8E4M3).tensor),
+        scale(call.allocate(given ? Dims{0} : scale_shape(shape, static_cast<Scheme>(scheme)),
+                            scale_dtype(static_cast<Scheme>(scheme)))
+                  .tensor),
+        view(call.view("", data, given.value_or(scale), scheme)) {
+    if (given.has_value() != (view.scheme == Scheme::kStatic)) {
+      throw Error("quantize: a scale is given for the static scheme, and for no other");
+    }
+  }
+
+  TorchTensor data;
+  TorchTensor scale;
+  QuantizedView view;
+};
+
+using RowOperation = void (*)(const QuantizedView&, const ConstView&, Stream);
+
+DataAndScale quantized(std::string_view op, RowOperation operation, const TorchTensor& x,
+                       std::int64_t scheme, const OptionalTensor& scale) {
+  const Call call(op, x);
+  const ConstView input = call.view("x", x);
+  const QuantizedResult out(call, op == "silu_mul" ? halved(input.shape) : input.shape, scheme,
+                            scale);
+  operation(out.view, input, call.stream());
+  return {out.data, out.scale};
+}
+
+DataAndScale quantize_op(const TorchTensor& x, std::int64_t scheme, const OptionalTensor& scale) {
+  return quantized("quantize", quantize, x, scheme, scale);
+}
+
+DataAndScale relu2_op(const TorchTensor& x, std::int64_t scheme, const OptionalTensor& scale) {
+  return quantized("relu2", relu2, x, scheme, scale);
+}
+
+DataAndScale silu_mul_op(const TorchTensor& x, std::int64_t scheme, const OptionalTensor& scale) {
+  return quantized("silu_mul", silu_mul, x, scheme, scale);
+}
+
+DataAndScale rms_norm_op(const TorchTensor& x, const OptionalTensor& weight, double eps,
+                         std::int64_t scheme, const OptionalTensor& scale) {
+  const Call call("rms_norm", x);
+  const ConstView input = call.view("x", x);
+  const QuantizedResult out(call, input.shape, scheme, scale);
+  rms_norm(out.view, input, call.stream(), {call.view("weight", weight), eps});
+  return {out.data, out.scale};
+}
+
+std::tuple<TorchTensor, TorchTensor, TorchTensor> add_rms_norm_op(const TorchTensor& x,
+                                                                  const TorchTensor& residual,
+                                                                  const OptionalTensor& weight,
+                                                                  double eps, std::int64_t scheme,
+                                                                  const OptionalTensor& scale) {
+  const Call call("add_rms_norm", x);
+  const ConstView input = call.view("x", x);
+  const QuantizedResult out(call, input.shape, scheme, scale);
+  const auto total = call.allocate(input.shape, input.dtype);
+  add_rms_norm(out.view, total.view, input, call.view("residual", residual), call.stream(),
+               {call.view("weight", weight), eps});
+  return {out.data, out.scale, total.tensor};
+}
+
+TorchTensor dequantize_op(const TorchTensor& data, const TorchTensor& scale, std::int64_t scheme,
+                          ScalarType dtype) {
+  const Call call("dequantize", data);
+  const ConstQuantizedView input = call.view("", data, scale, scheme);
+  const auto out = call.allocate(input.data.shape, call.dtype("dtype", dtype));
+  dequantize(out.view, input, call.stream());
+  return out.tensor;
+}
+
+// x is plain if it has no scale.
+TorchTensor linear_op(const TorchTensor& x, const OptionalTensor& x_scale, std::int64_t x_scheme,
+                      const TorchTensor& weight, const TorchTensor& weight_scale,
+                      std::int64_t weight_scheme, const OptionalTensor& bias, std::int64_t shards,
+                      ScalarType out_dtype) {
+  const Call call("linear", x);
+  const ConstQuantizedView w = call.view("weight's ", weight, weight_scale, weight_scheme);
+  const auto run = [&](const auto& input, Dims shape) {
+    // If the ranks are wrong, `linear` says so before it looks at the output.
+    if (shape.size() > 0) shape[-1] = w.data.rank() == 2 ? w.data.shape[0] : 0;
+    const auto out = call.allocate(shape, call.dtype("out_dtype", out_dtype));
+    LinearOptions options{.bias = call.view("bias", bias), .shards = shards};
+    std::optional<Call::Result> workspace;
+    if (const std::int64_t bytes = linear_workspace_bytes(input, w); bytes > 0) {
+      workspace = call.allocate({bytes}, DType::kFloat8E4M3);
+      options.workspace = {static_cast<std::byte*>(workspace->view.data),
+                           static_cast<std::size_t>(bytes)};
+    }
+    linear(out.view, input, w, call.stream(), options);
+    return out.tensor;
+  };
+  if (x_scale) {
+    const ConstQuantizedView input = call.view("x's ", x, *x_scale, x_scheme);
+    return run(input, input.data.shape);
+  }
+  const ConstView input = call.view("x", x);
+  return run(input, input.shape);
+}
+
+void implement(torch::stable::detail::StableLibrary& library) {
+  library.impl("quantize", TORCH_BOX(&quantize_op));
+  library.impl("relu2_quantized", TORCH_BOX(&relu2_op));
+  library.impl("silu_mul_quantized", TORCH_BOX(&silu_mul_op));
+  library.impl("rms_norm_quantized", TORCH_BOX(&rms_norm_op));
+  library.impl("add_rms_norm_quantized", TORCH_BOX(&add_rms_norm_op));
+  library.impl("dequantize", TORCH_BOX(&dequantize_op));
+  library.impl("linear_quantized", TORCH_BOX(&linear_op));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(samebits, library) {
+  library.def("quantize(Tensor x, int scheme, Tensor? scale) -> (Tensor, Tensor)");
+  library.def("relu2_quantized(Tensor x, int scheme, Tensor? scale) -> (Tensor, Tensor)");
+  library.def("silu_mul_quantized(Tensor x, int scheme, Tensor? scale) -> (Tensor, Tensor)");
+  library.def(
+      "rms_norm_quantized(Tensor x, Tensor? weight, float eps, int scheme, Tensor? scale) "
+      "-> (Tensor, Tensor)");
+  library.def(
+      "add_rms_norm_quantized(Tensor x, Tensor residual, Tensor? weight, float eps, int scheme, "
+      "Tensor? scale) -> (Tensor, Tensor, Tensor)");
+  library.def("dequantize(Tensor data, Tensor scale, int scheme, ScalarType dtype) -> Tensor");
+  library.def(
+      "linear_quantized(Tensor x, Tensor? x_scale, int x_scheme, Tensor weight, "
+      "Tensor weight_scale, int weight_scheme, Tensor? bias, int shards, ScalarType out_dtype) "
+      "-> Tensor");
+}
+STABLE_TORCH_LIBRARY_IMPL(samebits, CPU, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(samebits, CUDA, library) { implement(library); }
+
+}  // namespace samebits::binding
