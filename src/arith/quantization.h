@@ -50,14 +50,16 @@ SAMEBITS_HD float dequantize(float value, E8M0 scale) {
 // An FP8 product is a chain for each this much of K, and their sum in fp32.
 inline constexpr int kFp8ChainLength = 128;
 
+SAMEBITS_HD float chain_scale(float x_scale, float w_scale) { return x_scale * w_scale; }
+
 // Where a scale changes along K, each chain is scaled as it joins the sum.
-SAMEBITS_HD float join_scaled_chain(float total, float chain, float x_scale, float w_scale) {
-  return fmaf(chain, x_scale * w_scale, total);
+SAMEBITS_HD float join_scaled_chain(float total, float chain, float scale) {
+  return fmaf(chain, scale, total);
 }
 
 // Otherwise the chains are added, and a shard's sum is scaled.
 SAMEBITS_HD float scale_sum(float total, float x_scale, float w_scale) {
-  return total * (x_scale * w_scale);
+  return total * chain_scale(x_scale, w_scale);
 }
 
 }  // namespace samebits::arith

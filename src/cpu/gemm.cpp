@@ -192,10 +192,11 @@ class Tile {
       scratch_.multiplier.advance<E4M3>(parts, widen(scratch_.x, x_slab<E4M3>(k), depth),
                                         widen(scratch_.w, w_slab<E4M3>(k), depth), depth);
       update(totals, parts, k / kGroupColumns,
-             [scaled = p_.scales_each_chain](float total, float part, float of_x, float of_w)
-                 HWY_ATTR {
-                   return scaled ? arith::join_scaled_chain(total, part, of_x, of_w) : total + part;
-                 });
+             [scaled = p_.scales_each_chain](float total, float part, float of_x,
+                                             float of_w) HWY_ATTR {
+               return scaled ? arith::join_scaled_chain(total, part, arith::chain_scale(of_x, of_w))
+                             : total + part;
+             });
       clear(parts);
     });
     if (p_.scales_each_chain) return;

@@ -57,8 +57,9 @@ float shard_sum(const GemmProblem& p, const GemmOffsets& offsets, std::int64_t r
   float total = 0.0F;
   for (std::int64_t k = first; k < end; k += arith::kFp8ChainLength) {
     const float part = chain(k, std::min<std::int64_t>(arith::kFp8ChainLength, end - k));
-    total = p.scales_each_chain ? arith::join_scaled_chain(total, part, x_scale(k), w_scale(k))
-                                : total + part;
+    total = p.scales_each_chain
+                ? arith::join_scaled_chain(total, part, arith::chain_scale(x_scale(k), w_scale(k)))
+                : total + part;
   }
   return p.scales_each_chain ? total : arith::scale_sum(total, x_scale(0), w_scale(0));
 }

@@ -3,6 +3,7 @@
 // start_stage(offset, resume, released) starts the steps of the stage at `offset`, in the order of
 // K, and leaves some running. `resume` is false where a shard begins. It calls `released` as soon
 // as the stage before has been read. finish() waits for the shard's `values`.
+// specialize(body) calls `body` with any constants that start_stage may then take too, to resume.
 //
 // This one is for stages of bf16 or fp16.
 #pragma once
@@ -20,6 +21,11 @@ class PlainChain {
       : x_block_bytes_(params.shared.x_rows * kBlockRowBytes),
         x_(shared + warp / kConsumerWarps * kConsumerRows * kBlockRowBytes, 0),
         w_(shared + Config::kDepth * x_block_bytes_, kKMajor ? 0 : Config::kBlockK * kWRowBytes) {}
+
+  template <class Body>
+  SAMEBITS_DEVICE static void specialize(Body body) {
+    body();
+  }
 
   template <class Released>
   SAMEBITS_DEVICE void start_stage(int offset, bool resume, Released released) {

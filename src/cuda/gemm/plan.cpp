@@ -15,8 +15,8 @@ struct ClusterShape {
   int across;
   int split = 1;
 };
-constexpr ClusterShape kClusterShapes[] = {{1, 1}, {2, 1}, {1, 2},    {1, 4},
-                                           {4, 1}, {2, 2}, {1, 1, 2}, {1, 1, 4}};
+constexpr ClusterShape kClusterShapes[] = {{1, 1}, {2, 1},    {1, 2},   {1, 4},
+                                           {4, 1}, {1, 1, 2}, {1, 1, 4}};
 
 Feed feed_of(const GemmProblem& problem, bool swapped) {
   if (problem.format == Format::kMxfp8) return swapped ? Feed::kMxfp8Rows : Feed::kMxfp8Columns;
@@ -31,8 +31,6 @@ bool can_run(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan) {
                         p.n > plan.width * (plan.cluster_n - 1);
   const TileTraits tile = tile_traits(p, plan);
   if (tile.feed == Feed::kMxfp8Columns && plan.cluster_m > 1) return false;  // only TMA multicasts
-  if (tile.feed == Feed::kPlain && plan.cluster_m > 1 && plan.cluster_n > 1)
-    return false;  // no gain
   const int resident = gpu.resident_clusters[plan.cluster_size()];
   // Each block of a split takes a subtree, and a cluster has room for one tile's.
   const bool splits = plan.split == 1 || (tile.can_split() && p.shards >= plan.split &&
@@ -113,7 +111,7 @@ Tiling tiling_of(const GemmProblem& problem, const GemmPlan& plan) {
   const int down =
       ceil_div(static_cast<int>(problem.m), plan.consumers * kConsumerRows * plan.cluster_m);
   const int across = ceil_div(static_cast<int>(problem.n), plan.width * plan.cluster_n);
-  const int column_unit = scaling_of(problem) == Scaling::kByPanel ? kScalePanel
+  const int column_unit = scaling_of(problem) == Scaling::kByPanel ? panel_columns(plan.width)
                           : plan.swapped                           ? 1
                                                                    : 8;
   return {
@@ -158,21 +156,22 @@ SharedLayout shared_layout(const GemmProblem& problem, const GemmPlan& plan) {
                                              tiling_of(problem, plan).count > plan.clusters);
   const int staging = needs_staging ? rows / kWarpRows * tile.staging_bytes_per_warp() : 0;
   layout.inbox_offset = layout.staging_offset + staging;
-  layout.scale_offset =
+  const int end_of_inboxes =
       layout.inbox_offset + (plan.split > 1 ? rows * plan.width * tile.out_bytes : 0);
   if (tile.has_scales()) {
-    const int panel = scaling_of(problem) == Scaling::kByPanel ? kScalePanel : 1;
-    const int words =
-        row_words(layout) + (problem.format == Format::kFp8 ? round_up(plan.width / panel, 4) : 0);
+    const int columns = tile.feed == Feed::kFp8 ? column_words(plan.width, scaling_of(problem)) : 0;
     // A batch's slots then start in different banks.
     constexpr int kSkew = 32 / kScaleBatch;
-    layout.slot_bytes = (round_up(words - kSkew, 32) + kSkew) * 4;
-    layout.scale_slots = (layout.stages + kProducers) * tile.depth() + kScaleBatch;
+    layout.slot_bytes =
+        (round_up(columns + round_up(layout.x_rows, kWarpRows) - kSkew, 32) + kSkew) * 4;
+    layout.scale_offset = end_of_inboxes + columns * 4;
+    layout.scale_bytes =
+        ((layout.stages + kProducers) * tile.depth() + kScaleBatch) * layout.slot_bytes;
   }
   // wgmma reads all of the tile's rows, and the last stage's must lie within shared memory too.
   const int overhang = (rows - layout.x_rows) * tile.x_row_bytes() - stage_bytes(0, plan.width);
-  layout.barrier_offset = std::max(layout.scale_offset + layout.scale_slots * layout.slot_bytes,
-                                   layout.staging_offset + overhang);
+  layout.barrier_offset =
+      std::max(end_of_inboxes + layout.scale_bytes, layout.staging_offset + overhang);
   return layout;
 }
 

@@ -18,23 +18,23 @@ class ScaleSlot {
   SAMEBITS_DEVICE ScaleSlot(const SharedLayout& layout, const std::byte* shared)
       : layout_(layout), first_(shared + layout.scale_offset) {}
 
-  // The slot that is `ahead` of this one, by less than a lap.
+  // The rows' words in the slot that is `ahead` of this one, by less than a lap.
   template <class T>
   SAMEBITS_DEVICE const T* at(int ahead = 0) const {
-    return reinterpret_cast<const T*>(first_ + wrapped(ahead) * layout_.slot_bytes);
+    return reinterpret_cast<const T*>(first_ + wrapped(ahead));
   }
 
-  SAMEBITS_DEVICE void advance(int blocks = 1) { index_ = wrapped(blocks); }
+  SAMEBITS_DEVICE void advance(int blocks = 1) { offset_ = wrapped(blocks); }
 
  private:
   SAMEBITS_DEVICE int wrapped(int ahead) const {
-    const int index = index_ + ahead;
-    return ahead != 0 && index >= layout_.scale_slots ? index - layout_.scale_slots : index;
+    const int offset = offset_ + ahead * layout_.slot_bytes;
+    return ahead != 0 && offset >= layout_.scale_bytes ? offset - layout_.scale_bytes : offset;
   }
 
   const SharedLayout& layout_;
   const std::byte* first_;
-  int index_ = 0;
+  int offset_ = 0;
 };
 
 template <class Config>
@@ -71,8 +71,8 @@ class ScaleLoader {
         }
       }
       if constexpr (Config::kFeed == Feed::kFp8) {
-        load_columns(slot + row_words(p_.shared) * 4, Words(p_.w_scales, group, p_.n), tile.column,
-                     own);
+        load_columns(slot - column_words(Config::kWidth, p_.scaling) * 4,
+                     Words(p_.w_scales, group, p_.n), tile.column, own);
       }
     }
     return true;
@@ -112,10 +112,11 @@ class ScaleLoader {
   SAMEBITS_DEVICE void load_columns(std::uint32_t to, const Words& columns, int first,
                                     int own) const {
     if (p_.scaling == Scaling::kByPanel) {
+      constexpr int kPanel = panel_columns(Config::kWidth);
 #pragma unroll
-      for (int i = 0; i < Config::kWidth / kScalePanel; i += 8) {
-        if (i + own < Config::kWidth / kScalePanel)
-          columns.copy(to, i + own, first + (i + own) * kScalePanel);
+      for (int i = 0; i < Config::kWidth / kPanel; i += 8) {
+        if (i + own < Config::kWidth / kPanel)
+          columns.copy(to, i + own, first + (i + own) * kPanel);
       }
     } else {
 #pragma unroll

@@ -73,7 +73,8 @@ __global__ void __launch_bounds__(kWarpgroupThreads)
       chain_of(buffer, part);
       if (p.scales_each_chain) {
         for_each_scaled(group++, [&](int i, float of_x, float of_w) {
-          total.of[i] = arith::join_scaled_chain(total.of[i], part[i], of_x, of_w);
+          total.of[i] =
+              arith::join_scaled_chain(total.of[i], part[i], arith::chain_scale(of_x, of_w));
         });
       } else {
 #pragma unroll

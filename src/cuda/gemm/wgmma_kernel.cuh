@@ -113,8 +113,9 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
   // Which of this block's shards takes the addend, or a negative number.
   const int joining_shard = __shfl_sync(~0U, params.joins ? -schedule.first_shard() : -1, 0);
 
-  const auto run_stage = [&](bool resume) {
-    chain.start_stage(pipeline.acquire(), resume, [&] { pipeline.release_previous(resume); });
+  const auto run_stage = [&](bool resume, auto... constants) {
+    chain.start_stage(
+        pipeline.acquire(), resume, [&] { pipeline.release_previous(resume); }, constants...);
     pipeline.advance();
   };
   Tile settling{};  // the tile whose shard was pushed last
@@ -129,8 +130,10 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
         tree.settle_chunk(store);
         if (stage < params.stages_per_shard) run_stage(true);
       }
+      chain.specialize([&](auto... constants) {
 #pragma unroll 1
-      for (; stage < params.stages_per_shard; ++stage) run_stage(true);
+        for (; stage < params.stages_per_shard; ++stage) run_stage(true, constants...);
+      });
       chain.finish();
       pipeline.release_previous();
       if (shard == joining_shard) epilogue.join_addend(chain.values, tile);

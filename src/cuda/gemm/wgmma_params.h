@@ -31,8 +31,6 @@ inline constexpr int kBarrierBytes = 2 * kMaxStages * 8;
 
 // Scales are fetched for this many blocks at a time, since a row's lie side by side.
 inline constexpr int kScaleBatch = 4;
-// Where an FP8 tile's columns share their scales, each this many have one.
-inline constexpr int kScalePanel = 16;
 
 // How the operands get to the tensor cores.
 enum class Feed : std::uint8_t {
@@ -44,9 +42,9 @@ enum class Feed : std::uint8_t {
 
 // The tile widths that are compiled, for an output of 16 bits and for one of fp32.
 inline constexpr std::array kWidths = {32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256};
-inline constexpr std::array kFp8Widths = {32, 48, 64, 80, 96, 112, 128, 160};
-inline constexpr std::array kMxfp8RowWidths = {16, 32, 48, 64, 96, 128, 192, 256};
-inline constexpr std::array kMxfp8ColumnWidths = {16, 32, 48, 64};
+inline constexpr std::array kFp8Widths = {32, 48, 64, 80, 96, 128};
+inline constexpr std::array kMxfp8RowWidths = {16, 32, 64, 96, 128, 192, 256};
+inline constexpr std::array kMxfp8ColumnWidths = {16, 32, 48};
 inline constexpr std::array kFloatWidths = {32, 128};
 
 constexpr std::span<const int> widths_of(Feed feed, bool float_out) {
@@ -86,9 +84,9 @@ struct TileTraits {
   SAMEBITS_HD constexpr bool stores_through_ring() const { return x_row_bytes() == kBlockRowBytes; }
   // Sharing out the shards pays only where tiles are few, and so narrow.
   SAMEBITS_HD constexpr bool can_split() const { return out_bytes == 2 && width <= 160; }
-  // A chain's accumulator, and an FP8 chain's parts or an MXFP8 chain's widened weights.
+  // A chain's accumulator, and an FP8 chain's parts and scales or an MXFP8 chain's widened weights.
   SAMEBITS_HD constexpr int chain_registers() const {
-    const int others = feed == Feed::kFp8 ? depth() * width / 2 : depth() * 24;
+    const int others = feed == Feed::kFp8 ? depth() * (width / 2 + width / 8) : depth() * 24;
     return width / 2 + (has_scales() ? others : 0);
   }
   // How many levels of the shard tree fit in a consumer's registers, beside those.
@@ -146,22 +144,27 @@ struct SharedLayout {
   int loaded_bytes;  // of a stage
   int staging_offset;
   int inbox_offset;
-  // A ring with a slot for each block of K: a word for each row of x, then those for the columns.
-  int scale_offset;
-  int scale_slots;
+  // A ring with a slot for each block of K: words for the columns, and then one for each row.
+  int scale_offset;  // of the first slot's rows
+  int scale_bytes;
   int slot_bytes;
   int barrier_offset;
 };
 
-// The words of a slot that are for the rows.
-SAMEBITS_HD int row_words(const SharedLayout& layout) { return round_up(layout.x_rows, kWarpRows); }
-
 // When an FP8 product's scales apply.
 enum class Scaling : std::uint8_t {
   kAtEnd,     // to a shard's sum
-  kByPanel,   // to each chain, with one for each kScalePanel columns
+  kByPanel,   // to each chain, with one for each panel_columns
   kByColumn,  // to each chain
 };
+
+// Tiles start at multiples of this, so that no panel lies in two blocks.
+SAMEBITS_HD constexpr int panel_columns(int width) { return kBandRows % width == 0 ? width : 16; }
+
+// The words of an FP8 tile's slot that are for its columns.
+SAMEBITS_HD constexpr int column_words(int width, Scaling scaling) {
+  return scaling == Scaling::kByPanel ? round_up(width / panel_columns(width), 4) : width;
+}
 
 // Scales, with their strides in bytes. For kMxfp8Rows a group is four scales, so that with any feed
 // that has_scales it is a word for 128 of K.

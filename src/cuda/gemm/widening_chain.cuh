@@ -31,6 +31,11 @@ class WideningChain {
     x_place_ = row * kRowBytes + (threadIdx.x % 32 / 16 ^ row / 2 % 4) * 16;
   }
 
+  template <class Body>
+  SAMEBITS_DEVICE static void specialize(Body body) {
+    body();
+  }
+
   template <class Released>
   SAMEBITS_DEVICE void start_stage(int offset, bool resume, Released released) {
     // A word has the scales of two blocks. Shards start at one, and so does a stage of two.
