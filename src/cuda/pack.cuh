@@ -58,6 +58,14 @@ struct Pack {
       static_cast<Widest*>(to)[i] = words.of[i];
   }
 
+  // Has the compiler work from these registers again, not keep what it has already made of them.
+  SAMEBITS_DEVICE void forget_origin() {
+    if constexpr (sizeof(T) == 2) {
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i) asm volatile("" : "+r"(pairs[i].bits));
+    }
+  }
+
   SAMEBITS_DEVICE friend Pack operator+(Pack a, const Pack& b) {
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) a.pairs[i] = arith::add_pairs(a.pairs[i], b.pairs[i]);

@@ -73,8 +73,8 @@ class Fp8Chain {
       specialize([&](auto scaling) { join<scaling>(kDepth); });
       slot_.advance(kDepth);
     }
-    start_blocks(offset, [] {});
-    if (p_.scaling == Scaling::kByPanel) multiply_scales();
+    start_blocks(offset);
+    if (p_.scaling == Scaling::kByPanel) multiply(panel_scales(0));
     if (resume) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = 0.0F;
@@ -83,13 +83,14 @@ class Fp8Chain {
   template <class Released, Scaling kScaling>
   SAMEBITS_DEVICE void start_stage(int offset, bool, Released released,
                                    std::integral_constant<Scaling, kScaling>) {
+    // Read early: between two steps, a read would hold the second up.
+    const auto next = kScaling == Scaling::kByPanel ? panel_scales(kDepth) : PanelScales{};
     wait();
     released();
     join<kScaling>(kDepth);
-    start_blocks(offset, [&] {
-      slot_.advance(kDepth);
-      if constexpr (kScaling == Scaling::kByPanel) multiply_scales();
-    });
+    start_blocks(offset);
+    slot_.advance(kDepth);
+    if constexpr (kScaling == Scaling::kByPanel) multiply(next);
   }
 
   SAMEBITS_DEVICE void finish() {
@@ -110,14 +111,18 @@ class Fp8Chain {
   static constexpr int kPanels = Config::kWidth / panel_columns(Config::kWidth);
   static_assert(kDepth <= 2 && Config::kBlockK == arith::kFp8ChainLength);
 
+  using Panels = Pack<float, column_words(Config::kWidth, Scaling::kByPanel)>;
+  struct PanelScales {
+    float2 of_x[kDepth];
+    Panels of_w[kDepth];
+  };
+
   SAMEBITS_DEVICE void pin_parts() {
 #pragma unroll
     for (int block = 0; block < kDepth; ++block) pin(parts_[block]);
   }
 
-  // A step is not taken until there is room for it, so `meanwhile` costs nothing.
-  template <class Meanwhile>
-  SAMEBITS_DEVICE void start_blocks(int offset, Meanwhile meanwhile) {
+  SAMEBITS_DEVICE void start_blocks(int offset) {
     pin_parts();
     turns_.wait();
     cute::warpgroup_arrive();
@@ -129,10 +134,8 @@ class Fp8Chain {
       const auto w = w_ + offset + block * Config::kWBlockBytes + step * kStepBytes;
       start_step<typename Instructions<Config::kWidth>::E4M3>(parts_[block], step > 0, x.bits(),
                                                               w.bits());
-      if (i + 1 == kDepth * kBlockSteps / 2) {
-        turns_.pass();  // early, so that the other's first step is there in time
-        meanwhile();
-      }
+      // Early, so that the other's first step is there in time.
+      if (i + 1 == kDepth * kBlockSteps / 2) turns_.pass();
     }
     cute::warpgroup_commit_batch();
   }
@@ -142,17 +145,25 @@ class Fp8Chain {
     pin_parts();
   }
 
-  // For the stage that is running.
-  SAMEBITS_DEVICE void multiply_scales() {
-    constexpr int kWords = column_words(Config::kWidth, Scaling::kByPanel);
+  // Those of the stage that is `ahead` slots on.
+  SAMEBITS_DEVICE PanelScales panel_scales(int ahead) const {
+    PanelScales scales;
 #pragma unroll
     for (int block = 0; block < kDepth; ++block) {
-      const float2 of_x = slot_.at<float2>(block)[row_pair_];
-      const auto of_w = Pack<float, kWords>::load_aligned(slot_.at<float>(block) - kWords);
+      scales.of_x[block] = slot_.at<float2>(ahead + block)[row_pair_];
+      scales.of_w[block] = Panels::load_aligned(slot_.at<float>(ahead + block) - Panels::kSize);
+    }
+    return scales;
+  }
+
+  SAMEBITS_DEVICE void multiply(const PanelScales& scales) {
+#pragma unroll
+    for (int block = 0; block < kDepth; ++block) {
+      const float2 of_x = scales.of_x[block];
 #pragma unroll
       for (int i = 0; i < 2 * kPanels; ++i)
-        factors_[block][i] = arith::chain_scale(i % 2 == 0 ? of_x.x : of_x.y, of_w[i / 2]);
-      pin(factors_[block]);
+        factors_[block][i] =
+            arith::chain_scale(i % 2 == 0 ? of_x.x : of_x.y, scales.of_w[block][i / 2]);
     }
   }
 

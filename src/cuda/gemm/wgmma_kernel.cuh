@@ -132,7 +132,8 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
       }
       chain.specialize([&](auto... constants) {
 #pragma unroll 1
-        for (; stage < params.stages_per_shard; ++stage) run_stage(true, constants...);
+        for (int left = params.stages_per_shard - stage; left > 0; --left)
+          run_stage(true, constants...);
       });
       chain.finish();
       pipeline.release_previous();

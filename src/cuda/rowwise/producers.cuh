@@ -132,6 +132,8 @@ class RmsNorm : public Source {
     prefetch_weights(team);
     const float squares = team.reduce(
         static_cast<Source&>(*this), 0.0F, [](float x) { return x * x; }, arith::Plus{});
+#pragma unroll
+    for (int i = 0; i < Team::kPacks; ++i) this->packs_[i].forget_origin();
     inverse_ = arith::inverse_rms(squares, problem.width, problem.eps);
   }
 

@@ -6,7 +6,7 @@
 namespace samebits::gpu {
 
 template <class Producer, class Sink>
-__global__ void __launch_bounds__(kMaxRowThreads)
+__global__ void __maxnreg__(Producer::Team::kRegisters)
     row_kernel(const __grid_constant__ RowProblem problem,
                const __grid_constant__ TeamShape shape) {
   typename Producer::Team team(problem, shape);

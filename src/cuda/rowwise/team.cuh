@@ -44,6 +44,8 @@ template <int kPacksPerThread, Access kAccess, Reach kReach>
 class Team {
  public:
   static constexpr int kPacks = kPacksPerThread;
+  // For a thread. The largest block has no more than 64, and fewer let more rows be in flight.
+  static constexpr int kRegisters = kReach == Reach::kOneBlock ? 48 : 64;
   using At = Place<kAccess>;
 
   SAMEBITS_DEVICE Team(const RowProblem& problem, const TeamShape& shape) : shape_(shape) {
