@@ -44,7 +44,7 @@ class Fp8Chain {
  public:
   float values[Config::kWidth / 2] = {};
 
-  SAMEBITS_DEVICE Fp8Chain(const WgmmaParams& params, const std::byte* shared, int warp)
+  SAMEBITS_DEVICE Fp8Chain(const WgmmaParams& params, std::byte* shared, int warp)
       : p_(params),
         turns_(params.tiling.consumers, warp),
         row_pair_(warp * kWarpRows / 2 + pair_row(0)),

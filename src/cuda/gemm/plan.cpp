@@ -160,13 +160,9 @@ SharedLayout shared_layout(const GemmProblem& problem, const GemmPlan& plan) {
       layout.inbox_offset + (plan.split > 1 ? rows * plan.width * tile.out_bytes : 0);
   if (tile.has_scales()) {
     const int columns = tile.feed == Feed::kFp8 ? column_words(plan.width, scaling_of(problem)) : 0;
-    // A batch's slots then start in different banks.
-    constexpr int kSkew = 32 / kScaleBatch;
-    layout.slot_bytes =
-        (round_up(columns + round_up(layout.x_rows, kWarpRows) - kSkew, 32) + kSkew) * 4;
+    layout.slot_bytes = (columns + round_up(layout.x_rows, kWarpRows)) * 4;
     layout.scale_offset = end_of_inboxes + columns * 4;
-    layout.scale_bytes =
-        ((layout.stages + kProducers) * tile.depth() + kScaleBatch) * layout.slot_bytes;
+    layout.scale_bytes = (layout.stages + kProducers + 1) * tile.depth() * layout.slot_bytes;
   }
   // wgmma reads all of the tile's rows, and the last stage's must lie within shared memory too.
   const int overhang = (rows - layout.x_rows) * tile.x_row_bytes() - stage_bytes(0, plan.width);

@@ -1,9 +1,11 @@
 // A quantized product's scales, on their way through shared memory.
 //
-// TMA cannot address them, so the producer warps copy them a word at a time, and the barrier of the
-// stage waits for those copies too. Each block of K has a slot. There are more slots than the
-// stages have blocks: a producer copies a whole batch while it still waits for its stage to be
-// empty, and a chain reads a slot after it has given back the stage.
+// TMA cannot address them, so the warp that fills a stage also copies its scales, a word at a time,
+// and the stage's barrier waits for those copies too. Fetching several stages' at once would read
+// fewer sectors, but that warp would then fall behind: its accesses wait for wgmma's.
+//
+// Each block of K has a slot. There are more slots than the stages have blocks: a producer copies
+// while it still waits for its stage, and a chain reads a slot after it has given back the stage.
 #pragma once
 
 #include <cute/arch/util.hpp>
@@ -15,13 +17,13 @@ namespace samebits::gpu {
 // A producer's or a consumer's place in the ring.
 class ScaleSlot {
  public:
-  SAMEBITS_DEVICE ScaleSlot(const SharedLayout& layout, const std::byte* shared)
+  SAMEBITS_DEVICE ScaleSlot(const SharedLayout& layout, std::byte* shared)
       : layout_(layout), first_(shared + layout.scale_offset) {}
 
   // The rows' words in the slot that is `ahead` of this one, by less than a lap.
   template <class T>
-  SAMEBITS_DEVICE const T* at(int ahead = 0) const {
-    return reinterpret_cast<const T*>(first_ + wrapped(ahead));
+  SAMEBITS_DEVICE T* at(int ahead = 0) const {
+    return reinterpret_cast<T*>(first_ + wrapped(ahead));
   }
 
   SAMEBITS_DEVICE void advance(int blocks = 1) { offset_ = wrapped(blocks); }
@@ -33,7 +35,7 @@ class ScaleSlot {
   }
 
   const SharedLayout& layout_;
-  const std::byte* first_;
+  std::byte* first_;
   int offset_ = 0;
 };
 
@@ -41,38 +43,23 @@ template <class Config>
 class ScaleLoader {
  public:
   SAMEBITS_DEVICE ScaleLoader(const WgmmaParams& params, const Schedule& schedule,
-                              const std::byte* shared)
+                              std::byte* shared)
       : p_(params), first_shard_(schedule.first_shard()), slot_(params.shared, shared) {}
 
   // For a whole warp. Returns whether the turn has any to copy.
   SAMEBITS_DEVICE bool load(const Turn& turn) const {
-    const Tile& tile = turn.tile;
-    if (at_end() ? turn.stage + 1 < p_.stages_per_shard
-                 : turn.stage % (kScaleBatch / Config::kDepth) != 0) {
-      return false;
-    }
-    const int lane = threadIdx.x % 32;
-    // Scales that do not change along K go to the slot of the shard's last block.
-    const int ahead = at_end() ? Config::kDepth - 1 : lane % kScaleBatch;
-    const int block = turn.stage * Config::kDepth + ahead;
-    if (at_end() ? lane % kScaleBatch == 0 : block < p_.blocks_per_shard) {
-      const unsigned group = ((first_shard_ + turn.shard) * p_.blocks_per_shard + block) /
-                             unsigned{kGroupColumns / Config::kBlockK};
-      const std::uint32_t slot = cute::cast_smem_ptr_to_uint(slot_.at<std::byte>(ahead));
-      // Of each 16 words, those that one consumer thread wants come to lie side by side.
-      const int own = lane / kScaleBatch;
-      const Words rows(p_.x_scales, group, p_.m);
-#pragma unroll 1
-      for (int first = 0; first < p_.shared.x_rows; first += kConsumerRows) {
+    const int first = turn.stage * Config::kDepth;
+    const unsigned of_all = (first_shard_ + turn.shard) * p_.blocks_per_shard + first;
+    if (Config::kFeed == Feed::kMxfp8Rows) {
+      if (first % 2 != 0) return false;  // a word is for two blocks, and goes to the first's slot
+      load(turn.tile, 0, of_all / 2);
+    } else if (p_.scaling == Scaling::kAtEnd) {
+      if (turn.stage + 1 < p_.stages_per_shard) return false;
+      load(turn.tile, Config::kDepth - 1, 0);
+    } else {
 #pragma unroll
-        for (int i = 0; i < kConsumerRows; i += 8) {
-          if (first + i < p_.shared.x_rows)
-            rows.copy(slot, first + i / 16 * 16 + own * 2 + i / 8 % 2, tile.row + first + i + own);
-        }
-      }
-      if constexpr (Config::kFeed == Feed::kFp8) {
-        load_columns(slot - column_words(Config::kWidth, p_.scaling) * 4,
-                     Words(p_.w_scales, group, p_.n), tile.column, own);
+      for (int block = 0; block < Config::kDepth; ++block) {
+        if (first + block < p_.blocks_per_shard) load(turn.tile, block, of_all + block);
       }
     }
     return true;
@@ -81,48 +68,41 @@ class ScaleLoader {
   SAMEBITS_DEVICE void skip(int stages) { slot_.advance(stages * Config::kDepth); }
 
  private:
-  static_assert(32 / kScaleBatch == 8, "a warp copies for eight rows at a time");
-
-  // One group's scales.
-  class Words {
-   public:
-    SAMEBITS_DEVICE Words(const TileScales& scales, unsigned group, int rows)
-        : first_(scales.data + std::int64_t{group} * scales.group_stride),
-          stride_(scales.row_stride),
-          shift_(scales.row_shift),
-          last_(rows - 1) {}
-
-    // A row past the edge gets the last one's.
-    SAMEBITS_DEVICE void copy(std::uint32_t to, int index, int row) const {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to + index * 4),
-                   "l"(first_ + std::int64_t{lesser(row, last_) >> shift_} * stride_));
+  // Copies `count` of a group's scales, for rows from `first` on that are `step` apart. A row past
+  // the edge gets the last one's. `place` is where among each 32 words this lane's goes.
+  template <int kMost>
+  SAMEBITS_DEVICE static void copy(std::uint32_t* to, int place, int count,
+                                   const TileScales& scales, unsigned group, int first, int step,
+                                   int rows) {
+    const std::byte* from = scales.data + std::int64_t{group} * scales.group_stride;
+#pragma unroll
+    for (int done = 0; done < kMost; done += 32) {
+      const int i = done + threadIdx.x % 32;
+      const std::byte* word =
+          from +
+          std::int64_t{lesser(first + i * step, rows - 1) >> scales.row_shift} * scales.row_stride;
+      if (i >= count) continue;
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
+                       cute::cast_smem_ptr_to_uint(to + done + place)),
+                   "l"(word));
     }
-
-   private:
-    const std::byte* first_;
-    int stride_;
-    int shift_;
-    int last_;
-  };
-
-  SAMEBITS_DEVICE bool at_end() const {
-    return Config::kFeed == Feed::kFp8 && p_.scaling == Scaling::kAtEnd;
   }
 
-  SAMEBITS_DEVICE void load_columns(std::uint32_t to, const Words& columns, int first,
-                                    int own) const {
+  // Of each 16 words, those that one consumer thread wants come to lie side by side.
+  SAMEBITS_DEVICE void load(const Tile& tile, int block, unsigned group) const {
+    constexpr int kWidth = Config::kWidth;
+    const int lane = threadIdx.x % 32;
+    auto* slot = slot_.at<std::uint32_t>(block);
+    copy<kMaxConsumers * kConsumerRows>(slot, (lane & 16) | (lane & 7) << 1 | (lane & 8) >> 3,
+                                        p_.shared.x_rows, p_.x_scales, group, tile.row, 1, p_.m);
+    if (Config::kFeed != Feed::kFp8) return;
     if (p_.scaling == Scaling::kByPanel) {
-      constexpr int kPanel = panel_columns(Config::kWidth);
-#pragma unroll
-      for (int i = 0; i < Config::kWidth / kPanel; i += 8) {
-        if (i + own < Config::kWidth / kPanel)
-          columns.copy(to, i + own, first + (i + own) * kPanel);
-      }
+      constexpr int kPanel = panel_columns(kWidth);
+      copy<kWidth / kPanel>(slot - column_words(kWidth, Scaling::kByPanel), lane, kWidth / kPanel,
+                            p_.w_scales, group, tile.column, kPanel, p_.n);
     } else {
-#pragma unroll
-      for (int i = 0; i < Config::kWidth; i += 8) {
-        columns.copy(to, i / 16 * 16 + own / 2 * 4 + i / 8 % 2 * 2 + own % 2, first + i + own);
-      }
+      copy<kWidth>(slot - kWidth, (lane & 17) | (lane & 6) << 1 | (lane & 8) >> 2, kWidth,
+                   p_.w_scales, group, tile.column, 1, p_.n);
     }
   }
 

@@ -29,9 +29,6 @@ inline constexpr int kMaxSplit = 4;
 inline constexpr int kMaxStages = 32;
 inline constexpr int kBarrierBytes = 2 * kMaxStages * 8;
 
-// Scales are fetched for this many blocks at a time, since a row's lie side by side.
-inline constexpr int kScaleBatch = 4;
-
 // How the operands get to the tensor cores.
 enum class Feed : std::uint8_t {
   kPlain,

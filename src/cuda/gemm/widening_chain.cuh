@@ -20,7 +20,7 @@ class WideningChain {
  public:
   float values[Config::kWidth / 2] = {};
 
-  SAMEBITS_DEVICE WideningChain(const WgmmaParams& params, const std::byte* shared, int warp)
+  SAMEBITS_DEVICE WideningChain(const WgmmaParams& params, std::byte* shared, int warp)
       : p_(params),
         row_pair_(warp * kWarpRows / 2 + pair_row(0)),
         slot_(params.shared, shared),
@@ -42,7 +42,7 @@ class WideningChain {
     const uint2 of_rows = slot_.at<uint2>()[row_pair_];
     const int shift = kDepth == 1 && is_odd_ ? 16 : 0;
     const std::uint32_t scales[] = {of_rows.x >> shift, of_rows.y >> shift};
-    slot_.advance(kDepth);
+    slot_.advance(kDepth == 2 || is_odd_ ? 2 : 0);
     is_odd_ = !is_odd_;
     std::uint32_t words[2][kDepth][4];  // for a group: two steps of two rows, the rows innermost
 #pragma unroll
