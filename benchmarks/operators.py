@@ -56,10 +56,7 @@ def main() -> None:
         for rows in (1, 4096):
             stock, x = partial(torch.log_softmax, dim=-1), random(rows, VOCABULARY, dtype=dtype)
             device_time(f"log_softmax {label} {rows} x {VOCABULARY}", stock, sb.log_softmax, x)
-    for rows in (16, 8192):
-        x, weight = random(rows, 7168), random(7168)
-        stock = partial(F.rms_norm, normalized_shape=(7168,), weight=weight, eps=1e-6)
-        device_time(f"rms_norm bf16 {rows} x 7168", stock, partial(sb.rms_norm, weight=weight), x)
+    x = random(8192, 7168)
     device_time("softmax bf16 8192 x 7168", partial(torch.softmax, dim=-1), sb.softmax, x)
     for dim in (-1, 0, None):
         sums = (partial(f, dim=dim) for f in (torch.sum, sb.sum))

@@ -46,11 +46,13 @@ def quantize(y: Tensor, quant: Tensor | str) -> tuple[Tensor, Tensor]:
     }
     down, across = tiles.get(quant, y.shape) if isinstance(quant, str) else y.shape
     wide = y.float().view(rows // down, down, width // across, across)
-    scale = quant if isinstance(quant, Tensor) else wide.abs().amax((1, 3), keepdim=True) / 448
-    if quant == "mxfp8":
-        scale = scale.log2().ceil().clamp(min=-127).exp2()
-    elif isinstance(quant, str):
-        scale = scale.clamp(min=1e-8)
+    if isinstance(quant, Tensor):
+        scale = quant
+    else:
+        scale = wide.abs().amax((1, 3), keepdim=True) / 448
+        scale = (
+            scale.log2().ceil().clamp(min=-127).exp2() if quant == "mxfp8" else scale.clamp(1e-8)
+        )
     return (wide * scale.reciprocal()).clamp(-448, 448).to(torch.float8_e4m3fn).view(y.shape), scale
 
 

@@ -129,7 +129,6 @@ class RmsNorm : public Source {
 
   SAMEBITS_DEVICE RmsNorm(Team& team, const RowProblem& problem, const RowOffsets& offsets)
       : Source(team, problem, offsets) {
-    prefetch_weights(team);
     const float squares = team.reduce(
         static_cast<Source&>(*this), 0.0F, [](float x) { return x * x; }, arith::Plus{});
 #pragma unroll
@@ -163,17 +162,6 @@ class RmsNorm : public Source {
   }
 
  private:
-  // Loading them this early would take registers from the rows in flight. Neighbours' kept packs
-  // touch every line of the first span.
-  SAMEBITS_DEVICE void prefetch_weights(const Team& team) const {
-    const auto& weight = this->p_.weight;
-    const auto at = team.place(0, Team::kept_pack());
-    if (weight.stride != 1 || at.valid <= 0) return;
-    const auto* line = static_cast<const std::byte*>(weight.data) +
-                       (at.column << (weight.dtype == DType::kFloat32 ? 2 : 1));
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(line));
-  }
-
   float inverse_;
   int normalized_ = -1;
 };
