@@ -184,9 +184,7 @@ std::vector<GemmPlan> candidate_plans(const Gpu& gpu, const GemmProblem& problem
     }
   }
   const WgmmaFit fit = wgmma_fit(gpu, problem);
-  if (fit.major) {
-    add_wgmma_plans(gpu, problem, *fit.major, false, fit.can_stage, plans);
-  }
+  if (fit.major) add_wgmma_plans(gpu, problem, *fit.major, false, fit.can_stage, plans);
   if (fit.can_swap)
     add_wgmma_plans(gpu, with_operands_swapped(problem), Major::kK, true, fit.can_stage, plans);
   return plans;

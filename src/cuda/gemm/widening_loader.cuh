@@ -86,7 +86,7 @@ class WideningLoader {
                  : "=r"(step.words.x), "=r"(step.words.y), "=r"(step.words.z), "=r"(step.words.w)
                  : "l"(data_ + i * kRowsAtOnce * p_->weights.row_stride)
                  : "memory");
-    step.scale = __ldca(scales_ + std::int64_t{i * kRowsAtOnce} * p_->w_scales.row_stride);
+    step.scale = scales_[std::int64_t{i * kRowsAtOnce} * p_->w_scales.row_stride];
     return step;
   }
 
