@@ -52,13 +52,15 @@ memcheck: tests
 	compute-sanitizer --tool memcheck --error-exitcode 1 \
 	  $(BUILD)/bin/samebits_tests --gtest_brief=1 --gtest_filter='*/cuda:-*BeyondMemory*'
 
+# Threads share the same things on every instruction set, and the narrow ones are slow under TSan.
+NARROW := */SSE4:*/SSSE3:*/SCALAR:*/EMU128
 SANITIZED := -DSAMEBITS_BUILD_TESTS=ON -DSAMEBITS_CUDA=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1
 test-sanitizers: $(NEEDS_CMAKE)
 	$(call compile,build/asan,$(SANITIZED) -DSAMEBITS_SANITIZE=address$(COMMA)undefined,samebits_tests samebits_command)
 	build/asan/bin/samebits_tests --gtest_brief=1 --gtest_filter='-*/cuda'
 	build/asan/bin/samebits check
 	$(call compile,build/tsan,$(SANITIZED) -DSAMEBITS_SANITIZE=thread,samebits_tests)
-	setarch -R build/tsan/bin/samebits_tests --gtest_brief=1 --gtest_filter='-*/cuda'
+	setarch -R build/tsan/bin/samebits_tests --gtest_brief=1 --gtest_filter='-*/cuda:$(NARROW)'
 COMMA := ,
 
 benchmark: tests
