@@ -38,24 +38,33 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>")
 
 # The library with its internals in view, which the tests link too.
 add_library(samebits_internal STATIC
+  src/comm/block.cpp
+  src/comm/board.cpp
+  src/comm/collective.cpp
+  src/comm/fault.cpp
   src/comm/heap.cpp
   src/comm/member.cpp
-  src/comm/rendezvous.cpp
+  src/comm/request.cpp
+  src/comm/shared_memory.cpp
+  src/comm/thread_rendezvous.cpp
   src/core/scales.cpp
   src/core/view.cpp
   src/cpu/backend.cpp
   src/cpu/collective.cpp
   src/cpu/gemm.cpp
   src/cpu/host.cpp
+  src/cpu/port.cpp
   src/cpu/rows.cpp
   src/cpu/targets.cpp
   src/cpu/thread_pool.cpp
   src/ops/checks.cpp
+  src/ops/collectives.cpp
   src/ops/device.cpp
   src/ops/group.cpp
   src/ops/launch.cpp
   src/ops/matmul.cpp
   src/ops/quantized_linear.cpp
+  src/ops/reduce_norm.cpp
   src/ops/row_problems.cpp
   src/ops/rowwise.cpp
   src/ops/scalar.cpp
@@ -79,6 +88,8 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/gemm/wgmma_mxfp8_to_fp16.cu)
   set(portable_kernels
     src/cuda/collective/exchange.cu
+    src/cuda/collective/reduce_norm.cu
+    src/cuda/collective/sum_parts.cu
     src/cuda/gemm/fma.cu
     src/cuda/gemm/mma_sync.cu
     src/cuda/rowwise/activations.cu
@@ -88,6 +99,7 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/rowwise/softmax.cu)
   target_sources(samebits_internal PRIVATE ${hopper_kernels} ${portable_kernels}
     src/cuda/backend.cpp
+    src/cuda/collective/port.cpp
     src/cuda/gemm/cost_model.cpp
     src/cuda/gemm/gemm.cpp
     src/cuda/gemm/launch_wgmma.cpp

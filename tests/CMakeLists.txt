@@ -8,7 +8,9 @@ add_executable(samebits_tests
   cpp/main.cpp
   cpp/quantize_test.cpp
   cpp/quantized_linear_test.cpp
+  cpp/reduce_norm_test.cpp
   cpp/rowwise_test.cpp
+  cpp/stress_test.cpp
   cpp/support.cpp)
 target_include_directories(samebits_tests PRIVATE .)
 target_link_libraries(samebits_tests PRIVATE samebits_cli samebits_internal dependency::googletest)

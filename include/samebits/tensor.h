@@ -12,6 +12,12 @@ class SAMEBITS_API Tensor {
   /// Leaves the values unset. Throws if the device has no room.
   Tensor(const Dims& shape, DType dtype, Device device = Device::cpu());
 
+  /// A contiguous `view` of memory that `owner` keeps alive.
+  Tensor(const View& view, std::shared_ptr<void> owner) : memory_(std::move(owner)), view_(view) {}
+
+  Tensor(Tensor&&) = default;
+  Tensor& operator=(Tensor&&) = default;
+
   /// A copy of the contiguous `source` on `device`.
   static Tensor copy_of(const ConstView& source, Device device, Stream stream = {});
 
@@ -21,12 +27,7 @@ class SAMEBITS_API Tensor {
   operator ConstView() const { return view_; }
 
  private:
-  struct Release {
-    Device device;
-    void operator()(void* data) const;
-  };
-
-  std::unique_ptr<void, Release> memory_;
+  std::shared_ptr<void> memory_;
   View view_;
 };
 

@@ -14,17 +14,21 @@ from ._functional import (
     softmax,
     sum,
 )
+from ._group import Group
+from ._launch import launch
 from ._library import cmake_prefix_path
 from ._mode import disable, enable, mode
 from ._quantized import Quantized
 
 __all__ = [
+    "Group",
     "Quantized",
     "add_rms_norm",
     "cmake_prefix_path",
     "compat",
     "disable",
     "enable",
+    "launch",
     "linear",
     "log_softmax",
     "matmul",

@@ -80,19 +80,22 @@ def _reduce(x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
     return x.new_empty(x.shape[:-1], dtype=out_dtype)
 
 
+def quantized_like(y: Tensor, number: int) -> tuple[Tensor, Tensor]:
+    """The data and the scale, for a scheme's number."""
+    torch._check(y.dim() > 0, lambda: "quantize: x is a scalar; it needs at least one dimension")
+    scheme = SCHEMES[number]
+    shape = [0] if scheme == "static" else scale_shape(y.shape, scheme)
+    data = y.new_empty(y.shape, dtype=torch.float8_e4m3fn)
+    return data, y.new_empty(shape, dtype=scale_dtype(scheme))
+
+
 def _quantized(plain: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
     """The operator whose first result is that of `plain`, as its data and its scale."""
 
     def fake(*arguments: Any) -> tuple[Tensor, ...]:
         results = plain(*arguments[:-2])
         y, *others = results if isinstance(results, tuple) else (results,)
-        torch._check(
-            y.dim() > 0, lambda: "quantize: x is a scalar; it needs at least one dimension"
-        )
-        scheme = SCHEMES[arguments[-2]]
-        shape = [0] if scheme == "static" else scale_shape(y.shape, scheme)
-        data = y.new_empty(y.shape, dtype=torch.float8_e4m3fn)
-        return data, y.new_empty(shape, dtype=scale_dtype(scheme)), *others
+        return *quantized_like(y, arguments[-2]), *others
 
     return fake
 

@@ -100,17 +100,22 @@ def _quantized_linear(
     return result
 
 
-def _quantized(name: str, op: Any, quant: Quant, x: Tensor, *arguments: object) -> Any:
-    """Calls an operator whose first result is quantized, and returns a list of its results."""
+def scheme_of(name: str, quant: Quant) -> tuple[str, Tensor | None]:
+    """The scheme that `quant=` asks for, and the scale if it gives one."""
     if isinstance(quant, Tensor):
-        data, _, *others = call(op, x, *arguments, NUMBERS["static"], quant)
-        return [Quantized(data, quant, "static", x.dtype), *others]
+        return "static", quant
     if quant not in _COMPUTED:
         raise RuntimeError(
             f"{name}: quant={quant!r}; expected an fp32 tensor as the scale, or one of {_COMPUTED}"
         )
-    data, scale, *others = call(op, x, *arguments, NUMBERS[quant], None)
-    return [Quantized(data, scale, quant, x.dtype), *others]
+    return quant, None
+
+
+def _quantized(name: str, op: Any, quant: Quant, x: Tensor, *arguments: object) -> Any:
+    """Calls an operator whose first result is quantized, and returns a list of its results."""
+    scheme, given = scheme_of(name, quant)
+    data, scale, *others = call(op, x, *arguments, NUMBERS[scheme], given)
+    return [Quantized(data, scale if given is None else given, scheme, x.dtype), *others]
 
 
 def quantize(x: Tensor, quant: Quant) -> Quantized:

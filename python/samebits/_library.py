@@ -1,5 +1,6 @@
 """Loads the operators, and calls them."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch.autograd import forward_ad
 #: For CMAKE_PREFIX_PATH, so that `find_package(samebits)` finds the C++ library in this package.
 cmake_prefix_path: str = str(Path(__file__).parent)
 
-torch.ops.load_library(f"{cmake_prefix_path}/lib/libsamebits_torch.so")
+PATH = f"{cmake_prefix_path}/lib/libsamebits_torch.so"
+torch.ops.load_library(PATH)
 
 MATMUL = torch.ops.samebits.matmul.default
 MATMUL_OUT = torch.ops.samebits.matmul_out.default
@@ -30,6 +32,11 @@ SILU_MUL_QUANTIZED = torch.ops.samebits.silu_mul_quantized.default
 RMS_NORM_QUANTIZED = torch.ops.samebits.rms_norm_quantized.default
 ADD_RMS_NORM_QUANTIZED = torch.ops.samebits.add_rms_norm_quantized.default
 LINEAR_QUANTIZED = torch.ops.samebits.linear_quantized.default
+HEAP_ALL_REDUCE = torch.ops.samebits.heap_all_reduce.default
+HEAP_REDUCE_SCATTER = torch.ops.samebits.heap_reduce_scatter.default
+HEAP_ALL_GATHER = torch.ops.samebits.heap_all_gather.default
+HEAP_REDUCE_SCATTER_NORM = torch.ops.samebits.heap_reduce_scatter_norm.default
+SUM_PARTS = torch.ops.samebits.sum_parts.default
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -60,3 +67,15 @@ def call(op: Any, *arguments: object) -> Any:
         return op(*arguments)
     with _BelowAutograd():
         return op(*arguments)
+
+
+def is_traced(*tensors: torch.Tensor) -> bool:
+    """Whether the compiler or autograd has to see what is done with them."""
+    if _is_compiling() or forward_ad._current_level >= 0:
+        return True
+    return bool(_is_grad_enabled() and _any_requires_grad(*tensors))
+
+
+def call_below_autograd(function: Callable[..., Any], *arguments: object) -> Any:
+    with _BelowAutograd():
+        return function(*arguments)

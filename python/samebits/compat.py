@@ -14,19 +14,24 @@ from ._compat_fp8 import (
     kFp8StaticTensorSym,
     maybe_fused_act_quant,
 )
+from ._compat_group import GroupCoordinator, get_tp_group, set_tp_group, sp_reduce_scatter
 
 __all__ = [
+    "GroupCoordinator",
     "GroupShape",
     "QuantFP8",
     "QuantizedActivation",
     "ReLUSquaredActivation",
     "disable_batch_invariant_mode",
     "enable_batch_invariant_mode",
+    "get_tp_group",
     "is_batch_invariant_mode_enabled",
     "kFp8StaticTensorSym",
     "matmul_batch_invariant",
     "maybe_fused_act_quant",
     "set_batch_invariant_mode",
+    "set_tp_group",
+    "sp_reduce_scatter",
 ]
 
 

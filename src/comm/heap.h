@@ -1,31 +1,52 @@
 #pragma once
 
-#include <chrono>
-#include <functional>
 #include <memory>
+#include <optional>
+#include <string_view>
 #include <vector>
 
-#include "comm/heap_layout.h"
+#include "comm/board.h"
+#include "comm/port.h"
 #include "core/backend.h"
+#include "samebits/group.h"
 
 namespace samebits {
 
-// The symmetric heap of ranks that are threads of one process, on one device. It owns every rank's
-// block, so that no block goes while a peer may still write to it.
-class LocalHeap {
+// One rank's hold on a group's symmetric heap and its board.
+class Heap {
  public:
-  // `heap_size` is the most that one rank's block may take.
-  LocalHeap(Backend& backend, int world_size, std::int64_t heap_size);
+  // Every rank calls this. If a step fails on one, all throw.
+  Heap(std::string_view op, int rank, int world_size, const Rendezvous& rendezvous,
+       const GroupOptions& options, Backend& (*backend_for)(Device));
+  Heap(const Heap&) = delete;
+  Heap& operator=(const Heap&) = delete;
+  // None of this rank's kernels may be running.
+  ~Heap();
 
-  HeapHandle handle(int rank, std::chrono::nanoseconds timeout) const;
+  const HeapHandle& handle() const { return handle_; }
+  Port& port() const { return *port_; }
+  const Board& board() const { return *board_; }
+
+  // The ranks that have this one's process and GPU, itself included; none on the CPU.
+  Board::Ranks companions() const { return companions_; }
+  // Whether any two ranks do.
+  bool has_companions() const { return has_companions_; }
+  bool spans_processes() const { return elsewhere_.any(); }
+
+  // The next of the room for tensors.
+  Tensor take(const Dims& shape, DType dtype);
 
  private:
-  template <class T>
-  using Owned = std::unique_ptr<T, std::function<void(T*)>>;
-
-  HeapLayout layout_;
-  std::vector<Owned<void>> blocks_;
-  std::vector<Owned<int>> statuses_;
+  Device device_;
+  Backend* backend_ = nullptr;
+  std::unique_ptr<Port> port_;
+  std::optional<Board> board_;
+  std::vector<std::shared_ptr<Block>> blocks_;
+  HeapHandle handle_;
+  Board::Ranks elsewhere_;
+  Board::Ranks companions_;
+  bool has_companions_ = false;
+  std::int64_t taken_ = 0;
 };
 
 }  // namespace samebits

@@ -6,6 +6,7 @@
 #include "core/integer.h"
 #include "cpu/host.h"
 #include "cpu/kernels.h"
+#include "cpu/port.h"
 #include "cpu/targets.h"
 #include "cpu/thread_pool.h"
 
@@ -26,9 +27,7 @@ class CpuBackend final : public Backend {
   }
 
   void* allocate(std::int64_t bytes) override {
-    // Linux grants more than it has, and kills the process that then touches it.
-    constexpr std::int64_t kWorthChecking = std::int64_t{1} << 26;
-    if (bytes > kWorthChecking && bytes > memory().free) return nullptr;
+    if (!has_room_for(bytes)) return nullptr;
     void* data = nullptr;
     return posix_memalign(&data, 256, bytes) == 0 ? data : nullptr;
   }
@@ -39,8 +38,6 @@ class CpuBackend final : public Backend {
     std::memmove(to, from, bytes);
   }
 
-  Stream create_stream() override { return {}; }
-  void destroy_stream(Stream) noexcept override {}
   void synchronize(Stream) override {}
 
   void gemm(const GemmProblem& problem, Stream) override { cpu::gemm(problem); }
@@ -49,14 +46,9 @@ class CpuBackend final : public Backend {
     cpu::gemm(problem);
   }
   void rows(const RowProblem& problem, Stream) override { cpu::rows(problem); }
+  void sum_parts(const PartsProblem& problem, Stream) override { cpu::sum_parts(problem); }
 
-  int prepare_collectives(int) override { return 1; }
-  int* allocate_status() override { return new int{}; }
-  void release_status(int* status) noexcept override { delete status; }
-
-  void collective(const HeapHandle& heap, const Collective& call, Stream) override {
-    cpu::collective(heap, call);
-  }
+  std::unique_ptr<Port> open_port() override { return cpu::open_port(); }
 };
 
 }  // namespace

@@ -8,6 +8,8 @@ namespace samebits::cpu {
 
 void gemm(const GemmProblem& problem);
 void rows(const RowProblem& problem);
-void collective(const HeapHandle& heap, const Collective& call);
+void sum_parts(const PartsProblem& problem);
+// Does a collective's work on one piece.
+void combine(const Piece& piece);
 
 }  // namespace samebits::cpu

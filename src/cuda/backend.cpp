@@ -1,10 +1,12 @@
 #include "cuda/backend.h"
 
 #include <algorithm>
+#include <bit>
 #include <memory>
 #include <mutex>
 
 #include "core/fail.h"
+#include "cuda/collective/port.h"
 #include "cuda/kernels.h"
 
 namespace samebits::gpu {
@@ -19,6 +21,7 @@ Gpu describe(int index) {
   check(cudaDeviceGetAttribute(&memory_kilohertz, cudaDevAttrMemoryClockRate, index), "cuda");
   Gpu gpu{.index = index,
           .name = properties.name,
+          .uuid = std::bit_cast<decltype(Gpu::uuid)>(properties.uuid),
           .major = properties.major,
           .minor = properties.minor,
           .multiprocessors = properties.multiProcessorCount,
@@ -55,35 +58,17 @@ class CudaBackend final : public Backend {
 
   void* allocate(std::int64_t bytes) override {
     const DeviceScope scope(gpu_.index);
-    void* data = nullptr;
-    const cudaError_t status = cudaMalloc(&data, bytes);
-    if (status != cudaErrorMemoryAllocation) check(status, "allocate");
-    cudaGetLastError();
-    return data;
+    return try_allocate(bytes);
   }
 
   void release(void* data) noexcept override {
-    on_the_way_out([&] { cudaFree(data); });
+    clean_up(gpu_.index, [&] { cudaFree(data); });
   }
 
   void copy(void* to, const void* from, std::int64_t bytes, Stream stream) override {
     const DeviceScope scope(gpu_.index);
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "copy");
     check(cudaStreamSynchronize(native(stream)), "copy");
-  }
-
-  Stream create_stream() override {
-    const DeviceScope scope(gpu_.index);
-    cudaStream_t stream = nullptr;
-    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "launch");
-    return {stream};
-  }
-
-  void destroy_stream(Stream stream) noexcept override {
-    on_the_way_out([&] {
-      cudaStreamSynchronize(native(stream));
-      cudaStreamDestroy(native(stream));
-    });
   }
 
   void synchronize(Stream stream) override {
@@ -106,43 +91,14 @@ class CudaBackend final : public Backend {
     gpu::rows(gpu_, problem, stream);
   }
 
-  // A block that waits holds its multiprocessor, so each rank keeps to its share. A rank that is
-  // still multiplying then always has room to finish.
-  int prepare_collectives(int world_size) override {
+  void sum_parts(const PartsProblem& problem, Stream stream) override {
     const DeviceScope scope(gpu_.index);
-    load_collectives();
-    return std::max(1, gpu_.multiprocessors / world_size);
+    gpu::sum_parts(gpu_, problem, stream);
   }
 
-  int* allocate_status() override {
-    const DeviceScope scope(gpu_.index);
-    void* status = nullptr;
-    check(cudaHostAlloc(&status, sizeof(int), cudaHostAllocMapped), "launch");
-    return new (status) int{};
-  }
-
-  void release_status(int* status) noexcept override {
-    on_the_way_out([&] { cudaFreeHost(status); });
-  }
-
-  void collective(const HeapHandle& heap, const Collective& call, Stream stream) override {
-    const DeviceScope scope(gpu_.index);
-    gpu::collective(gpu_, heap, call, stream);
-  }
+  std::unique_ptr<Port> open_port() override { return gpu::open_port(gpu_); }
 
  private:
-  // Cleaning up fails only once the context is lost or the process is ending, and then there is
-  // nothing left to give back.
-  template <class Step>
-  void on_the_way_out(Step step) const noexcept {
-    try {
-      const DeviceScope scope(gpu_.index);
-      step();
-    } catch (const Error&) {
-      return;
-    }
-  }
-
   Gpu gpu_;
 };
 

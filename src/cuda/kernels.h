@@ -1,7 +1,7 @@
 // The launchers. Each expects its GPU to be current.
 #pragma once
 
-#include "comm/exchange.h"
+#include "comm/collective.h"
 #include "core/gemm_problem.h"
 #include "core/row_problem.h"
 #include "cuda/runtime.h"
@@ -11,10 +11,7 @@ namespace samebits::gpu {
 void gemm(const Gpu& gpu, const GemmProblem& problem, Stream stream);
 void gemm(const Gpu& gpu, RowProblem prepare, const GemmProblem& problem, Stream stream);
 void rows(const Gpu& gpu, const RowProblem& problem, Stream stream);
-void collective(const Gpu& gpu, const HeapHandle& heap, const Collective& call, Stream stream);
-
-// Loads the collectives' code now. A lazy load could wait for a peer's kernel that waits for it.
-void load_collectives();
+void sum_parts(const Gpu& gpu, const PartsProblem& problem, Stream stream);
 
 // Fills in Gpu::resident_clusters.
 void measure_clusters(Gpu& gpu);

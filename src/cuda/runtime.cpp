@@ -82,6 +82,14 @@ DeviceScope::~DeviceScope() {
   if (previous_ != nullptr) set_current(previous_);
 }
 
+void* try_allocate(std::int64_t bytes) {
+  void* data = nullptr;
+  const cudaError_t status = cudaMalloc(&data, bytes);
+  if (status != cudaErrorMemoryAllocation) check(status, "allocate");
+  cudaGetLastError();
+  return data;
+}
+
 void launch_with(const Gpu& gpu, std::string_view op, const Launch& launch, Stream stream,
                  void** arguments) {
   if (launch.blocks > std::numeric_limits<int>::max()) {

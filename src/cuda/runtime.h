@@ -26,6 +26,7 @@ struct Gpu {
 
   int index = 0;
   std::string name;
+  std::array<std::uint64_t, 2> uuid{};
   int major = 0;
   int minor = 0;
   int multiprocessors = 0;
@@ -50,6 +51,21 @@ class DeviceScope {
  private:
   CUcontext previous_ = nullptr;
 };
+
+// Cleaning up fails only once the context is lost or the process is ending, and then there is
+// nothing left to give back.
+template <class Step>
+void clean_up(int index, Step step) noexcept {
+  try {
+    const DeviceScope scope(index);
+    step();
+  } catch (const Error&) {
+    return;
+  }
+}
+
+// On the current GPU, or null if there is no room.
+void* try_allocate(std::int64_t bytes);
 
 struct Launch {
   const void* kernel = nullptr;

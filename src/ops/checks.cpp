@@ -1,9 +1,11 @@
 #include "ops/checks.h"
 
+#include <cmath>
 #include <cstdint>
 #include <string>
 
 #include "core/fail.h"
+#include "core/float_environment.h"
 #include "core/integer.h"
 #include "core/scales.h"
 
@@ -83,6 +85,14 @@ void Checks::quantized(std::string_view owner, const ConstQuantizedView& view) c
          has_one_scale(view.scheme) ? "one element" : to_string(expected), to_string(view.scheme),
          to_string(view.data.shape));
   }
+}
+
+float Checks::eps(double value) const {
+  const float rounded = to_fp32(value);
+  if (!std::isfinite(rounded) || value < 0) {
+    fail(op_, "eps={}; it must be at least 0, and finite in fp32", value);
+  }
+  return rounded;
 }
 
 void Checks::apart(const ConstView& out, std::string_view name, const ConstView& view) const {

@@ -14,6 +14,7 @@ class Checks {
   Checks(std::string_view op, Device device) : op_(op), device_(device) {}
 
   std::string_view op() const { return op_; }
+  Device device() const { return device_; }
 
   // A well-formed view on the device. Check this of a view before anything else.
   void input(std::string_view name, const ConstView& view) const;
@@ -29,6 +30,8 @@ class Checks {
   // Well-formed data of e4m3, and the scales that its scheme calls for. `owner` is a prefix for
   // their names, such as "weight's ".
   void quantized(std::string_view owner, const ConstQuantizedView& view) const;
+  // Returns it in fp32.
+  float eps(double value) const;
   // Refuses an overlap that is certain. Views that interleave are the caller's to keep apart.
   void apart(const ConstView& out, std::string_view name, const ConstView& view) const;
 

@@ -1,13 +1,11 @@
-#include <algorithm>
 #include <atomic>
 #include <exception>
 #include <system_error>
 #include <thread>
 #include <vector>
 
-#include "comm/heap.h"
 #include "comm/member.h"
-#include "comm/rendezvous.h"
+#include "comm/thread_rendezvous.h"
 #include "core/fail.h"
 #include "ops/backends.h"
 #include "samebits/group.h"
@@ -18,34 +16,24 @@ void launch(const std::function<void(Group&)>& body, int world_size, const Group
   if (world_size < 1 || world_size > kMaxWorldSize) {
     fail("launch", "world_size={}; use 1 to {}", world_size, kMaxWorldSize);
   }
-  if (!(options.timeout.count() > 0)) {
-    fail("launch", "timeout={} s; it must be more than 0", options.timeout.count());
-  }
-  // Anything longer would overflow a clock's deadline.
-  const std::chrono::duration<double> longest = std::chrono::years(10);
-  const auto timeout =
-      std::chrono::duration_cast<std::chrono::nanoseconds>(std::min(options.timeout, longest));
-
-  Backend& backend = backend_for(options.device);
-  const LocalHeap heap(backend, world_size, options.heap_size);
-  ThreadRendezvous rendezvous(world_size, timeout);
-
+  backend_for(options.device);
+  ThreadRendezvous rendezvous(world_size);
   std::atomic_flag failed;
   std::exception_ptr first_error;
-  // The cause is kept before the group is closed, so it comes ahead of the errors that it causes.
-  const auto give_up = [&](int rank) {
-    if (!failed.test_and_set()) first_error = std::current_exception();
-    rendezvous.close(fmt::format("rank {} has failed", rank));
-  };
   const auto run_rank = [&](int rank) {
+    std::optional<Group> group;
     try {
-      Group group(std::make_unique<Group::Member>(options.device, backend, rendezvous,
-                                                  heap.handle(rank, timeout)));
-      body(group);
-      group.synchronize();
-      rendezvous.close(fmt::format("rank {} has already returned", rank));
+      const auto meet = [&](auto own, auto all) { rendezvous.all_gather(rank, own, all); };
+      auto joining = std::make_unique<Group::Member>(Group::Member::Origin::kLaunched, rank,
+                                                     world_size, meet, options, backend_for);
+      const Group::Member& member = *joining;
+      body(group.emplace(std::move(joining)));
+      // A fault that the body has not seen must not pass for a result.
+      if (!member.has_raised_fault()) group->synchronize();
     } catch (...) {
-      give_up(rank);
+      // The cause is kept before the others are told, so it comes ahead of the errors it causes.
+      if (!failed.test_and_set()) first_error = std::current_exception();
+      group ? group->abandon() : rendezvous.close();
     }
   };
 
@@ -55,7 +43,7 @@ void launch(const std::function<void(Group&)>& body, int world_size, const Group
     try {
       threads.emplace_back(run_rank, rank);
     } catch (const std::system_error& error) {
-      rendezvous.close(fmt::format("rank {} could not start", rank));
+      rendezvous.close();
       fail("launch", "cannot start a thread for rank {}: {}", rank, error.what());
     }
   }

@@ -6,41 +6,22 @@
 #include "ops/problems.h"
 #include "ops/product.h"
 #include "ops/shards.h"
+#include "ops/workspace.h"
 
 namespace samebits {
 namespace {
 
 constexpr std::string_view kOp = "linear";
-constexpr int kAlignment = 16;
 
-// Hands out tensors whose rows are aligned. With no memory, it only counts their bytes.
-class Workspace {
- public:
-  explicit Workspace(Device device, std::byte* memory = nullptr)
-      : device_(device), memory_(memory) {}
+View take_widened(Workspace& workspace, const Dims& shape) {
+  return workspace.take_aligned_rows(shape, DType::kBFloat16);
+}
 
-  std::int64_t used() const { return used_; }
-
-  View take(const Dims& shape, DType dtype) {
-    Dims padded = shape;
-    padded[-1] = round_up(shape[-1], kAlignment / size_of(dtype));
-    std::byte* start = memory_ == nullptr ? nullptr : memory_ + used_;
-    used_ += element_count(padded) * size_of(dtype);
-    return {start, dtype, device_, shape, contiguous_strides(padded)};
-  }
-
-  View take_widened(const Dims& shape) { return take(shape, DType::kBFloat16); }
-
-  QuantizedView take_groups(const Dims& shape) {
-    return {take(shape, DType::kFloat8E4M3),
-            take(scale_shape(shape, Scheme::kGroup), DType::kFloat32), Scheme::kGroup};
-  }
-
- private:
-  Device device_;
-  std::byte* memory_;
-  std::int64_t used_ = 0;
-};
+QuantizedView take_groups(Workspace& workspace, const Dims& shape) {
+  return {workspace.take_aligned_rows(shape, DType::kFloat8E4M3),
+          workspace.take_aligned_rows(scale_shape(shape, Scheme::kGroup), DType::kFloat32),
+          Scheme::kGroup};
+}
 
 void check_product(const Checks& check, const View& out, const ConstView& x, Scheme x_scheme,
                    const ConstQuantizedView& weight, const LinearOptions& options) {
@@ -60,21 +41,10 @@ void check_product(const Checks& check, const View& out, const ConstView& x, Sch
 Workspace checked_workspace(const View& out, std::initializer_list<ConstView> inputs,
                             const ConstQuantizedView& weight, const LinearOptions& options,
                             std::int64_t bytes) {
-  const std::span<std::byte> memory = options.workspace;
-  if (std::ssize(memory) < bytes) {
-    fail(kOp, "the workspace has {} bytes; these operands need {}", memory.size(), bytes);
-  }
-  if (bytes > 0 && !is_aligned(memory.data(), kAlignment)) {
-    fail(kOp, "the workspace's address is not a multiple of {}", kAlignment);
-  }
-  const Checks check(kOp, out.device);
-  const ConstView used{memory.data(), DType::kFloat8E4M3, out.device, {bytes}};
-  for (const ConstView& view : inputs) check.apart(view, "the workspace", used);
-  for (const ConstView& view : {ConstView(out), weight.data, weight.scale}) {
-    check.apart(view, "the workspace", used);
-  }
-  if (options.bias) check.apart(*options.bias, "the workspace", used);
-  return Workspace(out.device, memory.data());
+  std::vector<ConstView> others = inputs;
+  others.insert(others.end(), {out, weight.data, weight.scale});
+  if (options.bias) others.push_back(*options.bias);
+  return Workspace::checked({kOp, out.device}, options.workspace, bytes, others);
 }
 
 std::optional<GemmProblem> scaled_product(Format format, const View& out, const ConstView& x,
@@ -121,9 +91,9 @@ std::int64_t linear_workspace_bytes(const ConstView& x, const ConstQuantizedView
   Checks(kOp, x.device).has_dimensions("x", x);
   Workspace workspace(x.device);
   if (weight.scheme == Scheme::kMxfp8) {
-    workspace.take_widened(x.shape);
+    take_widened(workspace, x.shape);
   } else {
-    workspace.take_groups(x.shape);
+    take_groups(workspace, x.shape);
   }
   return workspace.used();
 }
@@ -139,9 +109,9 @@ void linear(const View& out, const ConstQuantizedView& x, const ConstQuantizedVi
   if (weight.scheme != Scheme::kMxfp8) {
     return run(device, std::nullopt, fp8_problem(out, x, weight, options), stream);
   }
-  const View wide =
-      checked_workspace(out, {x.data, x.scale}, weight, options, linear_workspace_bytes(x, weight))
-          .take_widened(x.data.shape);
+  Workspace workspace =
+      checked_workspace(out, {x.data, x.scale}, weight, options, linear_workspace_bytes(x, weight));
+  const View wide = take_widened(workspace, x.data.shape);
   run(device, dequantize_problem(device, wide, x),
       scaled_product(Format::kMxfp8, out, wide, nullptr, weight, options), stream);
 }
@@ -157,11 +127,11 @@ void linear(const View& out, const ConstView& x, const ConstQuantizedView& weigh
   Workspace workspace =
       checked_workspace(out, {x}, weight, options, linear_workspace_bytes(x, weight));
   if (is_mxfp8) {
-    const View wide = workspace.take_widened(x.shape);
+    const View wide = take_widened(workspace, x.shape);
     run(x.device, round_to_mxfp8_problem(wide, x),
         scaled_product(Format::kMxfp8, out, wide, nullptr, weight, options), stream);
   } else {
-    const QuantizedView groups = workspace.take_groups(x.shape);
+    const QuantizedView groups = take_groups(workspace, x.shape);
     run(x.device, quantize_problem(x.device, groups, x), fp8_problem(out, groups, weight, options),
         stream);
   }

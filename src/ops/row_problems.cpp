@@ -1,7 +1,4 @@
-#include <cmath>
-
 #include "core/fail.h"
-#include "core/float_environment.h"
 #include "ops/checks.h"
 #include "ops/problems.h"
 
@@ -138,10 +135,7 @@ std::optional<RowProblem> norm_problem(const Checks& check, const RowOutput& out
     check.shape("weight", *weight, {x.shape[-1]});
     if (others.total != nullptr) check.apart(*others.total, "weight", *weight);
   }
-  const float eps = to_fp32(options.eps);
-  if (!std::isfinite(eps) || options.eps < 0) {
-    fail(check.op(), "eps={}; it must be at least 0, and finite in fp32", options.eps);
-  }
+  const float eps = check.eps(options.eps);
   auto problem = fused_problem(
       check, others.second != nullptr ? Producer::kAddRmsNorm : Producer::kRmsNorm, out, x, others);
   for_each_written(out, [&](const View& view) {

@@ -7,16 +7,16 @@
 namespace samebits {
 
 Tensor::Tensor(const Dims& shape, DType dtype, Device device)
-    : memory_(nullptr, Release{device}), view_{nullptr, dtype, device, shape} {
+    : view_{nullptr, dtype, device, shape} {
   Backend& backend = backend_for(device);
   if (view_.count() == 0) return;
-  memory_.reset(backend.allocate(view_.bytes()));
-  if (!memory_) {
+  view_.data = backend.allocate(view_.bytes());
+  if (view_.data == nullptr) {
     fail("Tensor", "out of memory on {}: {} {} needs {} MiB, and {} MiB are free",
          to_string(device), to_string(dtype), to_string(shape), view_.bytes() >> 20,
          backend.info().free_memory >> 20);
   }
-  view_.data = memory_.get();
+  memory_.reset(view_.data, [&backend](void* data) { backend.release(data); });
 }
 
 Tensor Tensor::copy_of(const ConstView& source, Device device, Stream stream) {
@@ -24,8 +24,6 @@ Tensor Tensor::copy_of(const ConstView& source, Device device, Stream stream) {
   copy(tensor, source, stream);
   return tensor;
 }
-
-void Tensor::Release::operator()(void* data) const { backend_for(device).release(data); }
 
 void copy(const View& to, const ConstView& from, Stream stream) {
   Checks("copy", from.device).input("from", from);

@@ -7,27 +7,7 @@
 namespace samebits::binding {
 namespace {
 
-using OptionalTensor = std::optional<TorchTensor>;
 using DataAndScale = std::tuple<TorchTensor, TorchTensor>;
-
-// An operator cannot return its own argument, so the scale that it returns is empty if it is given.
-struct QuantizedResult {
-  QuantizedResult(const Call& call, const Dims& shape, std::int64_t scheme,
-                  const OptionalTensor& given)
-      : data(call.allocate(shape, DType::kFloat8E4M3).tensor),
-        scale(call.allocate(given ? Dims{0} : scale_shape(shape, static_cast<Scheme>(scheme)),
-                            scale_dtype(static_cast<Scheme>(scheme)))
-                  .tensor),
-        view(call.view("", data, given.value_or(scale), scheme)) {
-    if (given.has_value() != (view.scheme == Scheme::kStatic)) {
-      throw Error("quantize: a scale is given for the static scheme, and for no other");
-    }
-  }
-
-  TorchTensor data;
-  TorchTensor scale;
-  QuantizedView view;
-};
 
 using RowOperation = void (*)(const QuantizedView&, const ConstView&, Stream);
 
@@ -90,20 +70,16 @@ TorchTensor linear_op(const TorchTensor& x, const OptionalTensor& x_scale, std::
                       const TorchTensor& weight, const TorchTensor& weight_scale,
                       std::int64_t weight_scheme, const OptionalTensor& bias, std::int64_t shards,
                       ScalarType out_dtype) {
-  const Call call("linear", x);
+  Call call("linear", x);
   const ConstQuantizedView w = call.view("weight's ", weight, weight_scale, weight_scheme);
   const auto run = [&](const auto& input, Dims shape) {
     // If the ranks are wrong, `linear` says so before it looks at the output.
     if (shape.size() > 0) shape[-1] = w.data.rank() == 2 ? w.data.shape[0] : 0;
     const auto out = call.allocate(shape, call.dtype("out_dtype", out_dtype));
-    LinearOptions options{.bias = call.view("bias", bias), .shards = shards};
-    std::optional<Call::Result> workspace;
-    if (const std::int64_t bytes = linear_workspace_bytes(input, w); bytes > 0) {
-      workspace = call.allocate({bytes}, DType::kFloat8E4M3);
-      options.workspace = {static_cast<std::byte*>(workspace->view.data),
-                           static_cast<std::size_t>(bytes)};
-    }
-    linear(out.view, input, w, call.stream(), options);
+    linear(out.view, input, w, call.stream(),
+           {.bias = call.view("bias", bias),
+            .shards = shards,
+            .workspace = call.workspace(linear_workspace_bytes(input, w))});
     return out.tensor;
   };
   if (x_scale) {

@@ -80,6 +80,12 @@ View Call::view(std::string_view name, const TorchTensor& tensor) const {
   return view(name, tensor, dtype(name, tensor.scalar_type()));
 }
 
+View Call::view_of_any(std::string_view name, const TorchTensor& tensor) const {
+  const ScalarType type = tensor.scalar_type();
+  if (type == ScalarType::Float8_e4m3fn) return view(name, tensor, DType::kFloat8E4M3);
+  return type == ScalarType::Byte ? view(name, tensor, DType::kFloat8E8M0) : view(name, tensor);
+}
+
 QuantizedView Call::view(std::string_view owner, const TorchTensor& data, const TorchTensor& scale,
                          std::int64_t scheme) const {
   const auto part = [&](std::string_view name, const TorchTensor& tensor, DType dtype,
@@ -127,6 +133,13 @@ Call::Result Call::allocate(const Dims& shape, DType dtype) const {
   }
   const TorchTensor tensor(handle);
   return {tensor, {tensor.mutable_data_ptr(), dtype, device_, shape, strides}};
+}
+
+std::span<std::byte> Call::workspace(std::int64_t bytes) {
+  if (bytes == 0) return {};
+  const Result memory = allocate({bytes}, DType::kFloat8E4M3);
+  workspace_ = memory.tensor;
+  return {static_cast<std::byte*>(memory.view.data), static_cast<std::size_t>(bytes)};
 }
 
 }  // namespace samebits::binding

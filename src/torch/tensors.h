@@ -6,6 +6,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include "samebits/quantize.h"
@@ -15,6 +16,7 @@ namespace samebits::binding {
 
 using torch::headeronly::ScalarType;
 using TorchTensor = torch::stable::Tensor;
+using OptionalTensor = std::optional<TorchTensor>;
 
 // As in PyTorch, a scalar is a row of one.
 template <class Void>
@@ -50,6 +52,9 @@ class Call {
   QuantizedView view(std::string_view owner, const TorchTensor& data, const TorchTensor& scale,
                      std::int64_t scheme) const;
 
+  // That, or float8_e4m3fn, or uint8: whatever a tensor or its scales can be.
+  View view_of_any(std::string_view name, const TorchTensor& tensor) const;
+
   struct Result {
     TorchTensor tensor;
     View view;
@@ -57,12 +62,35 @@ class Call {
   // Contiguous, from PyTorch's allocator.
   Result allocate(const Dims& shape, DType dtype) const;
 
+  // It is aligned, and lives as long as this call.
+  std::span<std::byte> workspace(std::int64_t bytes);
+
  private:
   View view(std::string_view name, const TorchTensor& tensor, DType dtype) const;
 
   std::string_view op_;
   Device device_;
   Stream stream_;
+  std::optional<TorchTensor> workspace_;
+};
+
+// An operator cannot return its own argument, so the scale that it returns is empty if it is given.
+struct QuantizedResult {
+  QuantizedResult(const Call& call, const Dims& shape, std::int64_t scheme,
+                  const OptionalTensor& given)
+      : data(call.allocate(shape, DType::kFloat8E4M3).tensor),
+        scale(call.allocate(given ? Dims{0} : scale_shape(shape, static_cast<Scheme>(scheme)),
+                            scale_dtype(static_cast<Scheme>(scheme)))
+                  .tensor),
+        view(call.view("", data, given.value_or(scale), scheme)) {
+    if (given.has_value() != (view.scheme == Scheme::kStatic)) {
+      throw Error("quantize: a scale is given for the static scheme, and for no other");
+    }
+  }
+
+  TorchTensor data;
+  TorchTensor scale;
+  QuantizedView view;
 };
 
 }  // namespace samebits::binding

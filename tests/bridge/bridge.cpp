@@ -70,14 +70,5 @@ const char* bridge_rms_norm(const CView* out, const CView* x, const CView* weigh
 const char* bridge_convert(const CView* to, const CView* from) {
   return attempt([&] { scalar::convert(view(to), view(from)); });
 }
-
-// Rank r reduce-scatters xs[r] into outs[r].
-const char* bridge_reduce_scatter(const CView* outs, const CView* xs, int world_size) {
-  const auto body = [&](Group& group) {
-    group.reduce_scatter(view(outs + group.rank()), view(xs + group.rank()), group.stream());
-  };
-  return attempt(
-      [&] { launch(body, world_size, {.device = view(xs).device, .heap_size = 1 << 16}); });
-}
 }
 #pragma GCC visibility pop

@@ -72,12 +72,3 @@ def convert(x, dtype):
     out = x.new_empty(x.shape, dtype=dtype)
     _call("convert", out, x)
     return out
-
-
-def reduce_scatter(xs):
-    """Every rank's result, one after another, from every rank's input."""
-    out = xs[0].new_empty((len(xs), -(-len(xs[0]) // len(xs)), *xs[0].shape[1:]))
-    if out.is_cuda:
-        torch.cuda.synchronize()  # the ranks have streams of their own
-    _call("reduce_scatter", _views(*out), _views(*xs), len(xs))
-    return out.flatten(0, 1)

@@ -94,7 +94,7 @@ TEST(Arguments, QuantizedProductsNameWhatIsWrong) {
 TEST(Arguments, GroupsNameWhatIsWrong) {
   const auto nothing = [](Group&) {};
   EXPECT_TRUE(refuses([&] { launch(nothing, 17); }, "world_size=17; use 1 to 16"));
-  EXPECT_TRUE(refuses([&] { launch(nothing, 4, {.heap_size = 100}); }, "use at least 1280"));
+  EXPECT_TRUE(refuses([&] { launch(nothing, 4, {.heap_size = 100}); }, "use at least 768"));
   EXPECT_TRUE(refuses([&] { launch(nothing, 2, {.timeout = {}}); }, "timeout=0"));
   EXPECT_TRUE(refuses([&] { launch(nothing, 2, {.device = Device::cuda(99)}); }, "cuda:99: no"));
   launch(

@@ -1,49 +1,33 @@
 #include <fmt/format.h>
 
-#include <thread>
-
-#include "arith/formats.h"
-#include "core/dispatch.h"
-#include "cpp/support.h"
+#include "cpp/ranks.h"
 
 namespace samebits::test {
 namespace {
 
-// The tree as a recursion: the left part is the largest power of two that leaves something over.
-float tree_over(const std::vector<std::vector<float>>& parts, std::size_t first, std::size_t count,
-                std::size_t index, DType dtype) {
-  if (count == 1) return parts[first][index];
-  const std::size_t left = std::bit_floor(count - 1);
-  const float sum = tree_over(parts, first, left, index, dtype) +
-                    tree_over(parts, first + left, count - left, index, dtype);
-  return with_float(dtype, [&]<class T>(T) { return arith::round_to<T>(sum); });
-}
-
 class Collectives : public OnTarget {
  protected:
-  // Reduce-scatters and gathers random rows, and checks both on every rank.
+  // Checks all three collectives on every rank. The seed also chooses which are in place.
   static void check_round(Group& group, unsigned seed, const Dims& shape, DType dtype) {
     const int world = group.world_size();
     const std::int64_t rows = rows_per_rank(shape[0], world);
-    std::mt19937 random(seed);
-    std::vector<std::vector<float>> parts(world);
-    for (auto& part : parts)
-      part = floats_of(random_tensor(random, shape, dtype, Values::kSpecial));
-    std::vector<float> sums(rows * world * shape[1]);
-    for (std::size_t i = 0; i < parts[0].size(); ++i)
-      sums[i] = tree_over(parts, 0, world, i, dtype);
-    const Tensor expected = tensor_of(sums, {rows * world, shape[1]}, dtype);
+    const ReduceOptions options{seed % 5 == 0 ? DType::kFloat32 : dtype};
+    const Addends addends(seed, world, shape, dtype);
+    const Tensor expected = addends.padded_sum(*options.accumulate);
 
-    const Tensor x = upload(tensor_of(parts[group.rank()], shape, dtype));
+    Tensor x = upload(addends.of(group.rank()));
     Tensor gathered = poisoned({rows * world, shape[1]}, dtype, device());
     Tensor apart = poisoned({rows, shape[1]}, dtype, device());
+    Tensor reduced = poisoned(shape, dtype, device());
     const View own = seed % 2 == 0 ? apart : gathered.view().narrow(0, group.rank() * rows, rows);
-    std::this_thread::sleep_for(std::chrono::microseconds((seed * 31 + group.rank() * 97) % 300));
-    group.reduce_scatter(own, x, group.stream());
+    const View all = seed % 4 < 2 ? reduced : x;
+    group.reduce_scatter(own, x, group.stream(), options);
     group.all_gather(gathered, own, group.stream());
+    group.all_reduce(all, x, group.stream(), options);
     group.synchronize();
-    EXPECT_TRUE(same_bits(gathered, expected))
-        << fmt::format("rank {} of {}, {}", group.rank(), world, to_string(shape));
+    SCOPED_TRACE(fmt::format("rank {} of {}, seed {}", group.rank(), world, seed));
+    EXPECT_TRUE(same_bits(gathered, expected));
+    EXPECT_TRUE(same_bits(all, expected.view().narrow(0, 0, shape[0])));
   }
 };
 
@@ -62,20 +46,43 @@ TEST_P(Collectives, FollowTheTreeOnAnyWorldAndPadWithZeros) {
 
 TEST_P(Collectives, AreTheSameForAMessageLargerThanTheHeap) {
   for (const std::int64_t heap_size : {1 << 12, 1 << 16, 1 << 28}) {
-    launch([](Group& group) { check_round(group, 1, {37, 4001}, DType::kBFloat16); }, 3,
+    launch([](Group& group) { check_round(group, 1, {37, 10001}, DType::kBFloat16); }, 3,
            {.device = device(), .heap_size = heap_size, .timeout = std::chrono::seconds(60)});
   }
 }
 
-TEST_P(Collectives, AreExactWhateverTheOrderOfArrival) {
-  launch(
-      [](Group& group) {
-        for (unsigned round = 0; round < 100; ++round) {
-          check_round(group, round, {1 + round * 7 % 23, 1 + round * 131 % 200},
-                      kFloats[round % 3]);
-        }
-      },
-      4, {.device = device(), .heap_size = 1 << 13, .timeout = std::chrono::seconds(60)});
+TEST_P(Collectives, ScatterIntoTheirOwnRowsOfTheInput) {
+  for (const std::int64_t width : {3, 8000}) {
+    const Addends addends(1, 3, {6, width}, DType::kFloat16);
+    const Tensor expected = addends.padded_sum(DType::kFloat16);
+    join(
+        [&](Group& group) {
+          const std::int64_t first = std::int64_t{2} * group.rank();
+          Tensor x = upload(addends.of(group.rank()));
+          group.reduce_scatter(x.view().narrow(0, first, 2), x, group.stream());
+          group.synchronize();
+          EXPECT_TRUE(same_bits(x.view().narrow(0, first, 2), expected.view().narrow(0, first, 2)));
+        },
+        3, {.device = device(), .heap_size = 1 << 15});
+  }
+}
+
+TEST_P(Collectives, PartsThatCameAnotherWayFollowTheSameTree) {
+  for (const int count : {1, 2, 7, 16, 37}) {
+    for (const DType dtype : kFloats) {
+      const Addends addends(count, count, {count, 131}, dtype);
+      Tensor parts({count, count * 131}, dtype, device());
+      for (int i = 0; i < count; ++i) {
+        const Tensor part = addends.of(i);
+        copy(parts.view().narrow(0, i, 1), {part.view().data, dtype, {}, {1, count * 131}}, {});
+      }
+      for (const DType accumulate : {dtype, DType::kFloat32}) {
+        Tensor out = poisoned({count, 131}, dtype, device());
+        sum_parts({out.view().data, dtype, device(), {count * 131}}, parts, {}, {accumulate});
+        EXPECT_TRUE(same_bits(out, addends.padded_sum(accumulate))) << count << " parts";
+      }
+    }
+  }
 }
 
 TEST_P(Collectives, OrderDoesNotFollowTheRank) {

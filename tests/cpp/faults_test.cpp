@@ -3,10 +3,10 @@
 #include <cmath>
 #include <thread>
 
-#include "comm/exchange.h"
 #include "comm/heap.h"
-#include "cpp/support.h"
+#include "cpp/ranks.h"
 #include "ops/backends.h"
+#include "ops/collectives.h"
 
 namespace samebits::test {
 namespace {
@@ -65,24 +65,62 @@ TEST_P(Faults, RanksThatDisagreeAllSayHowAndCanGoOn) {
       3, {.device = device()});
 }
 
+TEST_P(Faults, JoinedRanksThatDisagreeCannotGoOn) {
+  join(
+      [](Group& group) {
+        const auto* told = group.rank() == 1 ? "rank 0 asked for all_gather of fp32 [4]"
+                                             : "rank 1 asked for all_gather of fp32 [5]";
+        EXPECT_TRUE(refuses([&] { gather(group, group.rank() == 1 ? 5 : 4); }, told));
+        EXPECT_TRUE(refuses([&] { gather(group); }, told));
+        EXPECT_TRUE(refuses([&] { group.synchronize(); }, "cannot be used again"));
+      },
+      3, {.device = device()});
+}
+
+TEST_P(Faults, InterruptedRankIsNamed) {
+  std::atomic<int> told = 0;
+  on_threads(3, [&](int rank, const Rendezvous& rendezvous) {
+    Group group(rank, 3, rendezvous,
+                {.device = device(), .interrupted = [&] { return rank == 1; }});
+    // The last comes only when the interruption has ended a wait for it.
+    while (rank == 2 && told == 0) std::this_thread::yield();
+    EXPECT_TRUE(refuses([&] { gather(group); }, "rank 1 was interrupted"));
+    ++told;
+  });
+}
+
 // Below the host's meeting, which would have caught the absence first.
 TEST_P(Faults, KernelThatGivesUpWritesNanAndSaysWhoWasLate) {
-  Backend& backend = backend_for(device());
-  const LocalHeap heap(backend, 2, 1 << 20);
-  const HeapHandle handle = heap.handle(0, std::chrono::milliseconds(20));
   const Tensor x = upload(tensor_of({1, 2, 3, 4}, {4}, DType::kBFloat16));
-  for (int call = 0; call < 2; ++call) {
+  std::optional<Heap> heaps[2];
+  on_threads(2, [&](int rank, const Rendezvous& rendezvous) {
+    const GroupOptions options{device(), 1 << 20, std::chrono::milliseconds(20)};
+    heaps[rank].emplace("test", rank, 2, rendezvous, options, backend_for);
+  });
+  const Heap& heap = *heaps[0];
+  for (int again = 0; again < 2; ++again) {
     Tensor out = poisoned({2}, DType::kBFloat16, device());
-    backend.collective(handle,
-                       {.dtype = DType::kBFloat16,
-                        .x = static_cast<const std::byte*>(x.view().data),
-                        .out = static_cast<std::byte*>(out.view().data),
-                        .x_bytes = 8,
-                        .part_bytes = 4},
-                       {});
+    Collective call = scattering({}, out, x, 2);
+    plan_pieces(call, heap.handle(), heap.port().tuning());
+    heap.port().run(heap.handle(), call, {}, [] {});
     EXPECT_TRUE(same_bits(out, tensor_of({NAN, NAN}, {2}, DType::kBFloat16)));
-    EXPECT_EQ(*handle.status, late_status(1));
+    EXPECT_EQ(heap.handle().status->fault, fault_of(Cause::kLate, 1));
   }
+}
+
+TEST_P(Faults, HeapBeyondMemoryIsRefusedOnEveryRank) {
+  on_threads(2, [](int rank, const Rendezvous& rendezvous) {
+    const GroupOptions options{
+        .device = device(), .heap_size = std::int64_t{1} << 50, .holds_tensors = true};
+    EXPECT_TRUE(refuses([&] { Group(rank, 2, rendezvous, options); }, "give a smaller heap_size"));
+  });
+}
+
+TEST_P(Faults, RanksWithDifferentHeapsAreRefused) {
+  on_threads(2, [](int rank, const Rendezvous& rendezvous) {
+    EXPECT_TRUE(refuses([&] { Group(rank, 2, rendezvous, {device(), 4096 << rank}); },
+                        "rank 1 has heap_size=8192, but rank 0 has 4096"));
+  });
 }
 
 TEST_P(Faults, TensorBeyondMemoryIsRefused) {

@@ -6,6 +6,7 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 import bridge
 import pytest
 from hypothesis import HealthCheck, settings
+from ranks import EVERY, arrange
 from support import has_gpu
 
 settings.register_profile(
@@ -40,3 +41,10 @@ def target(request):
     bridge.force_instruction_set(request.param)
     yield "cpu"
     bridge.force_instruction_set("")
+
+
+@pytest.fixture(scope="module", params=EVERY)
+def ranks(request):
+    """Four of them, in each arrangement in turn."""
+    with arrange(request.param, 4) as arranged:
+        yield arranged

@@ -65,19 +65,6 @@ def test_rms_norm_equals_the_reference(target, rows, width, dtype, weight_dtype,
     assert_bits(bridge.rms_norm(*to(target, x, weight), eps), reference.rms_norm(x, weight, eps))
 
 
-@given(
-    world=st.integers(2, 8),
-    shape=st.tuples(st.integers(0, 40), st.integers(1, 300)),
-    dtype=st.sampled_from(FLOATS),
-    kind=KINDS,
-    seed=SEEDS,
-)
-def test_reduce_scatter_equals_the_tree(device, world, shape, dtype, kind, seed):
-    xs = [values(shape, dtype, kind, seed + 2 * rank) for rank in range(world)]
-    padding = torch.zeros(-shape[0] % world, shape[1], dtype=dtype)
-    assert_bits(bridge.reduce_scatter(to(device, *xs)), torch.cat([reference.tree(xs), padding]))
-
-
 @pytest.mark.parametrize("dtype", [*HALVES, reference.E4M3])
 def test_conversions_round_to_nearest_even(dtype):
     every = torch.arange(256**dtype.itemsize).to(torch.int16 if dtype in HALVES else torch.int8)

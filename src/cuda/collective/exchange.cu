@@ -1,129 +1,89 @@
-// The exchange on the GPU: a thread block to each channel.
-#include <cuda/atomic>
-#include <cuda/ptx>
-
-#include "arith/tree.h"
+// The collectives that know nothing of rows.
 #include "core/dispatch.h"
-#include "cuda/kernels.h"
-#include "cuda/pack.cuh"
+#include "cuda/collective/block_team.cuh"
+#include "cuda/collective/collective_kernels.h"
+#include "cuda/collective/rank_sum.cuh"
+#include "cuda/rowwise/quantizers.cuh"
 
 namespace samebits::gpu {
 namespace {
 
-constexpr int kThreads = 512;
-
-// Peers may be on other GPUs, so flags have system scope.
+// What lies past the end of x is zero.
 template <class T>
-using SystemAtomic = cuda::atomic_ref<T, cuda::thread_scope_system>;
+SAMEBITS_DEVICE void sum_piece(const Piece& piece) {
+  constexpr int kSize = sizeof(T);
+  const Extent extent = piece.of(piece.call.x);
+  T* to = reinterpret_cast<T*>(piece.target(Collective::kData));
+  const int real = extent.real_bytes / kSize;
+#pragma unroll 1
+  for (int i = threadIdx.x * Pack<T>::kSize; i < real; i += kExchangeThreads * Pack<T>::kSize) {
+    sum_of_ranks<T>(piece.inbound.sources, piece.world_size, i * kSize, piece.call.widens)
+        .store(to + i, 1, real - i);
+  }
+#pragma unroll 1
+  for (int i = real + threadIdx.x; i < extent.bytes / kSize; i += kExchangeThreads) to[i] = T{};
+}
 
-class BlockTeam {
- public:
-  SAMEBITS_DEVICE explicit BlockTeam(const HeapHandle& heap) : heap_(heap) {}
-
-  SAMEBITS_DEVICE static bool leads() { return threadIdx.x == 0; }
-
-  SAMEBITS_DEVICE static void copy(std::byte* to, const std::byte* from, int bytes, int padded) {
-    const std::uintptr_t both =
-        reinterpret_cast<std::uintptr_t>(to) | reinterpret_cast<std::uintptr_t>(from);
-    const int done = both % 16 == 0  ? copy_words<uint4>(to, from, bytes)
-                     : both % 4 == 0 ? copy_words<std::uint32_t>(to, from, bytes)
-                                     : 0;
-    for (int i = done + threadIdx.x; i < padded; i += kThreads) {
-      to[i] = i < bytes ? from[i] : std::byte{};
+template <class T>
+SAMEBITS_DEVICE void encode_piece(const Piece& piece) {
+  constexpr int kInFlight = 8 / sizeof(T);
+  const float scale = arith::from_bits(piece.scale_bits());
+  if (piece.index == 0 && BlockTeam::leads()) {
+    *reinterpret_cast<float*>(piece.target(Collective::kScale)) = scale;
+  }
+  const float multiplier = arith::multiplier_of(scale);
+  const auto* from = reinterpret_cast<const RowPack<T>*>(piece.inbound.sources[piece.rank]);
+  auto* to = reinterpret_cast<RowPack<arith::E4M3>*>(piece.target(Collective::kData));
+  const int count = piece.of(piece.call.x).bytes / static_cast<int>(sizeof(RowPack<T>));
+#pragma unroll 1
+  for (int first = threadIdx.x; first < count; first += kInFlight * kExchangeThreads) {
+    RowPack<T> packs[kInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int at = first + i * kExchangeThreads;
+      if (at < count) packs[i] = RowPack<T>::load_aligned(from + at);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int at = first + i * kExchangeThreads;
+      if (at < count) encode(packs[i], multiplier).store_aligned(to + at);
     }
   }
+}
 
-  SAMEBITS_DEVICE void reduce(std::byte* to, const std::byte* inboxes, int bytes,
-                              DType dtype) const {
-    with_float(dtype, [&](auto type) {
+// The bits of the largest of the rows' scales, for all threads.
+SAMEBITS_DEVICE std::uint32_t largest_scale(const Collective& call) {
+  __shared__ std::uint32_t largest;
+  if (BlockTeam::leads()) largest = 0;
+  __syncthreads();
+  std::uint32_t own = 0;
+  for (std::int64_t i = threadIdx.x; i < call.scale_count; i += kExchangeThreads) {
+    own = greater(own, arith::to_bits(call.scales[i]));
+  }
+  atomicMax(&largest, own);
+  __syncthreads();
+  return largest;
+}
+
+__global__ void __maxnreg__(kCollectiveRegisters)
+    exchange(const __grid_constant__ HeapHandle heap, const __grid_constant__ Collective call) {
+  using Work = Collective::Work;
+  const BlockTeam team(heap);
+  const std::uint64_t note = call.work == Work::kEncode ? largest_scale(call) : call.lent_at;
+  Exchange(team, heap, call, blockIdx.x, gridDim.x).run(note, [&](const Piece& piece) {
+    if (call.work == Work::kCopy) {
+      return team.copy(heap.world_size, call.units * call.x.unit_bytes,
+                       [&](int peer) { return piece.copy_from(peer); });
+    }
+    with_float(call.x.dtype, [&](auto type) {
       using T = decltype(type);
-      const int count = bytes / sizeof(T);
-      for (int i = threadIdx.x * Pack<T>::kSize; i < count; i += kThreads * Pack<T>::kSize) {
-        // Inboxes are aligned and a whole number of packs long. What lies past `count` is dropped.
-        Pack<T> parts[kMaxWorldSize];
-#pragma unroll
-        for (int peer = 0; peer < kMaxWorldSize; ++peer) {
-          if (peer >= heap_.world_size) break;
-          parts[peer] =
-              Pack<T>::load_aligned(inboxes + peer * heap_.layout.slot_bytes + i * sizeof(T));
-        }
-        const auto add = [](const Pack<T>& a, const Pack<T>& b) { return a + b; };
-        arith::tree(parts, heap_.world_size, add).store(reinterpret_cast<T*>(to) + i, 1, count - i);
-      }
+      call.work == Work::kSum ? sum_piece<T>(piece) : encode_piece<T>(piece);
     });
-  }
-
-  SAMEBITS_DEVICE static void fill_with_nan(std::byte* to, int bytes, DType dtype) {
-    for (int i = threadIdx.x; i < bytes; i += kThreads) to[i] = nan_byte(i, size_of(dtype));
-  }
-
-  // Thread p speaks to peer p. The barrier before its release orders the whole block's writes ahead
-  // of the flag, and the one after its acquire orders the whole block's reads behind the peer's.
-  SAMEBITS_DEVICE bool meet(const Channel& channel, std::uint64_t round) const {
-    __syncthreads();
-    const int peer = threadIdx.x;
-    bool arrived = true;
-    if (peer < heap_.world_size) {
-      SystemAtomic<std::uint64_t>(channel.flags(peer).arrived[heap_.rank])
-          .store(round, cuda::memory_order_release);
-      const SystemAtomic<std::uint64_t> flag(channel.flags(heap_.rank).arrived[peer]);
-      const std::uint64_t deadline = cuda::ptx::get_sreg_globaltimer() + heap_.timeout_ns;
-      while (arrived && flag.load(cuda::memory_order_acquire) < round) {
-        arrived = cuda::ptx::get_sreg_globaltimer() < deadline;
-      }
-      if (!arrived) {
-        SystemAtomic<int>(*heap_.status).store(late_status(peer), cuda::memory_order_relaxed);
-      }
-    }
-    return __syncthreads_and(arrived) != 0;
-  }
-
- private:
-  // Returns the bytes copied.
-  template <class Word>
-  SAMEBITS_DEVICE static int copy_words(std::byte* to, const std::byte* from, int bytes) {
-    constexpr int kInFlight = 8;
-    const int count = bytes / sizeof(Word);
-    for (int first = threadIdx.x; first < count; first += kInFlight * kThreads) {
-      Word words[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int at = first + i * kThreads;
-        if (at < count) words[i] = reinterpret_cast<const Word*>(from)[at];
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int at = first + i * kThreads;
-        if (at < count) reinterpret_cast<Word*>(to)[at] = words[i];
-      }
-    }
-    return count * sizeof(Word);
-  }
-
-  const HeapHandle& heap_;
-};
-
-__global__ void __launch_bounds__(kThreads)
-    exchange_kernel(const __grid_constant__ HeapHandle heap,
-                    const __grid_constant__ Collective call) {
-  exchange(BlockTeam(heap), heap, call, blockIdx.x, gridDim.x);
+  });
 }
 
 }  // namespace
 
-void load_collectives() {
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(exchange_kernel)),
-        "launch");
-}
-
-void collective(const Gpu& gpu, const HeapHandle& heap, const Collective& call, Stream stream) {
-  const std::int64_t wanted = ceil_div(call.part_bytes, kThreads * 16);
-  launch_kernel(gpu, "collective",
-                {.kernel = reinterpret_cast<const void*>(exchange_kernel),
-                 .blocks = lesser(wanted, heap.layout.channels),
-                 .threads = kThreads},
-                stream, heap, call);
-}
+const void* exchange_kernel() { return reinterpret_cast<const void*>(exchange); }
 
 }  // namespace samebits::gpu

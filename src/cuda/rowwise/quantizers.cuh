@@ -25,6 +25,18 @@ SAMEBITS_DEVICE std::uint32_t largest_magnitude(RowPack<T> pack, const Place<kAc
   return at.valid > 0 ? largest : 0;
 }
 
+// Of all that this thread holds of the producer's span.
+template <class Team, class Producer>
+SAMEBITS_DEVICE std::uint32_t held_amax(const Team& team, const Producer& producer, int span) {
+  std::uint32_t amax = 0;
+#pragma unroll
+  for (int pack = 0; pack < Team::kPacks; ++pack) {
+    const auto at = team.place(span, pack);
+    amax = greater(amax, largest_magnitude(producer.pack(at), at));
+  }
+  return amax;
+}
+
 template <class T>
 SAMEBITS_DEVICE RowPack<arith::E4M3> encode(const RowPack<T>& pack, float multiplier) {
   return map<arith::E4M3>([=](float value) { return value * multiplier; }, pack);
@@ -44,11 +56,7 @@ struct QuantizeRows {
       // With a given scale this only starts the last pass, while the scale is on its way.
       producer.seek(team, span, is_given ? Pass::kLast : Pass::kEarlier);
       if (is_given) break;
-#pragma unroll
-      for (int pack = 0; pack < Team::kPacks; ++pack) {
-        const auto at = team.place(span, pack);
-        amax = greater(amax, largest_magnitude(producer.pack(at), at));
-      }
+      amax = greater(amax, held_amax(team, producer, span));
     }
     if (!is_given) {
       amax = team.across_row(amax, 0U, Greater{});

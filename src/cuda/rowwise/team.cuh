@@ -86,6 +86,10 @@ class Team {
   SAMEBITS_DEVICE int spans() const { return kReach == Reach::kSpans ? shape_.spans : 1; }
   SAMEBITS_DEVICE bool holds_whole_row() const { return spans() == 1; }
 
+  // For a team that takes row after row. The compiler would otherwise work out all places and
+  // addresses once, and spill them.
+  SAMEBITS_DEVICE void forget_places() { asm volatile("" : "+r"(warp_)); }
+
   SAMEBITS_DEVICE At place(int span, int pack) const {
     using Column = std::conditional_t<kIsBlock, int, std::int64_t>;
     const int step = lanes_ * kPackColumns;

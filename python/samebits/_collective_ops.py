@@ -1,0 +1,105 @@
+"""The collectives as operators, over either transport: for gradients and for the compiler.
+
+They are marked as having an ordered effect. The compiler would otherwise be free to reorder, merge
+or drop them, and could do so differently on each rank.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library.effects import EffectType
+
+from . import _fakes
+from ._library import call_below_autograd
+from ._transport import Normalized, find, gathered_shape, own_shape
+
+_library = torch.library.Library("samebits", "FRAGMENT")
+_GROUP = "SymInt group, SymInt world_size"
+
+
+def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, functools.partial(call_below_autograd, run), "CompositeExplicitAutograd")
+    op = getattr(torch.ops.samebits, name).default
+    torch.library.register_fake(op, fake, lib=_library)
+    _library._register_effectful_op(op, EffectType.ORDERED)
+    return op
+
+
+def _simple(name: str, options: str, shape_of: Callable[[Tensor, int], Any]) -> Any:
+    def fake(x: Tensor, group: int, world_size: int, *_: bool) -> Tensor:
+        return x.new_empty(shape_of(x, world_size))
+
+    def run(x: Tensor, group: int, world_size: int, *settings: bool) -> Tensor:
+        out = fake(x, group, world_size)
+        getattr(find(name, group), name)(out, x.contiguous(), *settings)
+        return out
+
+    return _define(f"{name}(Tensor x, {_GROUP}{options}) -> Tensor", run, fake)
+
+
+ALL_REDUCE = _simple("all_reduce", ", bool widens", lambda x, _: x.shape)
+REDUCE_SCATTER = _simple("reduce_scatter", ", bool widens", own_shape)
+ALL_GATHER = _simple("all_gather", "", gathered_shape)
+
+
+def _norm(x: Tensor, group: int, world_size: int, *settings: Any) -> Normalized:
+    return find("reduce_scatter_norm", group).reduce_scatter_norm(x.contiguous(), *settings)
+
+
+def _fake_norm(
+    x: Tensor,
+    group: int,
+    world_size: int,
+    weight: Tensor | None,
+    eps: float,
+    residual: Tensor | None,
+    scheme: int | None,
+    scale: Tensor | None,
+    gather: bool,
+    widens: bool,
+) -> Normalized:
+    own = own_shape(x, world_size)
+    plain = x.new_empty(x.shape if gather else own)
+    total = x.new_empty([0] if residual is None else own)
+    if scheme is None:
+        return plain, x.new_empty(0, dtype=torch.float32), total
+    return *_fakes.quantized_like(plain, scheme), total
+
+
+# It has no gradient: where one is needed, Group runs the steps, which have the same bits.
+REDUCE_SCATTER_NORM = _define(
+    f"reduce_scatter_norm(Tensor x, {_GROUP}, Tensor? weight, float eps, Tensor? residual, "
+    "int? scheme, Tensor? scale, bool gather, bool widens) -> (Tensor, Tensor, Tensor)",
+    _norm,
+    _fake_norm,
+)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, *ctx.settings = inputs
+    ctx.rows = x.shape[0] if x.dim() > 0 else None
+
+
+# Each is the transpose of its operator, so the gradient is that of the sum of all ranks' losses.
+def _of_all_reduce(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    return ALL_REDUCE(gradient, *ctx.settings), None, None, None
+
+
+def _of_reduce_scatter(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    return ALL_GATHER(gradient, *ctx.settings[:2]).narrow(0, 0, ctx.rows), None, None, None
+
+
+def _of_all_gather(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    return REDUCE_SCATTER(gradient, *ctx.settings, False), None, None
+
+
+for _op, _backward in (
+    (ALL_REDUCE, _of_all_reduce),
+    (REDUCE_SCATTER, _of_reduce_scatter),
+    (ALL_GATHER, _of_all_gather),
+):
+    torch.library.register_autograd(_op, _backward, setup_context=_keep, lib=_library)

@@ -1,0 +1,39 @@
+#include "comm/fault.h"
+
+#include <fmt/format.h>
+
+namespace samebits {
+namespace {
+
+std::string what_it_did(Cause cause, const Status& status, int rank, double seconds) {
+  switch (cause) {
+    case Cause::kLeft:
+      return "has already returned, or closed the group";
+    case Cause::kLate:
+      return fmt::format("did not arrive within {:g} s", seconds);
+    case Cause::kDisagreed:
+      if (status.theirs.digest == status.ours.digest) {
+        return fmt::format("replayed another graph's {} than rank {}", to_string(status.ours),
+                           rank);
+      }
+      return fmt::format("asked for {}, but rank {} for {}", to_string(status.theirs), rank,
+                         to_string(status.ours));
+    case Cause::kOverlapped:
+      return "ran two collectives of one group at once; order them, or give each its own group";
+    case Cause::kInterrupted:
+      return "was interrupted";
+    case Cause::kDied:
+      return "has died";
+    default:
+      return "has failed";
+  }
+}
+
+}  // namespace
+
+std::string describe(Fault fault, const Status& status, int rank, double seconds) {
+  return fmt::format("rank {} {}", rank_of(fault),
+                     what_it_did(cause_of(fault), status, rank, seconds));
+}
+
+}  // namespace samebits

@@ -1,0 +1,55 @@
+#include "comm/request.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+namespace samebits {
+
+std::string_view to_string(Operation operation) {
+  constexpr std::string_view kNames[] = {"barrier",        "empty",      "all_reduce",
+                                         "reduce_scatter", "all_gather", "reduce_scatter_norm"};
+  return kNames[static_cast<int>(operation)];
+}
+
+Request Request::of(Operation operation, DType dtype, const Dims& shape, unsigned options,
+                    std::optional<Scheme> scheme) {
+  Request request{.operation = operation,
+                  .dtype = dtype,
+                  .scheme = scheme.value_or(Scheme::kToken),
+                  .options = static_cast<std::uint8_t>(options | (scheme ? kQuantizes : 0)),
+                  .dimensions = static_cast<std::uint8_t>(shape.size())};
+  std::copy_n(shape.begin(), std::min(shape.size(), kShownSizes), request.sizes);
+  std::uint64_t state = 0;
+  const auto absorb = [&](auto value) {
+    state = (state + static_cast<std::uint64_t>(value) + 1) * 0x9E3779B97F4A7C15U;
+    state ^= state >> 29;
+  };
+  absorb(operation);
+  absorb(dtype);
+  absorb(request.scheme);
+  absorb(request.options);
+  std::ranges::for_each(shape, absorb);
+  request.digest = static_cast<std::uint32_t>(state >> 32);
+  return request;
+}
+
+std::string to_string(const Request& request) {
+  std::string text(to_string(request.operation));
+  if (request.operation == Operation::kBarrier) return text;
+  const int shown = std::min<int>(request.dimensions, Request::kShownSizes);
+  text += fmt::format(" of {} [{}{}]", to_string(request.dtype),
+                      fmt::join(request.sizes, request.sizes + shown, ", "),
+                      shown < request.dimensions ? ", ..." : "");
+  const auto mention = [&](Request::Option option, std::string_view words) {
+    if ((request.options & option) != 0) text += fmt::format(", {}", words);
+  };
+  mention(Request::kWidens, "summed in fp32");
+  mention(Request::kAddsResidual, "with a residual");
+  mention(Request::kQuantizes, fmt::format("as \"{}\"", to_string(request.scheme)));
+  mention(Request::kScalesEachRank, "with a scale for each rank");
+  mention(Request::kGathers, "gathered");
+  return text;
+}
+
+}  // namespace samebits

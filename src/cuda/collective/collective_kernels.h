@@ -1,0 +1,19 @@
+// What the host and the collectives' kernels agree on. A thread block runs each channel.
+#pragma once
+
+#include "comm/collective.h"
+
+namespace samebits::gpu {
+
+// The kernels keep to 64 registers, so this many of their threads fit on a multiprocessor.
+inline constexpr int kCollectiveRegisters = 64;
+inline constexpr int kResidentThreads = 1024;
+inline constexpr int kExchangeThreads = 256;
+
+// For all work but kNormalize. It takes (HeapHandle, Collective).
+const void* exchange_kernel();
+
+// It takes (HeapHandle, Collective, RowProblem), and a thread for each kUsualPacks packs of a row.
+const void* reduce_norm_kernel(DType dtype, RowProblem::Sink sink, Scheme scheme);
+
+}  // namespace samebits::gpu

@@ -1,0 +1,162 @@
+"""The six ways in which ranks can be arranged. Each runs `scenario(group, *arguments)` on all."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import tempfile
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import samebits as sb
+
+# The device, and for processes the back end and the transport.
+ARRANGEMENTS = {
+    "cpu-threads": ("cpu", None, None),
+    "cpu-processes": ("cpu", "gloo", "heap"),
+    "gloo": ("cpu", "gloo", "distributed"),
+    "gpu-streams": ("cuda", None, None),
+    "gpu-processes": ("cuda", "gloo", "heap"),
+    "nccl": ("cuda", "nccl", "distributed"),
+}
+TIMEOUT = 60.0
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["samebits", "support", "ranks", "torch._inductor.compile_fx"])
+
+
+def arrangements(*names):
+    """As parameters, with those that need a GPU marked."""
+    return [
+        pytest.param(name, marks=[pytest.mark.gpu] * (ARRANGEMENTS[name][0] == "cuda"))
+        for name in names or ARRANGEMENTS
+    ]
+
+
+EVERY = arrangements()
+ON_GPU = arrangements("gpu-streams", "gpu-processes", "nccl")
+PROCESSES = arrangements("cpu-processes", "gloo", "gpu-processes", "nccl")
+
+
+def arrange(name, world_size, **environment):
+    device, backend, transport = ARRANGEMENTS[name]
+    if backend is None:
+        return Threads(device, world_size)
+    return Processes(device, backend, transport, world_size, environment)
+
+
+class Threads(contextlib.AbstractContextManager):
+    def __init__(self, device, world_size):
+        self.device, self.world_size = device, world_size
+
+    def run(self, scenario, *arguments, **options):
+        options = {"device": self.device, "timeout": TIMEOUT, **options}
+        return sb.launch(lambda g: scenario(g, *arguments), self.world_size, **options)
+
+    run_on_new_group = run
+
+    def __exit__(self, *_):
+        """Nothing outlives a run."""
+
+
+class Processes(contextlib.AbstractContextManager):
+    """They outlive a run, since they are slow to start on a GPU. So do their groups."""
+
+    def __init__(self, device, backend, transport, world_size, environment):
+        self.world_size = world_size
+        self._settings = {"device": device, "transport": transport}, backend, environment
+        self._directory = None
+        self.processes, self.pipes = [], []
+
+    def __exit__(self, *_):
+        self.close()
+
+    def _spawn(self):
+        self._directory = tempfile.TemporaryDirectory()
+        for rank in range(self.world_size):
+            ours, theirs = _context.Pipe()
+            arguments = theirs, rank, self.world_size, self._directory.name, *self._settings
+            self.processes.append(_context.Process(target=_serve, args=arguments))
+            self.processes[-1].start()
+            self.pipes.append(ours)
+            theirs.close()
+
+    def start(self, scenario, *arguments, is_new=True, **options):
+        """Returns when every rank has its group, or has failed to make one."""
+        if not self.processes:
+            self._spawn()
+        for pipe in self.pipes:
+            pipe.send((scenario, arguments, is_new, options))
+        for rank in range(self.world_size):
+            self._receive(rank)
+
+    def _receive(self, rank):
+        assert self.pipes[rank].poll(2 * TIMEOUT), f"rank {rank} hangs"
+        return self.pipes[rank].recv()
+
+    def results(self, but=None):
+        outcomes = [self._receive(rank) for rank in range(self.world_size) if rank != but]
+        failures = [outcome for has_failed, outcome in outcomes if has_failed]
+        assert not failures, "\n".join(failures)
+        return [outcome for _, outcome in outcomes]
+
+    def run(self, scenario, *arguments, is_new=False, **options):
+        try:
+            self.start(scenario, *arguments, is_new=is_new, **options)
+            return self.results()
+        except BaseException:
+            self.close()
+            raise
+
+    run_on_new_group = functools.partialmethod(run, is_new=True)
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+        for process, pipe in zip(self.processes, self.pipes, strict=True):
+            process.join()
+            pipe.close()
+        if self.processes:
+            self._directory.cleanup()
+        self.processes, self.pipes = [], []
+
+
+def _serve(pipe, rank, world_size, directory, place, backend, environment):
+    # NCCL takes two ranks on one GPU only if they seem to be on different machines.
+    os.environ.update(
+        GLOO_SOCKET_IFNAME="lo",
+        NCCL_SOCKET_IFNAME="lo",
+        NCCL_IB_DISABLE="1",
+        NCCL_HOSTID=f"rank-{rank}",
+        **environment,
+    )
+    torch.set_num_threads(1)
+    store = dist.FileStore(f"{directory}/store", world_size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+
+    def join(**options):
+        try:
+            return sb.Group(**{**place, "timeout": TIMEOUT, **options})
+        except BaseException:
+            pipe.send(None)
+            raise
+
+    kept = functools.cache(join)
+    while True:
+        scenario, arguments, is_new, options = pipe.recv()
+        try:
+            group = join(**options) if is_new else kept(**options)
+            pipe.send(None)
+            try:
+                result = scenario(group, *arguments)
+            except BaseException:
+                with group:  # tells the others
+                    raise
+            if is_new:
+                group.close()
+            pipe.send((False, result))
+        except BaseException:
+            pipe.send((True, f"on rank {rank}: {traceback.format_exc()}"))

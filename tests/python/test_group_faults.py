@@ -1,0 +1,229 @@
+"""A fault never hangs a rank, and never passes for a result."""
+
+import itertools
+import os
+import random
+import signal
+import stat
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from ranks import ON_GPU, PROCESSES, arrange, arrangements
+
+import samebits as sb
+
+# Far less than the group's timeout, and far more than it takes.
+PROMPTLY = 20
+
+
+def error_of(g, call):
+    """What a call raises, or else `synchronize`. If there is a result, it is all NaN."""
+    results = []
+
+    def call_and_wait():
+        results.append(call())
+        g.synchronize()
+
+    with pytest.raises(RuntimeError) as raised:
+        call_and_wait()
+    assert all(result.isnan().all() for result in results)
+    with pytest.raises(RuntimeError, match="cannot be used again"):
+        g.all_gather(torch.ones(1, device=g.device))
+    return str(raised.value)
+
+
+def ones(g, *shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype, device=g.device)
+
+
+def late(g):
+    x = ones(g, 8)
+    g.barrier()
+    if g.rank == 2:
+        time.sleep(4.5)
+    return error_of(g, lambda: g.all_reduce(x))
+
+
+def test_a_late_rank_is_named(ranks):
+    ranks.run(sb.Group.barrier)  # the processes have started before the short timeout does
+    for error in ranks.run_on_new_group(late, timeout=3):
+        assert "rank 2 did not arrive within 3 s" in error
+
+
+def disagreeing(g, what):
+    x = ones(g, 8, 2)
+    other = {
+        "op": lambda: g.reduce_scatter(x),
+        "shape": lambda: g.all_reduce(x.view(2, 8)),
+        "dtype": lambda: g.all_reduce(x.view(torch.float16)[:, :2]),
+    }
+    return error_of(g, other[what] if g.rank == 1 else lambda: g.all_reduce(x))
+
+
+@pytest.mark.parametrize(
+    ("what", "theirs"),
+    [
+        ("op", "reduce_scatter of fp32 [8, 2]"),
+        ("shape", "all_reduce of fp32 [2, 8]"),
+        ("dtype", "all_reduce of fp16 [8, 2]"),
+    ],
+)
+def test_a_rank_that_asks_for_something_else_is_named(ranks, what, theirs):
+    errors = ranks.run_on_new_group(disagreeing, what)
+    assert "rank 0 asked for all_reduce of fp32 [8, 2]" in errors.pop(1)
+    for error in errors:
+        assert f"rank 1 asked for {theirs}" in error
+
+
+def leaving(g):
+    return None if g.rank == 3 else error_of(g, lambda: g.all_reduce(ones(g, 8)))
+
+
+def test_a_rank_that_leaves_is_named(ranks):
+    for error in ranks.run_on_new_group(leaving)[:3]:
+        assert "rank 3 has already returned, or closed the group" in error
+
+
+def test_launch_raises_the_cause(device):
+    def body(g):
+        if g.rank == 1:
+            raise KeyError("the cause")
+        errors.append(error_of(g, lambda: g.all_reduce(ones(g, 8))))
+
+    errors = []
+    with pytest.raises(KeyError, match="the cause"):
+        sb.launch(body, 3, device=device)
+    assert len(errors) == 2
+    assert all("rank 1 has failed" in error for error in errors)
+
+
+def until_it_fails(g):
+    """Every result is right, or else comes with an error."""
+    x = ones(g, 1 << 19)
+    for step in itertools.count():
+        part = x[: 1 << step * 7 % 20] * (step % 1000)
+        try:
+            total = g.all_reduce(part)
+            g.synchronize()
+        except RuntimeError as error:
+            return str(error)
+        assert (total == g.world_size * (step % 1000)).all()
+
+
+def shared_files():
+    return {*Path("/dev/shm").glob("*samebits*"), *Path("/tmp").glob("samebits-*")}
+
+
+@pytest.mark.parametrize("name", PROCESSES)
+def test_a_rank_that_is_killed_at_any_moment_is_named(name):
+    draw, before = random.Random(0), shared_files()
+    for _ in range(20 if name.endswith("processes") else 4):
+        with arrange(name, 3) as ranks:
+            victim = draw.randrange(3)
+            ranks.start(until_it_fails, heap_size=1 << 22)
+            time.sleep(draw.random() / 5)
+            ranks.processes[victim].kill()
+            killed = time.monotonic()
+            for error in ranks.results(but=victim):
+                assert f"rank {victim} has died" in error
+            assert time.monotonic() - killed < PROMPTLY
+    assert shared_files() == before
+
+
+def mapped(g):
+    files = [path for path in Path("/proc/self/fd").iterdir() if "samebits" in str(path.resolve())]
+    found = [path.stat() for path in files]
+    g.barrier()
+    g.close()
+    left = "memfd:samebits" in Path("/proc/self/maps").read_text()
+    return {(stat.S_IMODE(file.st_mode), file.st_nlink) for file in found}, left
+
+
+@pytest.mark.parametrize("name", arrangements("cpu-processes", "gpu-processes"))
+def test_shared_memory_is_private_has_no_name_and_goes_with_the_group(name):
+    with arrange(name, 2) as ranks:
+        assert ranks.run_on_new_group(mapped) == [({(0o600, 0)}, False)] * 2
+
+
+def interrupted(g):
+    x = ones(g, 8)
+    if g.rank == 0:
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            g.all_reduce(x), g.synchronize()
+    else:
+        time.sleep(1.5)
+    return error_of(g, lambda: g.all_reduce(x))
+
+
+@pytest.mark.parametrize("name", PROCESSES)
+def test_ctrl_c_ends_a_wait(name):
+    with arrange(name, 2) as ranks:
+        assert all("rank 0 was interrupted" in error for error in ranks.run(interrupted))
+
+
+def test_ctrl_c_ends_launch(device):
+    def body(g):
+        g.barrier()
+        if g.rank == 0:
+            os.kill(os.getpid(), signal.SIGINT)
+            released.wait(PROMPTLY)
+        errors.append(error_of(g, lambda: g.all_reduce(ones(g, 8))))
+        released.set()
+
+    errors, released = [], threading.Event()
+    with pytest.raises(KeyboardInterrupt):
+        sb.launch(body, 2, device=device)
+    assert released.wait(PROMPTLY)
+    assert "has failed" in errors[0]
+
+
+def replayed_by_all_but_one(g):
+    x, graph = ones(g, 4, 256), torch.cuda.CUDAGraph()
+    with g.graph_capture() as capture:
+        g.reduce_scatter_norm(x, quant="token")
+        with torch.cuda.graph(graph, stream=capture.stream):
+            total, q = g.all_reduce(x), g.reduce_scatter_norm(x, quant="token")
+    g.barrier()
+    if g.rank == 2:
+        time.sleep(4.5)
+        return None
+    error = error_of(g, lambda: graph.replay() or total)
+    assert q.scale.isnan().all()
+    assert q.data.float().isnan().all()
+    return error
+
+
+@pytest.mark.parametrize("ranks", ON_GPU, indirect=True)
+def test_a_replay_cannot_hide_a_fault(ranks):
+    ranks.run(sb.Group.barrier)
+    for error in filter(None, ranks.run_on_new_group(replayed_by_all_but_one, timeout=3)):
+        assert "rank 2 did not arrive within 3 s" in error
+
+
+@pytest.mark.parametrize("name", arrangements("cpu-processes", "gpu-processes"))
+def test_a_heap_that_does_not_fit_is_refused_on_every_rank(name):
+    with arrange(name, 2) as ranks, pytest.raises(AssertionError) as raised:
+        ranks.run(sb.Group.barrier, heap_size=1 << 50)
+    assert str(raised.value).count("give a smaller heap_size") == 2
+
+
+def forked(g):
+    child = os.fork()
+    if child == 0:
+        try:
+            g.all_reduce(ones(g, 8))
+        except RuntimeError as error:
+            g.close()
+            os._exit(0 if "forked" in str(error) else 1)
+        os._exit(2)
+    return os.waitpid(child, 0)[1], g.all_reduce(ones(g, 1)).item()
+
+
+@pytest.mark.parametrize("name", ["cpu-processes", "gloo"])
+def test_a_forked_child_cannot_act_for_its_parent(name):
+    with arrange(name, 2) as ranks:
+        assert ranks.run(forked) == [(0, 2.0)] * 2
