@@ -7,6 +7,9 @@ add_library(samebits_cli STATIC
   layer.cpp
   mapped_file.cpp
   oracle.cpp
+  pipeline.cpp
+  pipeline_oracle.cpp
+  pipeline_report.cpp
   report.cpp
   safetensors.cpp
   seeded.cpp
@@ -15,6 +18,6 @@ target_include_directories(samebits_cli PUBLIC .. ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(samebits_cli PUBLIC dependency::fmt dependency::json dependency::xxhash)
 
 add_executable(samebits_command
-  arguments.cpp check_command.cpp info_command.cpp main.cpp run_command.cpp)
+  arguments.cpp check_command.cpp info_command.cpp main.cpp reduce_norm_command.cpp run_command.cpp)
 set_target_properties(samebits_command PROPERTIES OUTPUT_NAME samebits)
 target_link_libraries(samebits_command PRIVATE samebits_cli samebits dependency::cli11)

@@ -18,6 +18,12 @@ std::optional<T> parse(std::string_view text) {
   return error == std::errc{} && end == text.end() ? std::optional(value) : std::nullopt;
 }
 
+std::optional<DType> half_type(std::string_view text) {
+  if (text == "bf16" || text == "bfloat16") return DType::kBFloat16;
+  if (text == "fp16" || text == "float16") return DType::kFloat16;
+  return std::nullopt;
+}
+
 [[noreturn]] void refuse(std::string_view flag, std::string_view text, std::string_view wanted) {
   throw Error(fmt::format("{} is {}; expected {}", flag, in_quotes(text), wanted));
 }
@@ -41,9 +47,14 @@ float parse_non_negative(std::string_view flag, std::string_view text) {
 }
 
 DType parse_dtype(std::string_view text) {
-  if (text == "bf16" || text == "bfloat16") return DType::kBFloat16;
-  if (text == "fp16" || text == "float16") return DType::kFloat16;
+  if (const auto dtype = half_type(text)) return *dtype;
   refuse("--dtype", text, "bf16 or fp16");
+}
+
+DType parse_any_float(std::string_view text) {
+  if (const auto dtype = half_type(text)) return *dtype;
+  if (text == "fp32" || text == "float32") return DType::kFloat32;
+  refuse("--dtype", text, "fp16, bf16 or fp32");
 }
 
 Device parse_device(std::string_view text) {

@@ -14,6 +14,8 @@ std::uint64_t parse_integer(std::string_view flag, std::string_view text, std::u
 float parse_non_negative(std::string_view flag, std::string_view text);
 // bf16 or fp16.
 DType parse_dtype(std::string_view text);
+// Those, or fp32.
+DType parse_any_float(std::string_view text);
 // "cpu", "cuda" or "cuda:N".
 Device parse_device(std::string_view text);
 

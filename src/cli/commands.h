@@ -8,6 +8,7 @@
 namespace samebits::cli {
 
 void add_run_command(CLI::App& app);
+void add_reduce_norm_command(CLI::App& app);
 void add_check_command(CLI::App& app);
 void add_info_command(CLI::App& app);
 

@@ -1,6 +1,7 @@
 // The layer on a world of ranks: linear, reduce-scatter, RMSNorm, quantize, all-gather.
 #pragma once
 
+#include "cli/footprint.h"
 #include "cli/layer.h"
 
 namespace samebits::cli {
@@ -19,11 +20,6 @@ struct JobResult {
 
 // Runs on the device that the inputs are on.
 JobResult run_job(const Layer& layer, const Inputs& inputs, int world_size, const Repeats& repeats);
-
-struct Footprint {
-  double host;    // bytes, whichever device runs the job
-  double device;  // bytes, beside those
-};
 
 // In floating point, since the sizes have yet to be shown to be sane.
 Footprint footprint(const Layer& layer, int world_size, Device device);

@@ -34,6 +34,7 @@ int parse_and_run(int argc, char** argv) {
   app.set_version_flag("--version", fmt::format("samebits {}", version()));
   app.require_subcommand(0, 1);
   add_run_command(app);
+  add_reduce_norm_command(app);
   add_check_command(app);
   add_info_command(app);
   try {

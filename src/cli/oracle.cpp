@@ -21,12 +21,6 @@ std::vector<std::int64_t> sample_rows(const Layer& layer, std::int64_t products)
   return rows;
 }
 
-std::vector<float> widened(const ConstView& view) {
-  std::vector<float> values(view.count());
-  scalar::convert({values.data(), DType::kFloat32, Device::cpu(), view.shape}, view);
-  return values;
-}
-
 std::vector<float> row_of(const ConstView& matrix, std::int64_t row) {
   return widened(matrix.narrow(0, row, 1));
 }
@@ -38,6 +32,12 @@ bool same_row(const ConstView& a, std::int64_t a_row, const ConstView& b, std::i
 }
 
 }  // namespace
+
+std::vector<float> widened(const ConstView& view) {
+  std::vector<float> values(view.count());
+  scalar::convert({values.data(), DType::kFloat32, Device::cpu(), view.shape}, view);
+  return values;
+}
 
 Float64Oracle::Float64Oracle(const Layer& layer, const Inputs& inputs)
     : rows_(sample_rows(layer, std::int64_t{1} << 26)),

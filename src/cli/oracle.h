@@ -8,6 +8,9 @@
 
 namespace samebits::cli {
 
+// The values of a contiguous view on the CPU.
+std::vector<float> widened(const ConstView& view);
+
 // The layer in float64.
 class Float64Oracle {
  public:

@@ -97,7 +97,7 @@ std::string to_json(const Report& report) {
                      {"k", layer.k},
                      {"shards", layer.shards},
                      {"dtype", to_string(layer.dtype)},
-                     {"eps", std::strtod(fmt::format("{}", layer.eps).c_str(), nullptr)},
+                     {"eps", as_typed(layer.eps)},
                      {"seed", layer.seed},
                      {"fp8_out", layer.fp8_out},
                      {"all_gather", layer.all_gather},

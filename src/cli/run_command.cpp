@@ -1,10 +1,9 @@
 #include <fmt/format.h>
 
-#include <limits>
 #include <memory>
 
-#include "cli/arguments.h"
 #include "cli/commands.h"
+#include "cli/flags.h"
 #include "cli/oracle.h"
 #include "cli/report.h"
 #include "cli/safetensors.h"
@@ -13,8 +12,6 @@
 
 namespace samebits::cli {
 namespace {
-
-constexpr std::int64_t kLargestSize = std::numeric_limits<std::int64_t>::max();
 
 struct RunOptions {
   Layer layer;
@@ -29,11 +26,6 @@ struct RunOptions {
   bool benchmark = false;
   bool json = false;
 };
-
-Device default_device() {
-  const std::vector<Device> found = devices();
-  return found.size() > 1 ? found[1] : found[0];
-}
 
 ConstView stored_weight(const Safetensors& file, const RunOptions& options) {
   const ConstView weight = file.tensor(options.tensor);
@@ -53,20 +45,6 @@ ConstView stored_weight(const Safetensors& file, const RunOptions& options) {
   return weight;
 }
 
-void check_memory(const Layer& layer, int world_size, const DeviceInfo& device) {
-  const Footprint needed = footprint(layer, world_size, device.device);
-  const auto check = [&](double bytes, const DeviceInfo& where) {
-    const auto free = static_cast<double>(where.free_memory);
-    if (bytes <= free) return;
-    throw Error(
-        fmt::format("M={}, N={}, K={} at world size {} needs {} of memory on {}, where {} is free",
-                    layer.m, layer.n, layer.k, world_size, readable_bytes(bytes),
-                    to_string(where.device), readable_bytes(free)));
-  };
-  check(needed.device, device);
-  check(needed.host, device_info(Device::cpu()));
-}
-
 void run(const RunOptions& options) {
   Report report;
   Layer& layer = report.layer = options.layer;
@@ -78,8 +56,11 @@ void run(const RunOptions& options) {
   for (const int world_size : options.world_sizes) {
     shards_per_rank(layer.k, layer.shards, world_size);
   }
-  report.device = device_info(options.device ? *options.device : default_device());
-  check_memory(layer, std::ranges::max(options.world_sizes), report.device);
+  report.device = chosen_device(options.device);
+  const int largest = std::ranges::max(options.world_sizes);
+  footprint(layer, largest, report.device.device)
+      .check(fmt::format("M={}, N={}, K={} at world size {}", layer.m, layer.n, layer.k, largest),
+             report.device);
   report.weights = options.weights;
   report.tensor = options.tensor;
   if (options.benchmark) report.repeats = {.warmup = 2, .timed = 11};
@@ -108,21 +89,6 @@ void run(const RunOptions& options) {
   if (const auto failure = report.failure()) throw Error(*failure);
 }
 
-// Adds a flag whose text goes to `take`.
-template <class Take>
-CLI::Option* add_value(CLI::App& command, const std::string& flag, const std::string& placeholder,
-                       const std::string& help, const Take& take) {
-  return command.add_option_function<std::string>(flag, take, help)->type_name(placeholder);
-}
-
-template <class Size>
-CLI::Option* add_size(CLI::App& command, const std::string& flag, const std::string& help,
-                      Size& size, std::int64_t most = kLargestSize) {
-  return add_value(command, flag, "INT", help, [flag, most, &size](const std::string& text) {
-    size = static_cast<std::int64_t>(parse_integer(flag, text, 1, most));
-  });
-}
-
 void add_layer_flags(CLI::App& command, RunOptions& options) {
   Layer& layer = options.layer;
   add_size(command, "--m", "Rows (tokens)", layer.m)->default_str(std::to_string(layer.m));
@@ -134,12 +100,8 @@ void add_layer_flags(CLI::App& command, RunOptions& options) {
   add_value(command, "--dtype", "bf16|fp16", "The type of the inputs and partial sums",
             [&](const std::string& text) { layer.dtype = parse_dtype(text); })
       ->default_str(std::string(to_string(layer.dtype)));
-  add_value(command, "--eps", "FLOAT", "RMSNorm's epsilon", [&](const std::string& text) {
-    layer.eps = parse_non_negative("--eps", text);
-  })->default_str(fmt::format("{}", layer.eps));
-  add_value(command, "--seed", "INT", "Seeds the inputs", [&](const std::string& text) {
-    layer.seed = parse_integer("--seed", text, 0, std::numeric_limits<std::uint64_t>::max());
-  })->default_str(std::to_string(layer.seed));
+  add_eps(command, layer.eps);
+  add_seed(command, layer.seed);
   command.add_flag("--fp8_out,!--no-fp8_out,!--no_fp8_out", layer.fp8_out,
                    "Quantize each row to e4m3 (on by default)");
   command.add_flag("--all_gather,!--no-all_gather,!--no_all_gather", layer.all_gather,
@@ -153,8 +115,7 @@ void add_run_command(CLI::App& app) {
   RunOptions& options = *owner;
   CLI::App& command = *app.add_subcommand(
       "run", "Run one tensor-parallel layer on several world sizes and compare the bits");
-  add_value(command, "--device", "cpu|cuda", "Where to run (default: the GPU if there is one)",
-            [&](const std::string& text) { options.device = parse_device(text); });
+  add_device(command, options.device);
   command
       .add_option_function<std::vector<std::string>>(
           "--world_size",

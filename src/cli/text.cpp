@@ -83,6 +83,8 @@ std::vector<std::string> nearest_names(std::string_view wanted,
   return nearest;
 }
 
+double as_typed(float value) { return std::strtod(fmt::format("{}", value).c_str(), nullptr); }
+
 std::string readable_bytes(double bytes) {
   constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   std::size_t unit = 0;

@@ -18,6 +18,9 @@ std::string in_quotes(std::string_view text);
 std::vector<std::string> nearest_names(std::string_view wanted,
                                        const std::vector<std::string>& names);
 
+// The double with the digits of `value`: 1e-6, not 9.999999974752427e-7.
+double as_typed(float value);
+
 // "1.5 GiB".
 std::string readable_bytes(double bytes);
 

@@ -1,6 +1,7 @@
 // The command's own checks can fail. The kernels never give them cause, so here they are given it.
 #include "cli/laws.h"
 #include "cli/oracle.h"
+#include "cli/pipeline_report.h"
 #include "cli/report.h"
 #include "cli/text.h"
 #include "cpp/support.h"
@@ -35,6 +36,25 @@ TEST(Command, FailsIfAnyBitsDiffer) {
   EXPECT_FALSE(report.same_bits());
   report.runs[1].ranks_agree = false;
   EXPECT_EQ(report.failure(), "the 2 ranks gathered different rows");
+}
+
+TEST(Command, OneWrongBitFailsThePipeline) {
+  const cli::Pipeline pipeline{.m = 7, .n = 24, .world_size = 3, .fp8_out = true};
+  const cli::PipelineInputs inputs(pipeline);
+  cli::PipelineReport report{pipeline, {}, {}, cli::run_pipeline(pipeline, inputs, {}, {}), {}};
+  const auto failure = [&] {
+    report.check = cli::check_pipeline(pipeline, inputs, report.result.output);
+    return report.failure();
+  };
+  for (const View& part : {report.result.output.data.view().narrow(0, 4, 1),
+                           report.result.output.scale.view().narrow(0, 1, 1)}) {
+    EXPECT_EQ(failure(), std::nullopt);
+    *static_cast<unsigned char*>(part.data) ^= 1U;
+    EXPECT_EQ(failure(), "the rows of rank 1 differ from the scalar arithmetic");
+    *static_cast<unsigned char*>(part.data) ^= 1U;
+  }
+  report.result.same_bits = false;
+  EXPECT_EQ(failure(), "the fused kernel, the stages and the ranks do not all agree");
 }
 
 TEST(Command, CheckNamesACaseWhoseDigestHasChanged) {
