@@ -50,11 +50,12 @@ def gpu_microseconds(candidates: Mapping[str, Sequence[Call]], rounds: int = 7) 
     return _medians({name: _graph_timer(calls) for name, calls in candidates.items()}, rounds)
 
 
-def _wall_timer(calls: Sequence[Call]) -> Callable[[], float]:
+def _wall_timer(calls: Sequence[Call], ready: Call) -> Callable[[], float]:
     calls[0]()
 
     def measure() -> float:
         time.sleep(0.05)  # lets the last candidate's threads stop spinning
+        ready()
         start = time.perf_counter()
         for call in calls:
             call()
@@ -63,6 +64,8 @@ def _wall_timer(calls: Sequence[Call]) -> Callable[[], float]:
     return measure
 
 
-def cpu_microseconds(candidates: Mapping[str, Sequence[Call]], rounds: int = 7) -> dict[str, float]:
-    """The time that one call takes on the host."""
-    return _medians({name: _wall_timer(calls) for name, calls in candidates.items()}, rounds)
+def cpu_microseconds(
+    candidates: Mapping[str, Sequence[Call]], rounds: int = 7, ready: Call = lambda: None
+) -> dict[str, float]:
+    """The time that one call takes on the host. The clock starts when `ready` returns."""
+    return _medians({name: _wall_timer(calls, ready) for name, calls in candidates.items()}, rounds)

@@ -25,7 +25,9 @@ ARRANGEMENTS = {
 TIMEOUT = 60.0
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["samebits", "support", "ranks", "torch._inductor.compile_fx"])
+# The compiler is slow to import, but that would start CUDA, which does not survive a fork.
+_compiler = ["torch._inductor.compile_fx"] * (torch.cuda.device_count() == 0)
+_context.set_forkserver_preload(["samebits", "support", "ranks", *_compiler])
 
 
 def arrangements(*names):
