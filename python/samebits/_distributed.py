@@ -7,7 +7,7 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -44,9 +44,10 @@ class _Ledger:
 
     def __init__(self, world_size: int, device: torch.device) -> None:
         pinned = device.type == "cuda"
-        self._entries = torch.zeros(2 + world_size, dtype=torch.int64, device=device)
+        # As in Progress: entered, finished, is_broken, and then the requests.
+        self._entries = torch.zeros(3 + world_size, dtype=torch.int64, device=device)
         self._shown = torch.zeros(
-            2 + world_size, dtype=torch.int64, device="cpu", pin_memory=pinned
+            3 + world_size, dtype=torch.int64, device="cpu", pin_memory=pinned
         )
         self._given_up = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=pinned)
         self._is_broken = torch.zeros((), dtype=torch.bool, device=device)
@@ -55,8 +56,8 @@ class _Ledger:
         self._shown.copy_(self._entries, non_blocking=True)
 
     def read(self) -> Progress:
-        entered, finished, *requests = self._shown.tolist()
-        return Progress(entered, finished, requests)
+        entered, finished, is_broken, *requests = self._shown.tolist()
+        return Progress(entered, finished, is_broken != 0, requests)
 
     def give_up(self) -> None:
         self._given_up.fill_(True)
@@ -66,18 +67,28 @@ class _Ledger:
         self._show()
 
     def compare(self, requests: Tensor) -> None:
-        kept = self._entries[2:]
+        kept = self._entries[3:]
         torch.where(self._is_broken, kept, requests, out=kept)
         self._is_broken.logical_or_((kept != kept[0]).any())
         self._show()
 
-    def finish(self, outputs: Sequence[Tensor]) -> None:
+    def _notice_giving_up(self) -> Tensor:
         is_broken = self._is_broken
-        is_broken.logical_or_(self._given_up.to(is_broken.device, non_blocking=True))
+        return is_broken.logical_or_(self._given_up.to(is_broken.device, non_blocking=True))
+
+    def confirm(self, all_gather: Callable[[Tensor], Tensor]) -> None:
+        """Each rank vouches, with the number of the call, for all that it has sent."""
+        call = self._entries[:1]
+        vouched = all_gather(call.masked_fill(self._notice_giving_up(), 0))
+        self._is_broken.logical_or_((vouched != call).any())
+
+    def finish(self, outputs: Sequence[Tensor]) -> None:
+        is_broken = self._notice_giving_up()
         for output in outputs if is_broken.is_cuda or is_broken.item() else ():
             nan = 0xFF if output.dtype == torch.uint8 else (1 << 8 * output.element_size() - 1) - 1
             output.view(_INTEGERS[output.element_size()]).masked_fill_(is_broken, nan)
         self._entries[1].add_(1)
+        self._entries[2].copy_(is_broken)
         self._show()
 
 
@@ -116,8 +127,9 @@ class DistributedTransport(Transport):
             raise RuntimeError(
                 f"{op}: the group belongs to the process that this one was forked from"
             )
-        if self._monitor.fault is None and len(set(self._ledger.read().requests)) > 1:
-            self._monitor.await_fault("the ranks asked for different things")
+        progress = self._ledger.read()
+        if self._monitor.fault is None and (progress.is_broken or len(set(progress.requests)) > 1):
+            self._monitor.await_fault("another rank has given up, or asked for something else")
         if (fault := self._monitor.fault) is not None:
             raise RuntimeError(f"{op}: {fault}; the group cannot be used again") from None
 
@@ -154,6 +166,9 @@ class DistributedTransport(Transport):
             stack.enter_context(self._watched(op))
             self._agree(request)
             yield outputs
+            # NCCL's kernels go on after an abort, and send whatever they have.
+            if not self._wire.waits_on_host:
+                self._ledger.confirm(self._gather_word)
 
     @contextlib.contextmanager
     def _in_order(self) -> Iterator[None]:
@@ -172,11 +187,12 @@ class DistributedTransport(Transport):
         self._monitor.requests[digest] = request
         device = "cpu" if self._wire.waits_on_host else self.device
         own = torch.full((1,), digest, dtype=torch.int64, device=device)
-        requests = own.new_empty(self.world_size)
-        self._wire.all_gather(_bytes(requests), _bytes(own))
-        self._ledger.compare(requests)
+        self._ledger.compare(self._gather_word(own))
         if self._wire.waits_on_host:  # Gloo would end the process over unequal sizes
             self._raise_fault(request.split()[0])
+
+    def _gather_word(self, own: Tensor) -> Tensor:
+        return self._gathered(own, self.world_size)
 
     def _gather(self, out: Tensor, x: Tensor) -> None:
         """`out` may end before the last ranks' parts do."""

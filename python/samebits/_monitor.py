@@ -23,6 +23,7 @@ DIED = "has died"
 class Progress(NamedTuple):
     entered: int  # calls that have begun, on the device
     finished: int
+    is_broken: bool  # some rank has not vouched for what it sent
     requests: list[int]  # each rank's digest in the latest call, or the first where they differed
 
 
@@ -89,7 +90,7 @@ class Monitor:
                 self._explain_disagreement(progress.requests, now)
             elif progress.entered != call:
                 call, since = progress.entered, now
-            elif progress.entered > progress.finished:
+            elif progress.entered > progress.finished or progress.is_broken:
                 self._mesh.tell({"waits_in": call}, can_drop=True)
                 self._look_for_fault(call, now - since, now)
         if self.fault is None:

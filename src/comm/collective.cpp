@@ -40,7 +40,8 @@ void plan_pieces(Collective& call, const HeapHandle& heap, const Tuning& tuning)
     if (call.collects && output.has_all) footprint += output.unit_bytes;
   }
   const std::int64_t share = ceil_div(call.x.part_bytes, heap.layout.channels);
-  const std::int64_t wanted = std::min(round_up(share, tuning.least_piece), tuning.piece) / unit;
+  const std::int64_t piece = call.norm == nullptr ? tuning.piece : tuning.piece_of_rows;
+  const std::int64_t wanted = std::min(round_up(share, tuning.least_piece), piece) / unit;
   const std::int64_t most = (heap.layout.outbox_bytes - kPadding) / footprint;
   call.units = static_cast<int>(std::clamp<std::int64_t>(wanted, 1, most));
   call.pieces = ceil_div(call.x.part_bytes, call.units * unit);

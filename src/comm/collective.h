@@ -17,7 +17,7 @@ namespace samebits {
 inline constexpr int kUnitBytes = 64;
 // The rows that Work::kNormalize takes are a multiple of the one wide, and at most the other.
 inline constexpr int kFusedWidthMultiple = 8;
-inline constexpr int kWidestFusedRow = 1 << 15;
+inline constexpr int kWidestFusedRow = 1 << 14;
 
 struct Extent {
   std::int64_t start;  // in the tensor
@@ -85,6 +85,7 @@ struct Collective {
 struct Tuning {
   std::int64_t least_piece;  // smaller is not worth another channel
   std::int64_t piece;
+  std::int64_t piece_of_rows;
   std::int64_t one_shot_bytes;  // all ranks' together, up to which each sums everything
   std::int64_t lending_bytes;   // from which saving the copy is worth one more meeting
 };

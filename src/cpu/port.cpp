@@ -30,6 +30,7 @@ class CpuPort final : public Port {
   Tuning tuning() const override {
     return {.least_piece = 4 << 10,
             .piece = 128 << 10,
+            .piece_of_rows = 128 << 10,
             .one_shot_bytes = 64 << 10,
             .lending_bytes = 64 << 10};
   }

@@ -106,7 +106,7 @@ TEST_P(ReduceNorm, EqualsItsStagesOnAnyWorld) {
 }
 
 TEST_P(ReduceNorm, EqualsItsStagesForWideAndManyRows) {
-  check_all(3, {{4, 7168}, {2, 32768}, {2, 32776}, {300, 256}}, {});
+  check_all(3, {{4, 7168}, {2, 16384}, {2, 16392}, {300, 256}}, {});
 }
 
 TEST_P(ReduceNorm, IsTheSameWhateverTheHeapHolds) {

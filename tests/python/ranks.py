@@ -27,7 +27,7 @@ TIMEOUT = 60.0
 _context = multiprocessing.get_context("forkserver")
 # The compiler is slow to import, but that would start CUDA, which does not survive a fork.
 _compiler = ["torch._inductor.compile_fx"] * (torch.cuda.device_count() == 0)
-_context.set_forkserver_preload(["samebits", "support", "ranks", *_compiler])
+_context.set_forkserver_preload(["samebits", "hypothesis", "numpy", "pytest", *_compiler])
 
 
 def arrangements(*names):
@@ -43,11 +43,11 @@ ON_GPU = arrangements("gpu-streams", "gpu-processes", "nccl")
 PROCESSES = arrangements("cpu-processes", "gloo", "gpu-processes", "nccl")
 
 
-def arrange(name, world_size, **environment):
+def arrange(name, world_size, spares=0, **environment):
     device, backend, transport = ARRANGEMENTS[name]
     if backend is None:
         return Threads(device, world_size)
-    return Processes(device, backend, transport, world_size, environment)
+    return Processes(device, backend, transport, world_size, spares, environment)
 
 
 class Threads(contextlib.AbstractContextManager):
@@ -67,31 +67,32 @@ class Threads(contextlib.AbstractContextManager):
 class Processes(contextlib.AbstractContextManager):
     """They outlive a run, since they are slow to start on a GPU. So do their groups."""
 
-    def __init__(self, device, backend, transport, world_size, environment):
-        self.world_size = world_size
-        self._settings = {"device": device, "transport": transport}, backend, environment
-        self._directory = None
+    def __init__(self, device, backend, transport, world_size, spares=0, environment=()):
+        self.world_size, self._spares = world_size, spares
+        self._settings = {"device": device, "transport": transport}, backend, dict(environment)
+        self._directory, self._generation = None, 0
         self.processes, self.pipes = [], []
 
     def __exit__(self, *_):
         self.close()
 
     def _spawn(self):
-        self._directory = tempfile.TemporaryDirectory()
-        for rank in range(self.world_size):
+        self._directory = self._directory or tempfile.TemporaryDirectory()
+        while len(self.processes) < self.world_size + self._spares:
             ours, theirs = _context.Pipe()
-            arguments = theirs, rank, self.world_size, self._directory.name, *self._settings
-            self.processes.append(_context.Process(target=_serve, args=arguments))
+            self.processes.append(_context.Process(target=_serve, args=(theirs, *self._settings)))
             self.processes[-1].start()
             self.pipes.append(ours)
             theirs.close()
 
     def start(self, scenario, *arguments, is_new=True, **options):
         """Returns when every rank has its group, or has failed to make one."""
-        if not self.processes:
-            self._spawn()
-        for pipe in self.pipes:
-            pipe.send((scenario, arguments, is_new, options))
+        self._spawn()
+        store = f"{self._directory.name}/{self._generation}"
+        for rank in range(self.world_size):
+            self.pipes[rank].send(
+                ((store, rank, self.world_size), scenario, arguments, is_new, options)
+            )
         for rank in range(self.world_size):
             self._receive(rank)
 
@@ -115,29 +116,44 @@ class Processes(contextlib.AbstractContextManager):
 
     run_on_new_group = functools.partialmethod(run, is_new=True)
 
+    def replace(self, rank):
+        """A spare takes the place of a rank that was killed, in a new process group."""
+        self.processes[rank].join()
+        self.pipes[rank].close()
+        self.processes[rank] = self.processes.pop(self.world_size)
+        self.pipes[rank] = self.pipes.pop(self.world_size)
+        self._generation += 1
+
     def close(self):
         for process in self.processes:
             process.kill()
         for process, pipe in zip(self.processes, self.pipes, strict=True):
             process.join()
             pipe.close()
-        if self.processes:
+        if self._directory is not None:
             self._directory.cleanup()
-        self.processes, self.pipes = [], []
+        self.processes, self.pipes, self._directory = [], [], None
 
 
-def _serve(pipe, rank, world_size, directory, place, backend, environment):
+def _serve(pipe, place, backend, environment):
     # NCCL takes two ranks on one GPU only if they seem to be on different machines.
     os.environ.update(
+        CUDA_DEVICE_MAX_CONNECTIONS="4",  # a GPU has only so many for all processes
         GLOO_SOCKET_IFNAME="lo",
         NCCL_SOCKET_IFNAME="lo",
         NCCL_IB_DISABLE="1",
-        NCCL_HOSTID=f"rank-{rank}",
+        NCCL_HOSTID=f"process-{os.getpid()}",
         **environment,
     )
     torch.set_num_threads(1)
-    store = dist.FileStore(f"{directory}/store", world_size)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    torch.zeros(1, device=place["device"])
+
+    @functools.lru_cache(1)
+    def take_seat(path, rank, world_size):
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        store = dist.FileStore(path, world_size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
 
     def join(**options):
         try:
@@ -148,7 +164,8 @@ def _serve(pipe, rank, world_size, directory, place, backend, environment):
 
     kept = functools.cache(join)
     while True:
-        scenario, arguments, is_new, options = pipe.recv()
+        seat, scenario, arguments, is_new, options = pipe.recv()
+        take_seat(*seat)
         try:
             group = join(**options) if is_new else kept(**options)
             pipe.send(None)
@@ -161,4 +178,4 @@ def _serve(pipe, rank, world_size, directory, place, backend, environment):
                 group.close()
             pipe.send((False, result))
         except BaseException:
-            pipe.send((True, f"on rank {rank}: {traceback.format_exc()}"))
+            pipe.send((True, f"on rank {seat[1]}: {traceback.format_exc()}"))

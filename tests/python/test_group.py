@@ -46,7 +46,7 @@ def summed_ranks(g):
 
 
 def test_more_ranks_than_the_heap_takes_are_distributed():
-    with Processes("cpu", "gloo", "auto", 17, {}) as ranks:
+    with Processes("cpu", "gloo", "auto", 17) as ranks:
         assert ranks.run(summed_ranks) == [("distributed", 136.0)] * 17
 
 

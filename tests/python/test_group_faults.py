@@ -120,8 +120,8 @@ def shared_files():
 @pytest.mark.parametrize("name", PROCESSES)
 def test_a_rank_that_is_killed_at_any_moment_is_named(name):
     draw, before = random.Random(0), shared_files()
-    for _ in range(20 if name.endswith("processes") else 4):
-        with arrange(name, 3) as ranks:
+    with arrange(name, 3, spares=2) as ranks:
+        for _ in range(20 if name.endswith("processes") else 4):
             victim = draw.randrange(3)
             ranks.start(until_it_fails, heap_size=1 << 22)
             time.sleep(draw.random() / 5)
@@ -130,6 +130,7 @@ def test_a_rank_that_is_killed_at_any_moment_is_named(name):
             for error in ranks.results(but=victim):
                 assert f"rank {victim} has died" in error
             assert time.monotonic() - killed < PROMPTLY
+            ranks.replace(victim)
     assert shared_files() == before
 
 
@@ -149,7 +150,8 @@ def test_shared_memory_is_private_has_no_name_and_goes_with_the_group(name):
 
 
 def interrupted(g):
-    x = ones(g, 8)
+    x = ones(g, 1 << 16)  # two shots, of which the second must not pass on an unfinished first
+    g.barrier()
     if g.rank == 0:
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):

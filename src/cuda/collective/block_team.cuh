@@ -76,17 +76,17 @@ class BlockTeam {
   }
 
  private:
-  static constexpr int kInFlight = 4;
+  static constexpr int kInFlight = 8;
   static constexpr int kChunkBytes = kInFlight * kWarpSize * sizeof(uint4);
 
-  // At most kInFlight words for each lane.
+  // At most kInFlight words for each lane. What has been read makes way in L2 for the outboxes.
   template <class Word>
   SAMEBITS_DEVICE static void copy_words(Word* to, const Word* from, int count) {
     const int lane = threadIdx.x % kWarpSize;
     Word words[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (lane + i * kWarpSize < count) words[i] = from[lane + i * kWarpSize];
+      if (lane + i * kWarpSize < count) words[i] = __ldcs(from + lane + i * kWarpSize);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {

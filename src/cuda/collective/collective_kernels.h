@@ -5,9 +5,9 @@
 
 namespace samebits::gpu {
 
-// The kernels keep to 64 registers, so this many of their threads fit on a multiprocessor.
-inline constexpr int kCollectiveRegisters = 64;
-inline constexpr int kResidentThreads = 1024;
+// The kernels keep to these registers, so this many of their threads fit on a multiprocessor.
+inline constexpr int kCollectiveRegisters = 128;
+inline constexpr int kResidentThreads = 512;
 inline constexpr int kExchangeThreads = 256;
 
 // For all work but kNormalize. It takes (HeapHandle, Collective).

@@ -15,10 +15,17 @@ SAMEBITS_DEVICE void sum_piece(const Piece& piece) {
   const Extent extent = piece.of(piece.call.x);
   T* to = reinterpret_cast<T*>(piece.target(Collective::kData));
   const int real = extent.real_bytes / kSize;
+  constexpr int kStep = kExchangeThreads * sizeof(Pack<T>);
 #pragma unroll 1
-  for (int i = threadIdx.x * Pack<T>::kSize; i < real; i += kExchangeThreads * Pack<T>::kSize) {
-    sum_of_ranks<T>(piece.inbound.sources, piece.world_size, i * kSize, piece.call.widens)
-        .store(to + i, 1, real - i);
+  for (int at = threadIdx.x * sizeof(Pack<T>); at < extent.real_bytes; at += kSummedPacks * kStep) {
+    Pack<T> sums[kSummedPacks];
+    sum_of_ranks(sums, {piece.inbound.sources, piece.world_size, at, kStep, extent.real_bytes},
+                 piece.call.widens);
+#pragma unroll
+    for (int i = 0; i < kSummedPacks; ++i) {
+      const int first = (at + i * kStep) / kSize;
+      if (first < real) sums[i].store(to + first, 1, real - first);
+    }
   }
 #pragma unroll 1
   for (int i = real + threadIdx.x; i < extent.bytes / kSize; i += kExchangeThreads) to[i] = T{};

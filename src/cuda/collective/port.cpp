@@ -78,10 +78,11 @@ class GpuPort final : public Port {
             .most_channels = gpu_.multiprocessors * (kResidentThreads / kExchangeThreads)};
   }
 
-  // The pieces in flight of all channels are to stay in L2.
+  // Larger pieces need fewer meetings, and smaller ones stay in L2.
   Tuning tuning() const override {
     return {.least_piece = kExchangeThreads * sizeof(uint4),
-            .piece = 16 << 10,
+            .piece = 32 << 10,
+            .piece_of_rows = 64 << 10,
             .one_shot_bytes = 2 << 20,
             .lending_bytes = 1 << 20};
   }

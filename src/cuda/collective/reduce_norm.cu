@@ -29,8 +29,7 @@ class Summed : public Held<T, RowTeam> {
     this->span_ = span;
     const RowProblem& p = this->p_;
     auto& packs = this->packs_;
-#pragma unroll
-    for (int i = 0; i < RowTeam::kPacks; ++i) packs[i] = sum_at(team.place(span, i));
+    sum(static_cast<int>(team.place(span, 0).column));
     if (p.second.data == nullptr) return;
     RowPack<T> residual[RowTeam::kPacks];
     this->template read<T>(residual, team, span, p.second, RowProblem::kSecond);
@@ -42,18 +41,26 @@ class Summed : public Held<T, RowTeam> {
   }
 
  private:
-  SAMEBITS_DEVICE RowPack<T> sum_at(const RowTeam::At& at) const {
+  SAMEBITS_DEVICE void sum(int column) {
+    constexpr int kSize = sizeof(T);
     const auto& row = static_cast<const SummedRow&>(this->offsets_);
-    const int offset = static_cast<int>((row.of[RowProblem::kX] + at.column) * sizeof(T));
-    Pack<T> pieces[sizeof(RowPack<T>) / sizeof(Pack<T>)];
+    const int start = static_cast<int>(row.of[RowProblem::kX]) * kSize;
+    const int end = start + static_cast<int>(this->p_.width) * kSize;
 #pragma unroll
-    for (int i = 0; i < sizeof(RowPack<T>) / sizeof(Pack<T>); ++i) {
-      pieces[i] = sum_of_ranks<T>(BlockTeam::inbound().sources, at.valid > 0 ? row.ranks : 0,
-                                  offset + i * sizeof(Pack<T>), row.widens);
+    for (int first = 0; first < kPackColumns; first += Pack<T>::kSize) {
+      Pack<T> sums[RowTeam::kPacks];
+      sum_of_ranks(sums,
+                   {BlockTeam::inbound().sources, row.ranks, start + (column + first) * kSize,
+                    kWarpSize * sizeof(RowPack<T>), end},
+                   row.widens);
+#pragma unroll
+      for (int i = 0; i < RowTeam::kPacks; ++i) {
+#pragma unroll
+        for (int pair = 0; pair < Pack<T>::kSize / 2; ++pair) {
+          this->packs_[i].pairs[first / 2 + pair] = sums[i].pairs[pair];
+        }
+      }
     }
-    RowPack<T> pack;
-    memcpy(&pack, pieces, sizeof(pack));
-    return pack;
   }
 };
 
