@@ -87,6 +87,7 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/gemm/wgmma_mxfp8_to_bf16.cu
     src/cuda/gemm/wgmma_mxfp8_to_fp16.cu)
   set(portable_kernels
+    src/cuda/collective/brief_all_reduce.cu
     src/cuda/collective/exchange.cu
     src/cuda/collective/reduce_norm.cu
     src/cuda/collective/sum_parts.cu

@@ -78,7 +78,7 @@ def main() -> None:
     has_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
     on_gpu = flags.device == "cuda" or (flags.device is None and has_gpus)
     if on_gpu:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     dist.init_process_group("nccl" if on_gpu else "gloo")
     with sb.Group(transport=flags.transport) as g:
         if g.rank == 0:

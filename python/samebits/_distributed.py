@@ -1,7 +1,6 @@
 """The transport between machines: all-to-all, the local tree, then all-gather."""
 
 import contextlib
-import datetime
 import functools
 import hashlib
 import os
@@ -15,10 +14,11 @@ from torch import Tensor
 from . import _library as ops
 from ._mesh import Mesh
 from ._monitor import FAILED, INTERRUPTED, Monitor, Progress
+from ._nccl import NcclWire, loaded_nccl
 from ._quantized import SCHEMES, SHARING
 from ._rendezvous import StoreRendezvous
 from ._transport import Normalized, Transport, own_shape
-from ._wire import GlooWire, NcclWire
+from ._wire import GlooWire
 
 # All ranks' bytes together, up to which each rank sums everything.
 _ONE_SHOT_BYTES = 256 << 10
@@ -103,11 +103,14 @@ class DistributedTransport(Transport):
         self._calls = threading.Lock()
         self._last_call: torch.cuda.Event | None = None
         mesh = Mesh(rendezvous, timeout)
-        patience = datetime.timedelta(seconds=timeout + 60)
-        self._wire = wire = (NcclWire if nccl else GlooWire)(rendezvous, patience)
+        library = loaded_nccl() if nccl else None
+        if not all(rendezvous.all_gather(b"nccl" * (library is not None))):
+            library = None
+        wire = NcclWire(library, rendezvous, device) if library else GlooWire(rendezvous, timeout)
+        self._wire = wire
         with torch.inference_mode(False):
             self._ledger = ledger = _Ledger(
-                self.world_size, device if nccl else torch.device("cpu")
+                self.world_size, torch.device("cpu") if wire.waits_on_host else device
             )
         # NCCL connects, on the host, at a transfer's first use; and a kernel's first use could wait
         # for a transfer that never ends.
@@ -328,6 +331,7 @@ def _normalize(
         data, total = ops.ADD_RMS_NORM(x, residual, weight, eps)
         return data, no_scale, total
     if residual is None:
-        return *ops.RMS_NORM_QUANTIZED(x, weight, eps, scheme, scale), no_total
+        data, scales = ops.RMS_NORM_QUANTIZED(x, weight, eps, scheme, scale)
+        return data, scales, no_total
     result: Normalized = ops.ADD_RMS_NORM_QUANTIZED(x, residual, weight, eps, scheme, scale)
     return result

@@ -178,7 +178,7 @@ class HeapTransport(Transport):
             flat = torch.as_tensor(memory, device=self.device)
         else:
             flat = torch.frombuffer(memory, dtype=torch.uint8)
-        return tensor.set_(flat.untyped_storage(), 0, shape)
+        return tensor.set_(flat.untyped_storage()).resize_(shape)
 
     def all_reduce(self, out: Tensor, x: Tensor, widens: bool) -> None:
         self._call(ops.HEAP_ALL_REDUCE, out, x, self.number, widens)

@@ -15,7 +15,7 @@ class StoreRendezvous:
         store = process_group.get_group_store()
         earlier = store.add(f"samebits/groups/{self.rank}", 1)
         #: This group's own.
-        self.store = dist.PrefixStore(f"samebits/{earlier}", store)
+        self.store = dist.PrefixStore(f"samebits/{earlier}", store)  # type: ignore[attr-defined]
         self._timeout = timeout
         self._meetings = itertools.count()
 

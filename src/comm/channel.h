@@ -7,7 +7,7 @@
 //   from_leader(make)       what that thread makes, for all
 //   for_each_peer(visit)    calls visit(peer) on one thread for each rank, always the same one
 //   sync(), all(condition)  barriers
-//   pause(waited_ns)        between two looks at a flag
+//   pause(waited_ns)        between two looks at a flag, after the first kEagerLooks
 //   watch()                 every kWatchNs of a wait, brings Status::ranks up to date
 #pragma once
 
@@ -142,9 +142,13 @@ class Channel {
   SAMEBITS_HD Flag await(int peer) const {
     std::int64_t start = 0;
     std::int64_t next_watch = Team::kWatchNs;
-    while (true) {
+    for (int eager = Team::kEagerLooks;;) {
       const Flag flag = flag_of(peer);
       if (flag.is_of(round_) || flag.fault() != Fault::kNone) return flag;
+      if (eager > 0) {
+        --eager;
+        continue;
+      }
       const std::int64_t now = shared::nanoseconds();
       if (start == 0) start = now;
       const std::int64_t waited = now - start;

@@ -19,6 +19,7 @@ inline void pause_after(std::int64_t waited_ns) {
 // One thread as a channel's team.
 class HostTeam {
  public:
+  static constexpr int kEagerLooks = 0;
   static constexpr std::int64_t kWatchNs = 5'000'000;
 
   HostTeam(const HeapHandle& heap, const std::function<void()>& watch)

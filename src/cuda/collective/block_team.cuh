@@ -11,6 +11,7 @@ namespace samebits::gpu {
 // of the flag, and the one after its acquire orders them behind the peer's.
 class BlockTeam {
  public:
+  static constexpr int kEagerLooks = 32;
   // The status is across the bus.
   static constexpr std::int64_t kWatchNs = 200'000;
 

@@ -35,10 +35,17 @@ void load_kernels() {
   };
   load(exchange_kernel());
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+    load(brief_all_reduce_kernel(dtype));
     load(reduce_norm_kernel(dtype, RowProblem::Sink::kStore, Scheme::kToken));
     load(reduce_norm_kernel(dtype, RowProblem::Sink::kQuantize, Scheme::kToken));
     load(reduce_norm_kernel(dtype, RowProblem::Sink::kQuantize, Scheme::kGroup));
   }
+}
+
+bool is_brief(const Collective& call, const HeapLayout& layout) {
+  return call.work == Collective::Work::kSum && !call.x.has_all && !call.widens &&
+         call.is_aligned && is_aligned(call.outputs[Collective::kData].data, sizeof(uint4)) &&
+         call.units * call.x.unit_bytes == kBriefPieceBytes && call.pieces <= layout.channels;
 }
 
 // Zero if there is none.
@@ -80,7 +87,7 @@ class GpuPort final : public Port {
 
   // Larger pieces need fewer meetings, and smaller ones stay in L2.
   Tuning tuning() const override {
-    return {.least_piece = kExchangeThreads * sizeof(uint4),
+    return {.least_piece = kBriefPieceBytes,
             .piece = 32 << 10,
             .piece_of_rows = 64 << 10,
             .one_shot_bytes = 2 << 20,
@@ -153,6 +160,7 @@ class GpuPort final : public Port {
                   .blocks = channels_for(call, heap.layout),
                   .threads = kExchangeThreads,
                   .overlaps_previous = gpu_.is_hopper()};
+    if (is_brief(call, heap.layout)) launch.kernel = brief_all_reduce_kernel(call.x.dtype);
     if (call.norm == nullptr) return launch_kernel(gpu_, op, launch, stream, heap, call);
 
     RowProblem norm = *call.norm;
