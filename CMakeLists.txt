@@ -63,6 +63,7 @@ add_library(samebits_internal STATIC
   src/ops/group.cpp
   src/ops/launch.cpp
   src/ops/matmul.cpp
+  src/ops/parallel_linear.cpp
   src/ops/quantized_linear.cpp
   src/ops/reduce_norm.cpp
   src/ops/row_problems.cpp
@@ -77,6 +78,8 @@ set_source_files_properties(src/ops/device.cpp
 
 if(SAMEBITS_WITH_CUDA)
   set(hopper_kernels
+    src/cuda/gemm/peer_bf16.cu
+    src/cuda/gemm/peer_fp16.cu
     src/cuda/gemm/strided_fp8.cu
     src/cuda/gemm/wgmma_bf16_k_major.cu
     src/cuda/gemm/wgmma_bf16_n_major.cu
@@ -104,6 +107,7 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/gemm/cost_model.cpp
     src/cuda/gemm/gemm.cpp
     src/cuda/gemm/launch_wgmma.cpp
+    src/cuda/gemm/peer_plan.cpp
     src/cuda/gemm/plan.cpp
     src/cuda/rowwise/rows.cpp
     src/cuda/runtime.cpp)

@@ -6,6 +6,7 @@ add_executable(samebits_tests
   cpp/faults_test.cpp
   cpp/linear_test.cpp
   cpp/main.cpp
+  cpp/parallel_linear_test.cpp
   cpp/quantize_test.cpp
   cpp/quantized_linear_test.cpp
   cpp/reduce_norm_test.cpp

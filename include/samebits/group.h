@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <variant>
 
 #include "samebits/quantize.h"
 #include "samebits/tensor.h"
@@ -53,6 +54,16 @@ struct ReduceNormOptions {
   /// As in `ReduceOptions`.
   std::optional<DType> accumulate = std::nullopt;
   /// Memory on the device, of `Group::reduce_scatter_norm_workspace_bytes` and aligned to 16.
+  std::span<std::byte> workspace = {};
+};
+
+/// An operand of a product, in the pairs that `linear` takes.
+using Operand = std::variant<ConstView, ConstQuantizedView>;
+
+struct ParallelLinearOptions {
+  /// [N]. Every rank passes all of it, and it is added once.
+  std::optional<ConstView> bias = std::nullopt;
+  /// Memory on the device, of the call's `_workspace_bytes` and aligned to 16.
   std::span<std::byte> workspace = {};
 };
 
@@ -113,6 +124,27 @@ class SAMEBITS_API Group {
   /// It is 0 where one kernel does it all. `scheme` is that of `out`, if it is quantized.
   std::int64_t reduce_scatter_norm_workspace_bytes(const ConstView& x, std::optional<Scheme> scheme,
                                                    bool gather) const;
+
+  /// The sum over ranks of x[..., K] @ weight[N, K]^T, where each has its slice of K. `shards` is
+  /// that of the whole layer, and the result has the bits of one rank's `linear` with it. The
+  /// ranks' operands have to be alike in their strides and in their alignment to 16 bytes.
+  void linear_all_reduce(const View& out, const Operand& x, const Operand& weight,
+                         std::int64_t shards, Stream stream,
+                         const ParallelLinearOptions& options = {});
+
+  /// This rank's rows of that, as `reduce_scatter` divides and pads them.
+  void linear_reduce_scatter(const View& out, const Operand& x, const Operand& weight,
+                             std::int64_t shards, Stream stream,
+                             const ParallelLinearOptions& options = {});
+
+  /// What `linear` needs for x, and where no one kernel does it all, partial sums that are no
+  /// larger than the heap.
+  std::int64_t linear_all_reduce_workspace_bytes(const View& out, const Operand& x,
+                                                 const Operand& weight, std::int64_t shards,
+                                                 const ParallelLinearOptions& options = {}) const;
+  std::int64_t linear_reduce_scatter_workspace_bytes(
+      const View& out, const Operand& x, const Operand& weight, std::int64_t shards,
+      const ParallelLinearOptions& options = {}) const;
 
   /// Waits for this rank's stream and collectives, and throws if one of them gave up.
   void synchronize();

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <memory>
+#include <span>
 
 #include "samebits/view.h"
 
@@ -23,6 +25,10 @@ class SAMEBITS_API Tensor {
 
   View view() { return view_; }
   ConstView view() const { return view_; }
+  /// Its memory, for use as a workspace.
+  std::span<std::byte> bytes() {
+    return {static_cast<std::byte*>(view_.data), static_cast<std::size_t>(view_.bytes())};
+  }
   operator View() { return view_; }
   operator ConstView() const { return view_; }
 

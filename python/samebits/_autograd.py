@@ -5,7 +5,7 @@ none, but a product with a quantized weight has them for a plain x and the bias.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -62,17 +62,22 @@ def _addmm(ctx: Any, gradient: Tensor) -> Gradients:
     return of_addend, *of_product, None, None, None
 
 
-def _linear(ctx: Any, gradient: Tensor) -> Gradients:
-    x, weight, bias = ctx.saved_tensors
-    needed = ctx.needs_input_grad
-    of_bias = _sum_to(gradient.to(bias.dtype), bias) if needed[2] else None
+def linear_gradients(
+    gradient: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, needed: Sequence[bool]
+) -> Gradients:
+    of_bias = _sum_to(gradient.to(bias.dtype), bias) if bias is not None and needed[2] else None
     gradient = gradient.to(x.dtype)
     of_x = _product(gradient, weight) if needed[0] else None
     of_weight = _product(_as_rows(gradient).mT, _as_rows(x)) if needed[1] else None
-    return of_x, of_weight, of_bias, None, None
+    return of_x, of_weight, of_bias
 
 
-def _linear_quantized(ctx: Any, gradient: Tensor) -> Gradients:
+def _linear(ctx: Any, gradient: Tensor) -> Gradients:
+    x, weight, bias = ctx.saved_tensors
+    return *linear_gradients(gradient, x, weight, bias, ctx.needs_input_grad), None, None
+
+
+def quantized_linear_gradients(ctx: Any, gradient: Tensor) -> Gradients:
     """As if x had not been quantized."""
     weight, scale, bias = ctx.saved_tensors
     of_x = None
@@ -173,8 +178,8 @@ def _keep_shape(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.dtype, ctx.shape = inputs[0].dtype, inputs[0].shape
 
 
-def _keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, _, _, weight, scale, ctx.scheme, bias, _, _ = inputs
+def keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, _, _, weight, scale, ctx.scheme, bias, *_ = inputs
     ctx.dtype = x.dtype
     ctx.save_for_backward(weight, scale, bias)
 
@@ -203,6 +208,6 @@ for _op, _backward, _keep in (
     (ops.RMS_NORM_QUANTIZED, _none, _end_gradient),
     (ops.ADD_RMS_NORM_QUANTIZED, _of_total_alone, _end_gradient),
     (ops.DEQUANTIZE, _none, _end_gradient),
-    (ops.LINEAR_QUANTIZED, _linear_quantized, _keep_weight),
+    (ops.LINEAR_QUANTIZED, quantized_linear_gradients, keep_weight),
 ):
     torch.library.register_autograd(_op, _backward, setup_context=_keep)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 
-from . import _fakes
+from . import _autograd, _fakes
 from ._library import call_below_autograd
-from ._transport import Normalized, find, gathered_shape, own_shape
+from ._transport import Normalized, Product, find, gathered_shape, own_shape
 
 _library = torch.library.Library("samebits", "FRAGMENT")
 _GROUP = "SymInt group, SymInt world_size"
@@ -79,6 +79,33 @@ REDUCE_SCATTER_NORM = _define(
 )
 
 
+def _linear(*arguments: Any) -> Tensor:
+    product, group = Product(*arguments[:-2]), arguments[-2]
+    return find(product.op, group).linear(product)
+
+
+def _fake_linear(*arguments: Any) -> Tensor:
+    product, world_size = Product(*arguments[:-2]), arguments[-1]
+    shape = own_shape(product.x, world_size) if product.scatters else product.x.shape
+    return product.x.new_empty((*shape[:-1], product.weight.shape[0]), dtype=product.out_dtype)
+
+
+LINEAR = _define(
+    "parallel_linear(Tensor x, Tensor? x_scale, int x_scheme, Tensor weight, Tensor? weight_scale, "
+    f"int weight_scheme, Tensor? bias, int shards, ScalarType out_dtype, bool scatters, {_GROUP}) "
+    "-> Tensor",
+    _linear,
+    _fake_linear,
+)
+
+# The x that every rank has, and that each uses for a part of one loss.
+REPLICATED = _define(
+    f"replicated(Tensor x, {_GROUP}) -> Tensor",
+    lambda x, *_: x.clone(memory_format=torch.contiguous_format),
+    lambda x, *_: x.new_empty(x.shape),
+)
+
+
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, *ctx.settings = inputs
     ctx.rows = x.shape[0] if x.dim() > 0 else None
@@ -97,7 +124,34 @@ def _of_all_gather(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     return REDUCE_SCATTER(gradient, *ctx.settings, False), None, None
 
 
+def _of_replicated(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    return ALL_REDUCE(gradient, *ctx.settings, True), None, None
+
+
+def _keep_product(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    p, ctx.settings = Product(*inputs[:-2]), inputs[-2:]
+    ctx.rows, ctx.is_plain = p.x.shape[0] if p.scatters else None, p.weight_scale is None
+    if ctx.is_plain:
+        ctx.save_for_backward(p.x, p.weight, p.bias)
+    else:
+        _autograd.keep_weight(ctx, inputs, output)
+
+
+def _of_linear(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    """That of the undivided layer: a result that every rank has counts once."""
+    if ctx.rows is not None:
+        gradient = ALL_GATHER(gradient, *ctx.settings).narrow(0, 0, ctx.rows)
+    if not ctx.is_plain:
+        return *_autograd.quantized_linear_gradients(ctx, gradient), None, None, None
+    x, weight, bias = ctx.saved_tensors
+    needed = ctx.needs_input_grad[:7:3]
+    of_x, of_weight, of_bias = _autograd.linear_gradients(gradient, x, weight, bias, needed)
+    return of_x, None, None, of_weight, None, None, of_bias, *(None,) * 5
+
+
+torch.library.register_autograd(LINEAR, _of_linear, setup_context=_keep_product, lib=_library)
 for _op, _backward in (
+    (REPLICATED, _of_replicated),
     (ALL_REDUCE, _of_all_reduce),
     (REDUCE_SCATTER, _of_reduce_scatter),
     (ALL_GATHER, _of_all_gather),

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from . import _library as ops
+from ._heap import shards_per_rank
 from ._mesh import Mesh
 from ._monitor import FAILED, INTERRUPTED, Monitor, Progress
 from ._nccl import NcclWire, loaded_nccl
 from ._quantized import SCHEMES, SHARING
 from ._rendezvous import StoreRendezvous
-from ._transport import Normalized, Transport, own_shape
+from ._transport import Normalized, Product, Transport, own_shape
 from ._wire import GlooWire
 
 # All ranks' bytes together, up to which each rank sums everything.
@@ -218,17 +219,20 @@ class DistributedTransport(Transport):
         self._wire.all_to_all(_bytes(parts), _bytes(sent))
         ops.SUM_PARTS(out, parts, widens)
 
+    def _reduce(self, out: Tensor, x: Tensor, widens: bool) -> None:
+        if x.nbytes * self.world_size <= _ONE_SHOT_BYTES:
+            parts = x.new_empty((self.world_size, *x.shape))
+            self._gather(parts, x)
+            ops.SUM_PARTS(out.view(-1), parts.view(self.world_size, x.numel()), widens)
+        else:
+            part = x.new_empty(own_shape(x.view(-1), self.world_size))
+            self._scatter(part, x, widens)
+            self._gather(out, part)
+
     def all_reduce(self, out: Tensor, x: Tensor, widens: bool) -> None:
         with self._call(_request("all_reduce", x.shape, x.dtype, widens)) as outputs:
             outputs.append(out)
-            if x.nbytes * self.world_size <= _ONE_SHOT_BYTES:
-                parts = x.new_empty((self.world_size, *x.shape))
-                self._gather(parts, x)
-                ops.SUM_PARTS(out.view(-1), parts.view(self.world_size, x.numel()), widens)
-            else:
-                part = x.new_empty(own_shape(x.view(-1), self.world_size))
-                self._scatter(part, x, widens)
-                self._gather(out, part)
+            self._reduce(out, x, widens)
 
     def reduce_scatter(self, out: Tensor, x: Tensor, widens: bool) -> None:
         with self._call(_request("reduce_scatter", x.shape, x.dtype, widens)) as outputs:
@@ -272,6 +276,23 @@ class DistributedTransport(Transport):
                 scales = self._gathered(scales, len(x))
             outputs += data, scales, total
         return data, scales, total
+
+    def linear(self, product: Product) -> Tensor:
+        p, k = product, product.x.shape[-1] * self.world_size
+        settings = shards_per_rank(k, p.shards, self.world_size), p.out_dtype
+        bias = p.bias if self.rank == 0 else None
+        if p.weight_scale is None:
+            partial = ops.LINEAR(p.x, p.weight, bias, *settings)
+        else:
+            partial = ops.LINEAR_QUANTIZED(*p[:6], bias, *settings)
+        request = _request(p.op, partial.shape, p.out_dtype) + f", K={k}, shards={p.shards}"
+        request += "" if p.weight_scale is None else f', a "{SCHEMES[p.weight_scheme]}" weight'
+        out = partial.new_empty(own_shape(partial, self.world_size)) if p.scatters else partial
+        with self._call(request + ", with a bias" * (p.bias is not None)) as outputs:
+            outputs.append(out)
+            (self._scatter if p.scatters else self._reduce)(out, partial, False)
+        result: Tensor = out
+        return result
 
     def _gathered(self, own: Tensor, rows: int) -> Tensor:
         out = own.new_empty((rows, *own.shape[1:]))

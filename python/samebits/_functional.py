@@ -75,29 +75,28 @@ def linear(
     Quantized operands are both "mxfp8", or neither. A plain x beside a quantized weight is first
     quantized, as "mxfp8" or else "group".
     """
+    if _is_any_autocast_enabled():
+        x, weight, bias = autocast(x, weight, bias)
+    result: Tensor
     if isinstance(weight, Quantized):
-        return _quantized_linear(x, weight, bias, shards, out_dtype)
-    if isinstance(x, Quantized):
+        settings = bias, shards, out_dtype or x.dtype
+        result = call(ops.LINEAR_QUANTIZED, *unpacked(x), *unpacked(weight), *settings)
+    elif isinstance(x, Quantized):
         raise RuntimeError("linear: x is quantized and weight is not; quantize it, or dequantize x")
-    if _is_any_autocast_enabled():
-        x, weight, bias = _autocast(x), _autocast(weight), _autocast(bias)
-    result: Tensor = call(ops.LINEAR, x, weight, bias, shards, out_dtype)
+    else:
+        result = call(ops.LINEAR, x, weight, bias, shards, out_dtype)
     return result
 
 
-def _quantized_linear(
-    x: Tensor | Quantized,
-    weight: Quantized,
-    bias: Tensor | None,
-    shards: int,
-    out_dtype: torch.dtype | None,
-) -> Tensor:
-    if _is_any_autocast_enabled():
-        x, bias = x if isinstance(x, Quantized) else _autocast(x), _autocast(bias)
-    left = (x.data, x.scale, NUMBERS[x.scheme]) if isinstance(x, Quantized) else (x, None, 0)
-    right = weight.data, weight.scale, NUMBERS[weight.scheme]
-    result: Tensor = call(ops.LINEAR_QUANTIZED, *left, *right, bias, shards, out_dtype or x.dtype)
-    return result
+def autocast(*operands: Any) -> Any:
+    if not _is_any_autocast_enabled():
+        return operands
+    return [_autocast(x) if isinstance(x, Tensor) else x for x in operands]
+
+
+def unpacked(x: Tensor | Quantized) -> tuple[Tensor, Tensor | None, int]:
+    """As an operator takes it: the data, the scale and the scheme's number."""
+    return (x.data, x.scale, NUMBERS[x.scheme]) if isinstance(x, Quantized) else (x, None, 0)
 
 
 def scheme_of(name: str, quant: Quant) -> tuple[str, Tensor | None]:

@@ -209,6 +209,59 @@ class Group:
             data = Quantized(data, scales if scale is None else scale, scheme, x.dtype)
         return data if residual is None else (data, total)
 
+    def linear_all_reduce(
+        self,
+        x: Tensor | Quantized,
+        weight: Tensor | Quantized,
+        bias: Tensor | None = None,
+        *,
+        shards: int,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """One rank's `samebits.linear(..., shards=shards)`, from each rank's slice of K.
+
+        `shards` is that of the whole layer. Every rank passes the whole bias, and it is added once.
+        The gradients are those of the undivided layer, if every rank computes the same loss.
+        """
+        return self._linear(False, x, weight, bias, shards, out_dtype)
+
+    def linear_reduce_scatter(
+        self,
+        x: Tensor | Quantized,
+        weight: Tensor | Quantized,
+        bias: Tensor | None = None,
+        *,
+        shards: int,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """This rank's rows of `linear_all_reduce`, padded with zeros as by `reduce_scatter`."""
+        return self._linear(True, x, weight, bias, shards, out_dtype)
+
+    def _linear(
+        self,
+        scatters: bool,
+        x: Tensor | Quantized,
+        weight: Tensor | Quantized,
+        bias: Tensor | None,
+        shards: int,
+        out_dtype: torch.dtype | None,
+    ) -> Tensor:
+        op = "linear_reduce_scatter" if scatters else "linear_all_reduce"
+        if isinstance(x, Quantized) and not isinstance(weight, Quantized):
+            raise RuntimeError(f"{op}: x is quantized and weight is not")
+        x, weight, bias = _functional.autocast(x, weight, bias)
+        left, right = _functional.unpacked(x), _functional.unpacked(weight)
+        self._check(op, "x", left[0], least_dimensions=1 + scatters, dtypes=DTYPES[:4])
+        self._check(op, "weight", right[0], least_dimensions=2, dtypes=DTYPES[:4])
+        if bias is not None:
+            self._check(op, "bias", bias, shape=weight.shape[:1])
+        is_mxfp8 = isinstance(weight, Quantized) and weight.scheme == "mxfp8"
+        if is_mxfp8 and self.world_size > 1 and x.shape[-1] % 32 != 0:
+            raise RuntimeError(f"{op}: a slice of {x.shape[-1]} ends inside a group of 32")
+        settings = bias, shards, out_dtype or x.dtype, scatters, self._number, self.world_size
+        result: Tensor = ops.call(collectives.LINEAR, *left, *right, *settings)
+        return result
+
     def _norm_in_steps(
         self,
         x: Tensor,

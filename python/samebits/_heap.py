@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from . import _library as ops
-from ._transport import Normalized, Transport
+from ._transport import Normalized, Product, Transport
 
 #: Every rank's bytes, from this one's.
 AllGather = Callable[[bytes], list[bytes]]
@@ -44,6 +44,15 @@ _synchronize = _function("synchronize", c_int64, c_void_p)
 _barrier = _function("barrier", c_int64)
 _empty = _function("empty", c_int64, POINTER(c_int64), c_int, c_int, c_void_p, c_void_p)
 _release = _function("release", c_void_p)
+_check_shards = _function("check_shards", c_int64, c_int64, c_int)
+
+
+def shards_per_rank(k: int, shards: int, world_size: int) -> int:
+    """Raises, with the numbers that would work, if the world would change the order of the sum."""
+    if not isinstance(shards, int) or abs(shards) >= 1 << 63:
+        raise RuntimeError(f"linear: shards={shards!r}; expected a whole number")
+    _check_shards(k, shards, world_size)
+    return shards // world_size
 
 
 def is_out_of_reach(error: Exception) -> bool:
@@ -63,6 +72,16 @@ class _GpuMemory:
 
 def _aligned(x: Tensor | None) -> Tensor | None:
     if x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _regular(x: Tensor) -> Tensor:
+    """Laid out so that, whatever the other ranks were given, all choose the same kernel."""
+    size, strides = x.element_size(), x.stride()
+    are_rows_aligned = x.dim() == 2 and strides[1] == 1 and strides[0] >= x.shape[1]
+    are_rows_aligned = are_rows_aligned and strides[0] * size % 16 == x.shape[1] * size % 16 == 0
+    if x.data_ptr() % 16 == 0 and (are_rows_aligned or x.is_contiguous()):
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
@@ -202,4 +221,13 @@ class HeapTransport(Transport):
     ) -> Normalized:
         norm = _aligned(weight), eps, _aligned(residual), scheme, scale, gather
         result: Normalized = self._call(ops.HEAP_REDUCE_SCATTER_NORM, x, *norm, self.number, widens)
+        return result
+
+    def linear(self, product: Product) -> Tensor:
+        if self.device.type == "cuda":
+            x, weight, bias = _regular(product.x), _regular(product.weight), _aligned(product.bias)
+            scale = product.x_scale
+            scale = scale.contiguous() if scale is not None and x.dim() > 2 else scale
+            product = product._replace(x=x, x_scale=scale, weight=weight, bias=bias)
+        result: Tensor = self._call(ops.HEAP_LINEAR, *product, self.number)
         return result

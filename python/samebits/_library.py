@@ -36,6 +36,7 @@ HEAP_ALL_REDUCE = torch.ops.samebits.heap_all_reduce.default
 HEAP_REDUCE_SCATTER = torch.ops.samebits.heap_reduce_scatter.default
 HEAP_ALL_GATHER = torch.ops.samebits.heap_all_gather.default
 HEAP_REDUCE_SCATTER_NORM = torch.ops.samebits.heap_reduce_scatter_norm.default
+HEAP_LINEAR = torch.ops.samebits.heap_linear.default
 SUM_PARTS = torch.ops.samebits.sum_parts.default
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,25 @@ Normalized = tuple[Tensor, Tensor, Tensor]
 # The compiler treats 0 and 1 as special, and would compile a function again for them.
 _numbers = itertools.count(2)
 _open: weakref.WeakValueDictionary[int, "Transport"] = weakref.WeakValueDictionary()
+
+
+class Product(NamedTuple):
+    """The arguments of a linear layer whose K the ranks divide. A plain operand has no scale."""
+
+    x: Tensor
+    x_scale: Tensor | None
+    x_scheme: int
+    weight: Tensor
+    weight_scale: Tensor | None
+    weight_scheme: int
+    bias: Tensor | None
+    shards: int
+    out_dtype: torch.dtype
+    scatters: bool
+
+    @property
+    def op(self) -> str:
+        return "linear_reduce_scatter" if self.scatters else "linear_all_reduce"
 
 
 class Transport(abc.ABC):
@@ -73,6 +93,10 @@ class Transport(abc.ABC):
         gather: bool,
         widens: bool,
     ) -> Normalized: ...
+
+    @abc.abstractmethod
+    def linear(self, product: Product) -> Tensor:
+        """Its tensors may have any strides, and have yet to be checked."""
 
 
 def find(op: str, number: int) -> Transport:

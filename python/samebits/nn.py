@@ -4,9 +4,10 @@ import torch as _torch
 from torch import Tensor as _Tensor
 
 from . import _functional
+from ._linear_layers import ColumnParallelLinear, Linear, RowParallelLinear
 from ._quantized import Quantized as _Quantized
 
-__all__ = ["RMSNorm", "ReLUSquared"]
+__all__ = ["ColumnParallelLinear", "Linear", "RMSNorm", "ReLUSquared", "RowParallelLinear"]
 
 
 class ReLUSquared(_torch.nn.Module):

@@ -21,20 +21,17 @@ class Rank {
         layer_(layer),
         inputs_(inputs),
         rows_(rows_per_rank(layer.m, group.world_size())),
-        partial_({layer.m, layer.n}, layer.dtype, group.device()),
         summed_({rows_, layer.n}, layer.dtype, group.device()),
         own_(layer, rows_, group.device()),
-        gathered_(layer, layer.all_gather ? rows_ * group.world_size() : 0, group.device()) {}
+        gathered_(layer, layer.all_gather ? rows_ * group.world_size() : 0, group.device()),
+        workspace_({group.linear_reduce_scatter_workspace_bytes(
+                       summed_, slice(inputs.x), slice(inputs.weight), layer.shards)},
+                   DType::kFloat8E4M3, group.device()) {}
 
   void run() {
     const Stream stream = group_.stream();
-    const std::int64_t k = layer_.k / group_.world_size();
-    const auto slice = [&](const ConstView& whole) {
-      return whole.narrow(1, group_.rank() * k, k);
-    };
-    linear(partial_, slice(inputs_.x), slice(inputs_.weight), stream,
-           {.shards = shards_per_rank(layer_.k, layer_.shards, group_.world_size())});
-    group_.reduce_scatter(summed_, partial_, stream);
+    group_.linear_reduce_scatter(summed_, slice(inputs_.x), slice(inputs_.weight), layer_.shards,
+                                 stream, {.workspace = workspace_.bytes()});
     rms_norm(layer_.fp8_out ? summed_ : own_.data, summed_, stream,
              {.weight = inputs_.norm_weight.view(), .eps = layer_.eps});
     if (layer_.fp8_out) quantize({own_.data, own_.scale}, summed_, stream);
@@ -51,14 +48,19 @@ class Rank {
   }
 
  private:
+  ConstView slice(const ConstView& whole) const {
+    const std::int64_t k = layer_.k / group_.world_size();
+    return whole.narrow(1, group_.rank() * k, k);
+  }
+
   Group& group_;
   const Layer& layer_;
   const Inputs& inputs_;
   std::int64_t rows_;
-  Tensor partial_;
   Tensor summed_;
   Output own_;
   Output gathered_;
+  Tensor workspace_;
 };
 
 // A pass is timed from when the first rank may start to when the last has finished.
@@ -113,7 +115,8 @@ Footprint footprint(const Layer& layer, int world_size, Device device) {
   const double row = n * static_cast<double>(size_of(layer.out_dtype())) + 4;
   const double padded = m + world_size;
   const double ranks =
-      world_size * (2 * m * n + (layer.all_gather ? padded * row : 0) + kHeapSize) +
+      world_size * (std::min<double>(2 * padded * n, kHeapSize + 2 * world_size * n) +
+                    (layer.all_gather ? padded * row : 0) + kHeapSize) +
       padded * (2 * n + row);
   const double checking = 32 * (n + k);  // a row in float64, and copies of it
   const double host = inputs + m * row + checking;

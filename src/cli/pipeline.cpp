@@ -66,12 +66,10 @@ class Rank {
 
  private:
   void run_fused() {
-    const View room = workspace_->view();
-    const ReduceNormOptions options{
-        .weight = weight_.view(),
-        .eps = p_.eps,
-        .gather = p_.all_gather,
-        .workspace = {static_cast<std::byte*>(room.data), static_cast<std::size_t>(room.bytes())}};
+    const ReduceNormOptions options{.weight = weight_.view(),
+                                    .eps = p_.eps,
+                                    .gather = p_.all_gather,
+                                    .workspace = workspace_->bytes()};
     const View data = fused_.data.view().narrow(0, 0, p_.all_gather ? p_.m : p_.shard_rows());
     if (!p_.fp8_out) return group_.reduce_scatter_norm(data, x_, group_.stream(), options);
     group_.reduce_scatter_norm({data, fused_.scale, Scheme::kTensor}, x_, group_.stream(), options);

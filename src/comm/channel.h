@@ -83,11 +83,22 @@ class Channel {
   // The other outbox. Each peer had read all of it before it came to the last meeting.
   SAMEBITS_HD std::byte* outbox() const { return heap_.outbox(heap_.rank, index_, round_ + 1); }
 
+  // For a call that writes to its peers instead: where one will look after the next meeting, and
+  // what they had written for this rank by the last.
+  SAMEBITS_HD std::byte* inbox_of(int peer) const { return heap_.outbox(peer, index_, round_ + 1); }
+  SAMEBITS_HD const std::byte* inbox() const { return offered_by(heap_.rank); }
+
   // Orders all that every rank's team did before it ahead of all that this team does after it. The
   // thread that has a peer calls greet(peer, post) once that has arrived; if `introduces`, the post
   // has its note.
   template <class Greet>
   SAMEBITS_HD void meet(const Request& request, bool introduces, std::uint64_t note, Greet greet) {
+    arrive(request, introduces, note);
+    await_all(request, greet);
+  }
+
+  // The two halves of that. Between them, the team may do what has nothing to do with the heap.
+  SAMEBITS_HD void arrive(const Request& request, bool introduces, std::uint64_t note) {
     ++round_;
     team_.sync();
     team_.for_each_peer([&](int peer) {
@@ -98,6 +109,10 @@ class Channel {
       }
       shared::release(post.flag, Flag(round_, request).bits());
     });
+  }
+
+  template <class Greet>
+  SAMEBITS_HD void await_all(const Request& request, Greet greet) {
     bool all_came = true;
     int dissenter = -1;
     team_.for_each_peer([&](int peer) {

@@ -15,8 +15,9 @@ void plan_offer(Collective& call, const HeapHandle& heap, const Tuning& tuning) 
       is_aligned(x.data, kPackBytes) && x.bytes % kPackBytes == 0 && x.part_bytes % kPackBytes == 0;
   // One-shot in place would overwrite what it had lent.
   const bool is_one_shot = call.work == Collective::Work::kSum && !x.has_all;
-  call.may_lend = heap.layout.tensor_bytes > 0 && x.bytes >= tuning.lending_bytes && !is_one_shot &&
-                  call.work != Collective::Work::kEncode;
+  call.may_lend = heap.layout.tensor_bytes > 0 &&
+                  x.part_bytes * (x.has_all ? heap.world_size : 1) >= tuning.lending_bytes &&
+                  !is_one_shot && call.work != Collective::Work::kEncode;
   const std::uint64_t offset = reinterpret_cast<std::uintptr_t>(x.data) -
                                reinterpret_cast<std::uintptr_t>(heap.blocks[heap.rank]);
   const bool is_in_heap = offset < static_cast<std::uint64_t>(heap.layout.block_bytes());

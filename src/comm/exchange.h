@@ -155,9 +155,8 @@ class Exchange {
   }
 
   SAMEBITS_HD const std::byte* source(int peer, std::int64_t piece) const {
-    const std::int64_t start =
-        lesser(call_.x.extent(heap_.rank, piece, call_.units).start, call_.x.bytes);
-    if (peer == heap_.rank && call_.is_aligned) return call_.x.data + start;
+    const std::int64_t start = call_.x.extent(heap_.rank, piece, call_.units).start;
+    if (peer == heap_.rank && call_.is_aligned) return call_.x.data + lesser(start, call_.x.bytes);
     if (lends(peer)) return heap_.blocks[peer] + team_.inbound().notes[peer] + start;
     return channel_.offered_by(peer) + offer_start(heap_.rank);
   }

@@ -16,6 +16,12 @@ std::string what_it_did(Cause cause, const Status& status, int rank, double seco
         return fmt::format("replayed another graph's {} than rank {}", to_string(status.ours),
                            rank);
       }
+      if (to_string(status.theirs) == to_string(status.ours)) {
+        return fmt::format(
+            "asked for {} as rank {} did, but with other shards, or operands of another shape, "
+            "type or alignment",
+            to_string(status.ours), rank);
+      }
       return fmt::format("asked for {}, but rank {} for {}", to_string(status.theirs), rank,
                          to_string(status.ours));
     case Cause::kOverlapped:

@@ -12,6 +12,8 @@ constexpr std::chrono::milliseconds kWatchdogPeriod(20);
 // Thread blocks that wait for a peer on their own GPU could leave it no room to finish its earlier
 // kernels. If they are more than this, one block of each rank waits first.
 constexpr int kMostUngatedBlocks = 32;
+// A product's blocks take whole multiprocessors, and so leave a late rank all of its own.
+constexpr int kMostUngatedProducts = 4;
 
 std::string_view name_of(Group::Member::Origin origin) {
   return origin == Group::Member::Origin::kLaunched ? "launch" : "Group";
@@ -53,31 +55,46 @@ Group::Member::~Member() {
   spread_faults();
 }
 
-void Group::Member::run(Collective call, Stream stream) {
-  const std::string_view op = to_string(call.request.operation);
+template <class Start>
+void Group::Member::run_in_turn(Request request, Stream stream, bool is_gated, Start start) {
+  const std::string_view op = to_string(request.operation);
   const auto lock = enter(op);
   Port& port = heap_.port();
   const bool is_captured = port.follow(stream);
-  if (is_captured) call.request.serial = captured_calls_ = captured_calls_ % 0xFFFF + 1;
-  if (call.x.bytes > 0) plan_pieces(call, heap(), port.tuning());
+  if (is_captured) request.serial = captured_calls_ = captured_calls_ % 0xFFFF + 1;
 
   // The kernels of one process wait for one another on one GPU. Meeting before and after a launch
   // keeps them from queueing behind anything that waits for them: another rank's next kernel, a
   // lazy module load, a cudaFree.
-  const auto start = [&](const Collective& kernel) {
-    port.run(heap(), kernel, stream, watch_);
-    if (heap_.has_companions() && !is_captured) meet_on_host(call.request);
-  };
-  if (meets_on_host_ && !is_captured) meet_on_host(call.request, stream);
-  const HeapLayout& layout = heap().layout;
-  if (layout.sharers > 1 && channels_for(call, layout) * layout.sharers > kMostUngatedBlocks) {
+  const bool meets_after = heap_.has_companions() && !is_captured;
+  if (meets_on_host_ && !is_captured) meet_on_host(request, stream);
+  if (is_gated) {
     Collective gate;
-    gate.request = call.request;
-    start(gate);
+    gate.request = request;
+    port.run(heap(), gate, stream, watch_);
+    if (meets_after) meet_on_host(request);
   }
-  start(call);
+  start(request);
+  if (meets_after) meet_on_host(request);
   port.lead(stream);
   raise_fault(op);
+}
+
+void Group::Member::run(Collective call, Stream stream) {
+  if (call.x.part_bytes > 0) plan_pieces(call, heap(), tuning());
+  const HeapLayout& layout = heap().layout;
+  const bool is_gated =
+      layout.sharers > 1 && channels_for(call, layout) * layout.sharers > kMostUngatedBlocks;
+  run_in_turn(call.request, stream, is_gated, [&](const Request& request) {
+    call.request = request;
+    heap_.port().run(heap(), call, stream, watch_);
+  });
+}
+
+void Group::Member::run(const Request& request, const Fusion& fusion, Stream stream) {
+  fusion.prepare(stream);
+  run_in_turn(request, stream, heap().layout.sharers > kMostUngatedProducts,
+              [&](const Request& numbered) { fusion.start(numbered, stream); });
 }
 
 void Group::Member::synchronize(std::string_view op, Stream stream) {

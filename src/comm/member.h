@@ -37,7 +37,12 @@ class Group::Member {
   // Whether a call has thrown the group's fault.
   bool has_raised_fault() const { return has_raised_fault_; }
 
+  std::optional<Fusion> fuse(const SummedProduct& product) const {
+    return heap_.port().fuse(heap(), product);
+  }
+
   void run(Collective call, Stream stream);
+  void run(const Request& request, const Fusion& fusion, Stream stream);
   void synchronize(std::string_view op, Stream stream);
   // Waits for this rank's work, and then for every rank to make the same request.
   void barrier(const Request& request);
@@ -45,6 +50,9 @@ class Group::Member {
   void abandon() const;
 
  private:
+  // Calls start(request) in this rank's order and in step with its peers, after a gate if wanted.
+  template <class Start>
+  void run_in_turn(Request request, Stream stream, bool is_gated, Start start);
   void refuse_if_inherited(std::string_view op) const;
   std::unique_lock<std::recursive_mutex> enter(std::string_view op);
   void meet_on_host(const Request& request, std::optional<Stream> stream = std::nullopt);

@@ -6,6 +6,7 @@
 
 #include "comm/block.h"
 #include "comm/collective.h"
+#include "comm/fused_product.h"
 #include "samebits/device.h"
 
 namespace samebits {
@@ -46,6 +47,9 @@ class Port {
   // If it runs on the host, it calls `watch` while it waits.
   virtual void run(const HeapHandle& heap, const Collective& call, Stream stream,
                    const std::function<void()>& watch) = 0;
+  // Empty if it is to run as stages. What is returned refers to the arguments.
+  virtual std::optional<Fusion> fuse(const HeapHandle& heap,
+                                     const SummedProduct& product) const = 0;
   // Whether the collectives so far, and all that is on `stream`, have finished.
   virtual bool is_idle(Stream stream) = 0;
 };

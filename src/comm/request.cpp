@@ -7,8 +7,10 @@
 namespace samebits {
 
 std::string_view to_string(Operation operation) {
-  constexpr std::string_view kNames[] = {"barrier",        "empty",      "all_reduce",
-                                         "reduce_scatter", "all_gather", "reduce_scatter_norm"};
+  constexpr std::string_view kNames[] = {"barrier",           "empty",
+                                         "all_reduce",        "reduce_scatter",
+                                         "all_gather",        "reduce_scatter_norm",
+                                         "linear_all_reduce", "linear_reduce_scatter"};
   return kNames[static_cast<int>(operation)];
 }
 
@@ -20,18 +22,18 @@ Request Request::of(Operation operation, DType dtype, const Dims& shape, unsigne
                   .options = static_cast<std::uint8_t>(options | (scheme ? kQuantizes : 0)),
                   .dimensions = static_cast<std::uint8_t>(shape.size())};
   std::copy_n(shape.begin(), std::min(shape.size(), kShownSizes), request.sizes);
-  std::uint64_t state = 0;
-  const auto absorb = [&](auto value) {
-    state = (state + static_cast<std::uint64_t>(value) + 1) * 0x9E3779B97F4A7C15U;
-    state ^= state >> 29;
-  };
-  absorb(operation);
-  absorb(dtype);
-  absorb(request.scheme);
-  absorb(request.options);
-  std::ranges::for_each(shape, absorb);
-  request.digest = static_cast<std::uint32_t>(state >> 32);
+  for (const int value : {static_cast<int>(operation), static_cast<int>(dtype),
+                          static_cast<int>(request.scheme), int{request.options}}) {
+    request.mix(value);
+  }
+  for (const std::int64_t size : shape) request.mix(size);
   return request;
+}
+
+void Request::mix(std::uint64_t value) {
+  std::uint64_t state = (value + 1) * 0x9E3779B97F4A7C15U + digest;
+  state = (state ^ state >> 29) * 0xBF58476D1CE4E5B9U;
+  digest = static_cast<std::uint32_t>(state >> 32);
 }
 
 std::string to_string(const Request& request) {

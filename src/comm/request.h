@@ -17,6 +17,8 @@ enum class Operation : std::uint8_t {
   kReduceScatter,
   kAllGather,
   kReduceScatterNorm,
+  kLinearAllReduce,
+  kLinearReduceScatter,
 };
 
 std::string_view to_string(Operation operation);
@@ -34,6 +36,9 @@ struct alignas(16) Request {
 
   static Request of(Operation operation, DType dtype, const Dims& shape, unsigned options = 0,
                     std::optional<Scheme> scheme = std::nullopt);
+
+  // Makes the digest depend on something that the error does not show.
+  void mix(std::uint64_t value);
 
   std::uint32_t digest = 0;
   // Counts the calls that were captured in graphs, and is 0 for any other. Graphs that are alike

@@ -52,6 +52,11 @@ class CpuPort final : public Port {
   void lead(Stream) override {}
   bool is_idle(Stream) override { return true; }
 
+  // A product is so much slower than its sum here that there is nothing to hide.
+  std::optional<Fusion> fuse(const HeapHandle&, const SummedProduct&) const override {
+    return std::nullopt;
+  }
+
   void run(const HeapHandle& heap, const Collective& call, Stream,
            const std::function<void()>& watch) override {
     const HostTeam team(heap, watch);

@@ -36,6 +36,9 @@ struct Gpu {
   // come in groups of uneven size, so large clusters leave some idle. Set on Hopper only.
   std::array<int, kLargestCluster + 1> resident_clusters{};
 
+  // In a plan for one of several ranks on it: how many share its memory and L2.
+  int tenants = 1;
+
   bool is_hopper() const { return major == 9; }
 };
 

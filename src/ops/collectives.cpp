@@ -52,6 +52,20 @@ bool check_accumulate(const Checks& check, const ConstView& x, std::optional<DTy
   return true;
 }
 
+Collective reducing(const Request& request, const View& out, const ConstView& x,
+                    const Group::Member& member) {
+  const int world_size = member.heap().world_size;
+  Collective call = summing(request);
+  call.x = own_part(x);
+  auto& result = call.outputs[Collective::kData] = own_part(out);
+  // One-shot: each rank sums everything. Two-shot: each sums a part, and they collect those.
+  if (x.bytes() * world_size > member.tuning().one_shot_bytes) {
+    call.x.part_bytes = result.part_bytes = round_up(ceil_div(x.bytes(), world_size), kUnitBytes);
+    call.x.has_all = result.has_all = call.collects = true;
+  }
+  return call;
+}
+
 Collective scattering(const Request& request, const View& out, const ConstView& x, int world_size) {
   Collective call = summing(request);
   call.x = all_parts(x, world_size);
@@ -74,17 +88,10 @@ void Group::all_reduce(const View& out, const ConstView& x, Stream stream,
   const Checks check("all_reduce", device());
   check.input("x", x);
   check.contiguous("x", x);
-  Collective call = summing(sum_request(check, Operation::kAllReduce, x, options));
+  const Request request = sum_request(check, Operation::kAllReduce, x, options);
   check_result(check, "out", out, x.shape, x.dtype);
   if (out.data != x.data) check.apart(out, "x", x);
-  call.x = own_part(x);
-  auto& result = call.outputs[Collective::kData] = own_part(out);
-  // One-shot: each rank sums everything. Two-shot: each sums a part, and they collect those.
-  if (x.bytes() * world_size() > member_->tuning().one_shot_bytes) {
-    call.x.part_bytes = result.part_bytes = round_up(ceil_div(x.bytes(), world_size()), kUnitBytes);
-    call.x.has_all = result.has_all = call.collects = true;
-  }
-  member_->run(call, stream);
+  member_->run(reducing(request, out, x, *member_), stream);
 }
 
 void Group::reduce_scatter(const View& out, const ConstView& x, Stream stream,

@@ -44,6 +44,8 @@ PartsOf<Void> all_parts(const BasicView<Void>& view, int world_size,
   return parts;
 }
 
+Collective reducing(const Request& request, const View& out, const ConstView& x,
+                    const Group::Member& member);
 Collective scattering(const Request& request, const View& out, const ConstView& x, int world_size);
 // `out` may end before the last ranks' rows do.
 Collective gathering(const Request& request, const View& out, const ConstView& x);

@@ -41,8 +41,8 @@ void take_rows_from_batch(GemmProblem& problem) {
   batch.count /= problem.m;
 }
 
-void check_operands(const Checks& check, std::string_view a_name, const ConstView& a,
-                    std::string_view b_name, const ConstView& b) {
+void check_factors(const Checks& check, std::string_view a_name, const ConstView& a,
+                   std::string_view b_name, const ConstView& b) {
   check.input(a_name, a);
   check.input(b_name, b);
   check.has_dimensions(a_name, a);
@@ -124,7 +124,7 @@ Dims matmul_shape(const Dims& a, const Dims& b) {
 std::optional<GemmProblem> matmul_problem(Device device, const View& out, const ConstView& a,
                                           const ConstView& b, const MatmulOptions& options) {
   const Checks check("matmul", device);
-  check_operands(check, "a", a, "b", b);
+  check_factors(check, "a", a, "b", b);
   check.output("out", out, matmul_shape(a.shape, b.shape));
   check.apart(out, "a", a);
   check.apart(out, "b", b);
@@ -145,13 +145,14 @@ std::optional<GemmProblem> matmul_problem(Device device, const View& out, const 
 }
 
 void check_linear(const Checks& check, const View& out, const ConstView& x, const ConstView& weight,
-                  const LinearOptions& options) {
+                  const LinearOptions& options, int owners) {
   if (weight.rank() != 2 || weight.shape[1] != x.shape[-1]) {
     fail(check.op(), "x has shape {} and weight has shape {}; expected [..., K] and [N, K]",
          to_string(x.shape), to_string(weight.shape));
   }
   Dims shape = x.shape;
   shape[-1] = weight.shape[0];
+  shape[0] = rows_per_rank(shape[0], owners);
   check.output("out", out, shape);
   check.apart(out, "x", x);
   check.apart(out, "weight", weight);
@@ -168,7 +169,7 @@ void check_linear(const Checks& check, const View& out, const ConstView& x, cons
 std::optional<GemmProblem> linear_problem(Device device, const View& out, const ConstView& x,
                                           const ConstView& weight, const LinearOptions& options) {
   const Checks check("linear", device);
-  check_operands(check, "x", x, "weight", weight);
+  check_factors(check, "x", x, "weight", weight);
   check_linear(check, out, x, weight, options);
   return product(out, x, weight.transpose(0, 1),
                  {.addend = options.bias, .shards = options.shards});

@@ -17,9 +17,7 @@ namespace samebits {
 std::optional<GemmProblem> linear_problem(Device device, const View& out, const ConstView& x,
                                           const ConstView& weight, const LinearOptions& options);
 
-void check_quantized_linear(Device device, const View& out, const ConstQuantizedView& x,
-                            const ConstQuantizedView& weight, const LinearOptions& options);
-// For arguments that passed that, and are not MXFP8.
+// For checked arguments that are not MXFP8.
 std::optional<GemmProblem> fp8_problem(const View& out, const ConstQuantizedView& x,
                                        const ConstQuantizedView& weight,
                                        const LinearOptions& options);

@@ -1,17 +1,26 @@
-// `linear` with a quantized weight. An x that the product cannot take as it is goes through the
-// workspace first.
+// `linear` of operands that may be quantized. An x that the product cannot take as it is goes
+// through the workspace first.
 #include "core/fail.h"
 #include "core/integer.h"
 #include "ops/backends.h"
 #include "ops/problems.h"
 #include "ops/product.h"
 #include "ops/shards.h"
-#include "ops/workspace.h"
 
 namespace samebits {
 namespace {
 
 constexpr std::string_view kOp = "linear";
+
+const ConstQuantizedView* quantized(const Operand& operand) {
+  return std::get_if<ConstQuantizedView>(&operand);
+}
+
+// As it enters the product with a quantized weight.
+Scheme scheme_of(const Operand& x, const ConstQuantizedView& weight) {
+  if (quantized(x) != nullptr) return quantized(x)->scheme;
+  return weight.scheme == Scheme::kMxfp8 ? Scheme::kMxfp8 : Scheme::kGroup;
+}
 
 View take_widened(Workspace& workspace, const Dims& shape) {
   return workspace.take_aligned_rows(shape, DType::kBFloat16);
@@ -21,30 +30,6 @@ QuantizedView take_groups(Workspace& workspace, const Dims& shape) {
   return {workspace.take_aligned_rows(shape, DType::kFloat8E4M3),
           workspace.take_aligned_rows(scale_shape(shape, Scheme::kGroup), DType::kFloat32),
           Scheme::kGroup};
-}
-
-void check_product(const Checks& check, const View& out, const ConstView& x, Scheme x_scheme,
-                   const ConstQuantizedView& weight, const LinearOptions& options) {
-  check.quantized("weight's ", weight);
-  if ((x_scheme == Scheme::kMxfp8) != (weight.scheme == Scheme::kMxfp8)) {
-    fail(kOp, "x is \"{}\" and weight is \"{}\"; expected both to be \"mxfp8\", or neither",
-         to_string(x_scheme), to_string(weight.scheme));
-  }
-  check_linear(check, out, x, weight.data, options);
-  check.apart(out, "weight's scale", weight.scale);
-  if (x_scheme != Scheme::kMxfp8 && (has_groups(x_scheme) || has_groups(weight.scheme))) {
-    check_shards(kOp, x.shape[-1], options.shards, 1, kGroupColumns);
-  }
-}
-
-// `inputs` are those of the operation that are not in `weight` or `options`.
-Workspace checked_workspace(const View& out, std::initializer_list<ConstView> inputs,
-                            const ConstQuantizedView& weight, const LinearOptions& options,
-                            std::int64_t bytes) {
-  std::vector<ConstView> others = inputs;
-  others.insert(others.end(), {out, weight.data, weight.scale});
-  if (options.bias) others.push_back(*options.bias);
-  return Workspace::checked({kOp, out.device}, options.workspace, bytes, others);
 }
 
 std::optional<GemmProblem> scaled_product(Format format, const View& out, const ConstView& x,
@@ -62,23 +47,78 @@ std::optional<GemmProblem> scaled_product(Format format, const View& out, const 
   return problem;
 }
 
-void run(Device device, const std::optional<RowProblem>& prepare,
-         const std::optional<GemmProblem>& problem, Stream stream) {
-  if (problem && prepare) {
-    backend_for(device).gemm(*prepare, *problem, stream);
-  } else if (problem) {
-    backend_for(device).gemm(*problem, stream);
-  }
-}
-
 }  // namespace
 
-void check_quantized_linear(Device device, const View& out, const ConstQuantizedView& x,
-                            const ConstQuantizedView& weight, const LinearOptions& options) {
-  const Checks check(kOp, device);
-  check.quantized("x's ", x);
-  check_product(check, out, x.data, x.scheme, weight, options);
-  check.apart(out, "x's scale", x.scale);
+const ConstView& data_of(const Operand& operand) {
+  return quantized(operand) != nullptr ? quantized(operand)->data : std::get<ConstView>(operand);
+}
+
+std::vector<ConstView> tensors_of(const View& out, const Operand& x, const Operand& weight,
+                                  const LinearOptions& options) {
+  std::vector<ConstView> tensors = {out, data_of(x), data_of(weight)};
+  for (const ConstQuantizedView* operand : {quantized(x), quantized(weight)}) {
+    if (operand != nullptr) tensors.push_back(operand->scale);
+  }
+  if (options.bias) tensors.push_back(*options.bias);
+  return tensors;
+}
+
+std::int64_t shard_multiple(const Operand& x, const Operand& weight) {
+  const ConstQuantizedView* w = quantized(weight);
+  const bool has_fp8_groups = w != nullptr && w->scheme != Scheme::kMxfp8 &&
+                              (has_groups(scheme_of(x, *w)) || has_groups(w->scheme));
+  return has_fp8_groups ? kGroupColumns : 1;
+}
+
+void check_operands(const Checks& check, const View& out, const Operand& x, const Operand& weight,
+                    const LinearOptions& options, int owners) {
+  const ConstQuantizedView* w = quantized(weight);
+  if (quantized(x) != nullptr) {
+    if (w == nullptr) fail(check.op(), "x is quantized and weight is not");
+    check.quantized("x's ", *quantized(x));
+  } else {
+    check.input("x", data_of(x));
+    check.has_dimensions("x", data_of(x));
+    check.floating("x", data_of(x));
+  }
+  if (w == nullptr) {
+    check.input("weight", data_of(weight));
+    check.dtype("weight", data_of(weight), data_of(x).dtype);
+    return check_linear(check, out, data_of(x), data_of(weight), options, owners);
+  }
+  check.quantized("weight's ", *w);
+  if ((scheme_of(x, *w) == Scheme::kMxfp8) != (w->scheme == Scheme::kMxfp8)) {
+    fail(check.op(), "x is \"{}\" and weight is \"{}\"; expected both to be \"mxfp8\", or neither",
+         to_string(scheme_of(x, *w)), to_string(w->scheme));
+  }
+  check_linear(check, out, data_of(x), w->data, options, owners);
+  check.apart(out, "weight's scale", w->scale);
+  if (quantized(x) != nullptr) check.apart(out, "x's scale", quantized(x)->scale);
+  check_shards(check.op(), w->data.shape[-1], options.shards, 1, shard_multiple(x, weight));
+}
+
+LinearProblem linear_problem(const View& out, const Operand& x, const Operand& weight,
+                             const LinearOptions& options, Workspace& workspace) {
+  const ConstView& data = data_of(x);
+  const ConstQuantizedView* w = quantized(weight);
+  LinearProblem problem;
+  if (w == nullptr) {
+    problem.gemm = product(out, data, data_of(weight).transpose(0, 1),
+                           {.addend = options.bias, .shards = options.shards});
+  } else if (w->scheme == Scheme::kMxfp8) {
+    const View wide = take_widened(workspace, data.shape);
+    problem.gemm = scaled_product(Format::kMxfp8, out, wide, nullptr, *w, options);
+    if (wide.data == nullptr) return problem;
+    problem.prepare = quantized(x) != nullptr ? dequantize_problem(data.device, wide, *quantized(x))
+                                              : round_to_mxfp8_problem(wide, data);
+  } else if (quantized(x) != nullptr) {
+    problem.gemm = fp8_problem(out, *quantized(x), *w, options);
+  } else {
+    const QuantizedView groups = take_groups(workspace, data.shape);
+    problem.gemm = fp8_problem(out, groups, *w, options);
+    if (groups.data.data != nullptr) problem.prepare = quantize_problem(data.device, groups, data);
+  }
+  return problem;
 }
 
 std::optional<GemmProblem> fp8_problem(const View& out, const ConstQuantizedView& x,
@@ -102,39 +142,36 @@ std::int64_t linear_workspace_bytes(const ConstQuantizedView& x, const ConstQuan
   return weight.scheme == Scheme::kMxfp8 ? linear_workspace_bytes(x.data, weight) : 0;
 }
 
+std::int64_t workspace_bytes_of(const Operand& x, const Operand& weight) {
+  if (quantized(weight) == nullptr) return 0;
+  return std::visit(
+      [&](const auto& view) { return linear_workspace_bytes(view, *quantized(weight)); }, x);
+}
+
+void run_linear(const View& out, const Operand& x, const Operand& weight, Stream stream,
+                const LinearOptions& options) {
+  const Checks check(kOp, data_of(x).device);
+  check_operands(check, out, x, weight, options);
+  const std::int64_t bytes = workspace_bytes_of(x, weight);
+  Workspace workspace = bytes == 0 ? Workspace(check.device())
+                                   : Workspace::checked(check, options.workspace, bytes,
+                                                        tensors_of(out, x, weight, options));
+  const auto [prepare, gemm] = linear_problem(out, x, weight, options, workspace);
+  if (gemm && prepare) {
+    backend_for(check.device()).gemm(*prepare, *gemm, stream);
+  } else if (gemm) {
+    backend_for(check.device()).gemm(*gemm, stream);
+  }
+}
+
 void linear(const View& out, const ConstQuantizedView& x, const ConstQuantizedView& weight,
             Stream stream, const LinearOptions& options) {
-  const Device device = x.data.device;
-  check_quantized_linear(device, out, x, weight, options);
-  if (weight.scheme != Scheme::kMxfp8) {
-    return run(device, std::nullopt, fp8_problem(out, x, weight, options), stream);
-  }
-  Workspace workspace =
-      checked_workspace(out, {x.data, x.scale}, weight, options, linear_workspace_bytes(x, weight));
-  const View wide = take_widened(workspace, x.data.shape);
-  run(device, dequantize_problem(device, wide, x),
-      scaled_product(Format::kMxfp8, out, wide, nullptr, weight, options), stream);
+  run_linear(out, x, weight, stream, options);
 }
 
 void linear(const View& out, const ConstView& x, const ConstQuantizedView& weight, Stream stream,
             const LinearOptions& options) {
-  const bool is_mxfp8 = weight.scheme == Scheme::kMxfp8;
-  const Checks check(kOp, x.device);
-  check.input("x", x);
-  check.has_dimensions("x", x);
-  check.floating("x", x);
-  check_product(check, out, x, is_mxfp8 ? Scheme::kMxfp8 : Scheme::kGroup, weight, options);
-  Workspace workspace =
-      checked_workspace(out, {x}, weight, options, linear_workspace_bytes(x, weight));
-  if (is_mxfp8) {
-    const View wide = take_widened(workspace, x.shape);
-    run(x.device, round_to_mxfp8_problem(wide, x),
-        scaled_product(Format::kMxfp8, out, wide, nullptr, weight, options), stream);
-  } else {
-    const QuantizedView groups = take_groups(workspace, x.shape);
-    run(x.device, quantize_problem(x.device, groups, x), fp8_problem(out, groups, weight, options),
-        stream);
-  }
+  run_linear(out, x, weight, stream, options);
 }
 
 }  // namespace samebits

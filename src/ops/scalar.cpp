@@ -15,6 +15,7 @@
 #include "core/float_environment.h"
 #include "ops/checks.h"
 #include "ops/problems.h"
+#include "ops/product.h"
 #include "samebits/tensor.h"
 
 namespace samebits::scalar {
@@ -213,7 +214,7 @@ void linear(const View& out, const ConstView& x, const ConstView& weight,
 
 void linear(const View& out, const ConstQuantizedView& x, const ConstQuantizedView& weight,
             const LinearOptions& options) {
-  check_quantized_linear(kCpu, out, x, weight, options);
+  check_operands({"linear", kCpu}, out, x, weight, options);
   if (weight.scheme != Scheme::kMxfp8) return run(fp8_problem(out, x, weight, options));
   const auto widened = [](const ConstQuantizedView& operand) {
     Tensor wide(operand.data.shape, DType::kBFloat16);

@@ -63,6 +63,32 @@ std::tuple<TorchTensor, TorchTensor, TorchTensor> reduce_scatter_norm_op(
   return {out.tensor, call.allocate({0}, DType::kFloat32).tensor, total.tensor};
 }
 
+// An operand is plain if it has no scale.
+TorchTensor linear_op(const TorchTensor& x, const OptionalTensor& x_scale, std::int64_t x_scheme,
+                      const TorchTensor& weight, const OptionalTensor& weight_scale,
+                      std::int64_t weight_scheme, const OptionalTensor& bias, std::int64_t shards,
+                      ScalarType out_dtype, bool scatters, std::int64_t number) {
+  const std::string_view op = scatters ? "linear_reduce_scatter" : "linear_all_reduce";
+  Call call(op, x);
+  const auto group = find_group(op, number);
+  const Operand left =
+      x_scale ? Operand(call.view("x's ", x, *x_scale, x_scheme)) : Operand(call.view("x", x));
+  const Operand right = weight_scale
+                            ? Operand(call.view("weight's ", weight, *weight_scale, weight_scheme))
+                            : Operand(call.view("weight", weight));
+  Dims shape = call.view_of_any("x", x).shape;
+  shape[-1] = weight.size(0);
+  if (scatters) shape[0] = rows_per_rank(shape[0], group->world_size());
+  const auto out = call.allocate(shape, call.dtype("out_dtype", out_dtype));
+  ParallelLinearOptions options{.bias = call.view("bias", bias)};
+  const auto bytes = scatters ? &Group::linear_reduce_scatter_workspace_bytes
+                              : &Group::linear_all_reduce_workspace_bytes;
+  options.workspace = call.workspace((*group.*bytes)(out.view, left, right, shards, options));
+  const auto run = scatters ? &Group::linear_reduce_scatter : &Group::linear_all_reduce;
+  (*group.*run)(out.view, left, right, shards, call.stream(), options);
+  return out.tensor;
+}
+
 void sum_parts_op(const TorchTensor& out, const TorchTensor& parts, bool widens) {
   const Call call("sum_parts", parts);
   sum_parts(call.view("out", out), call.view("parts", parts), call.stream(), {accumulator(widens)});
@@ -73,6 +99,7 @@ void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("heap_reduce_scatter", TORCH_BOX(&reduce_scatter_op));
   library.impl("heap_all_gather", TORCH_BOX(&all_gather_op));
   library.impl("heap_reduce_scatter_norm", TORCH_BOX(&reduce_scatter_norm_op));
+  library.impl("heap_linear", TORCH_BOX(&linear_op));
   library.impl("sum_parts", TORCH_BOX(&sum_parts_op));
 }
 
@@ -86,6 +113,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(samebits, library) {
       "heap_reduce_scatter_norm(Tensor x, Tensor? weight, float eps, Tensor? residual, "
       "int? scheme, Tensor? scale, bool gather, int group, bool widens) "
       "-> (Tensor, Tensor, Tensor)");
+  library.def(
+      "heap_linear(Tensor x, Tensor? x_scale, int x_scheme, Tensor weight, Tensor? weight_scale, "
+      "int weight_scheme, Tensor? bias, int shards, ScalarType out_dtype, bool scatters, "
+      "int group) -> Tensor");
   library.def("sum_parts(Tensor(a!) out, Tensor parts, bool widens) -> ()");
 }
 STABLE_TORCH_LIBRARY_IMPL(samebits, CPU, library) { implement(library); }

@@ -11,6 +11,8 @@
 #include <string>
 #include <utility>
 
+#include "samebits/matmul.h"
+
 namespace samebits::binding {
 namespace {
 
@@ -130,6 +132,10 @@ const char* samebits_empty(std::int64_t number, const std::int64_t* sizes, int d
 
 const char* samebits_release(Tensor* owner) {
   return attempt([&] { delete owner; });
+}
+
+const char* samebits_check_shards(std::int64_t k, std::int64_t shards, int world_size) {
+  return attempt([&] { shards_per_rank(k, shards, world_size); });
 }
 
 void samebits_raise_signal() { Signals::raise_again(); }

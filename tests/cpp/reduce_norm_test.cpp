@@ -55,7 +55,7 @@ class ReduceNorm : public OnTarget {
     const std::int64_t bytes = group.reduce_scatter_norm_workspace_bytes(x, c.scheme, c.gathers);
     Tensor workspace = poisoned({bytes}, DType::kFloat8E4M3, device());
     ReduceNormOptions options{.gather = c.gathers, .accumulate = c.accumulate};
-    options.workspace = {static_cast<std::byte*>(workspace.view().data), std::size_t(bytes)};
+    options.workspace = workspace.bytes();
     std::optional<Tensor> weight;
     std::optional<Tensor> total;
     if (c.weight) options.weight = weight.emplace(upload(*c.weight));
@@ -138,10 +138,8 @@ TEST_P(ReduceNorm, GathersAScaleForEachRank) {
           QuantizedTensor out{poisoned({8, width}, DType::kFloat8E4M3, device()),
                               poisoned({3}, DType::kFloat32, device()), Scheme::kTensor};
           Tensor workspace({1 << 14}, DType::kFloat8E4M3, device());
-          group.reduce_scatter_norm(
-              out.view(), x, group.stream(),
-              {.gather = true,
-               .workspace = {static_cast<std::byte*>(workspace.view().data), 1 << 14}});
+          group.reduce_scatter_norm(out.view(), x, group.stream(),
+                                    {.gather = true, .workspace = workspace.bytes()});
           group.synchronize();
           EXPECT_TRUE(same_bits(out.data, expected.data.view().narrow(0, 0, 8)));
           EXPECT_TRUE(same_bits(out.scale, expected.scale));

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import subprocess
+import sys
 import tempfile
 import traceback
 
@@ -39,6 +41,7 @@ def arrangements(*names):
 
 
 EVERY = arrangements()
+THREADS = arrangements("cpu-threads", "gpu-streams")
 ON_GPU = arrangements("gpu-streams", "gpu-processes", "nccl")
 PROCESSES = arrangements("cpu-processes", "gloo", "gpu-processes", "nccl")
 
@@ -48,6 +51,44 @@ def arrange(name, world_size, spares=0, **environment):
     if backend is None:
         return Threads(device, world_size)
     return Processes(device, backend, transport, world_size, spares, environment)
+
+
+def padded(g, x):
+    return torch.cat([x, x.new_zeros(-len(x) % g.world_size, *x.shape[1:])])
+
+
+def own_rows(g, x):
+    return padded(g, x).tensor_split(g.world_size)[g.rank]
+
+
+def error_of(g, call):
+    """What a call raises, or else `synchronize`. If there is a result, it is all NaN."""
+    results = []
+
+    def call_and_wait():
+        results.append(call())
+        g.synchronize()
+
+    with pytest.raises(RuntimeError) as raised:
+        call_and_wait()
+    assert all(result.isnan().all() for result in results)
+    with pytest.raises(RuntimeError, match="cannot be used again"):
+        g.all_gather(torch.ones(1, device=g.device))
+    return str(raised.value)
+
+
+def torchrun(script, *arguments):
+    """On two processes."""
+    flags = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    result = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *flags, script, *arguments],
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr
+    return result
 
 
 class Threads(contextlib.AbstractContextManager):

@@ -9,7 +9,7 @@ import torch
 from fp8_support import SCHEMES, assert_quantized, quant_for, quantized
 from hypothesis import given
 from hypothesis import strategies as st
-from ranks import ON_GPU, arrange, arrangements
+from ranks import ON_GPU, arrange, arrangements, own_rows, padded
 from support import FLOATS, KINDS, SEEDS, assert_bits, layouts, same, to, values
 
 import samebits as sb
@@ -23,14 +23,6 @@ def addends(g, shape, dtype=torch.bfloat16, kind="ordinary", seed=0, accumulate=
     xs = [values(shape, dtype, kind, seed + 2 * rank) for rank in range(g.world_size)]
     total = reference.tree([x.to(accumulate or dtype) for x in xs]).to(dtype)
     return xs[g.rank].to(g.device), total
-
-
-def padded(g, x):
-    return torch.cat([x, x.new_zeros(-len(x) % g.world_size, *x.shape[1:])])
-
-
-def own_rows(g, x):
-    return padded(g, x).tensor_split(g.world_size)[g.rank]
 
 
 def follow_the_tree(g, shape, dtype, kind="special", seed=0, accumulate=None):

@@ -3,13 +3,11 @@
 import copy
 import ctypes
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Processes, arrange
+from ranks import Processes, arrange, torchrun
 
 import samebits as sb
 
@@ -28,15 +26,7 @@ pathlib.Path(sys.argv[1], str(g.rank)).write_text(f"{g.transport} {g.device} {to
 def test_torchrun_starts_a_group_that_says_what_it_chose(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(STARTED_BY_TORCHRUN)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    result = subprocess.run(
-        [*torchrun, "--local-addr=127.0.0.1", script, tmp_path],
-        capture_output=True,
-        text=True,
-        timeout=300,
-        check=False,
-    )
-    assert result.returncode == 0, result.stderr
+    result = torchrun(script, tmp_path)
     assert result.stderr.count("chose the heap transport") == 2
     assert [(tmp_path / rank).read_text() for rank in "01"] == ["heap cpu 3.0"] * 2
 

@@ -11,28 +11,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from ranks import ON_GPU, PROCESSES, arrange, arrangements
+from ranks import ON_GPU, PROCESSES, arrange, arrangements, error_of
 
 import samebits as sb
 
 # Far less than the group's timeout, and far more than it takes.
 PROMPTLY = 20
-
-
-def error_of(g, call):
-    """What a call raises, or else `synchronize`. If there is a result, it is all NaN."""
-    results = []
-
-    def call_and_wait():
-        results.append(call())
-        g.synchronize()
-
-    with pytest.raises(RuntimeError) as raised:
-        call_and_wait()
-    assert all(result.isnan().all() for result in results)
-    with pytest.raises(RuntimeError, match="cannot be used again"):
-        g.all_gather(torch.ones(1, device=g.device))
-    return str(raised.value)
 
 
 def ones(g, *shape, dtype=torch.float32):

@@ -28,7 +28,7 @@ __global__ void __maxnreg__(kCollectiveRegisters)
   if (!is_real) return;
   std::byte* out = call.outputs[Collective::kData].data + at;
   if (channel.is_intact()) {
-    const RankPacks packs{sources, heap.world_size, within, 0, kBriefPieceBytes};
+    const RankPacks<> packs{sources, heap.world_size, within, 0, kBriefPieceBytes};
     return packs.tree<T, T>(0).store_aligned(out);
   }
   for (int i = 0; i < sizeof(Pack<T>); ++i) out[i] = nan_byte(i, call.x.dtype);

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "cuda/collective/collective_kernels.h"
+#include "cuda/gemm/peer_plan.h"
 #include "cuda/rowwise/row_kernels.h"
 
 namespace samebits::gpu {
@@ -175,6 +176,10 @@ class GpuPort final : public Port {
     launch.blocks =
         lesser(launch.blocks, heap.layout.multiprocessors * (kResidentThreads / kWarpSize / warps));
     launch_kernel(gpu_, op, launch, stream, heap, call, norm);
+  }
+
+  std::optional<Fusion> fuse(const HeapHandle& heap, const SummedProduct& product) const override {
+    return gpu::fuse(gpu_, heap, product);
   }
 
   bool is_idle(Stream stream) override {

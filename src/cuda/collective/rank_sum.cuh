@@ -18,8 +18,9 @@ SAMEBITS_DEVICE Pack<To, kCount> convert(const Pack<From, kCount>& pack) {
 }
 
 // A thread's packs of each rank's piece, in bytes. Those from `end` on are zero.
+template <class Sources = const std::byte* const*>
 struct RankPacks {
-  const std::byte* const* sources;
+  Sources sources;
   int ranks;
   int offset;
   int step;
@@ -71,11 +72,11 @@ struct RankPacks {
 inline constexpr int kSummedPacks = 4;
 
 // A link's latency is hidden by loads in flight, of which there are 16 in the usual cases.
-template <class T>
-SAMEBITS_DEVICE void sum_of_ranks(Pack<T> (&sums)[kSummedPacks], const RankPacks& packs,
+template <class T, class Sources = const std::byte* const*>
+SAMEBITS_DEVICE void sum_of_ranks(Pack<T> (&sums)[kSummedPacks], const RankPacks<Sources>& packs,
                                   bool widens) {
   widens = widens && sizeof(T) == 2;
-  if (packs.ranks <= 4 && !widens) return packs.sum<T, T, 4>(sums, 0, 0);
+  if (packs.ranks <= 4 && !widens) return packs.template sum<T, T, 4>(sums, 0, 0);
   // The results shift down, so that this code is there once and they still stay in registers.
 #pragma unroll
   for (Pack<T>& sum : sums) sum = {};
@@ -89,11 +90,11 @@ SAMEBITS_DEVICE void sum_of_ranks(Pack<T> (&sums)[kSummedPacks], const RankPacks
     };
     if (packs.ranks <= 8 && !widens) {
       Pack<T> two[2];
-      packs.sum<T, T, 8>(two, 0, pack);
+      packs.template sum<T, T, 8>(two, 0, pack);
       push(two[0]);
       push(two[1]);
     } else {
-      push(widens ? packs.tree<float, T>(pack) : packs.tree<T, T>(pack));
+      push(widens ? packs.template tree<float, T>(pack) : packs.template tree<T, T>(pack));
     }
   }
 }

@@ -76,7 +76,7 @@ double slowest(std::initializer_list<double> limits) {
 }
 
 // `p` is the problem as it runs.
-double step_cycles(const GemmProblem& p, const GemmPlan& plan) {
+double step_cycles(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan) {
   const TileTraits tile = tile_traits(p, plan);
   const auto& cost = costs_of(p, tile.feed).step;
   const auto& work = cost.work[plan.consumers - 1];
@@ -92,7 +92,8 @@ double step_cycles(const GemmProblem& p, const GemmPlan& plan) {
   return slowest(
       {plan.consumers * plan.width / 2.0,
        cost.per_shared_row * (plan.consumers * (kConsumerRows + plan.width) + x_rows + plan.width),
-       work.fixed + work.per_column * plan.width, from_l2 * plan.clusters * plan.cluster_size(),
+       work.fixed + work.per_column * plan.width,
+       from_l2 * plan.clusters * plan.cluster_size() * gpu.tenants,
        cost.load_latency / ((plan.stages - 1) * tile.depth() * 4),
        plan.major == Major::kN ? kPerNMajorBox * plan.width / tile.chunk_columns() : 0});
 }
@@ -105,15 +106,17 @@ double wgmma_cycles(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& 
   const double steps = 4.0 * tile.depth() * shards * static_cast<double>(stages_per_shard(p, tile));
   const double narrowness = 64.0 / tile.chunk_columns();
   const double per_tile =
-      steps * step_cycles(p, plan) + shards * cost.tile.per_shard +
+      steps * step_cycles(gpu, p, plan) + shards * cost.tile.per_shard +
       (ceil_div(shards, 1 << tile.register_levels()) - 1) * plan.width *
           cost.tile.per_parked_column +
       plan.consumers * plan.width * cost.tile.per_stored_column * (plan.swapped ? 4 : narrowness);
-  const int waves = ceil_div(tiling_of(p, plan).count, plan.clusters);
+  const int waves =
+      ceil_div(tiling_of(p, plan).count, plan.clusters) * std::max(plan.tiles_per_round, 1);
 
   const double weight_bytes =
       static_cast<double>(size_of(problem.w.dtype) * problem.batch.count * problem.n * problem.k);
-  const double from_memory = weight_bytes / gpu.memory_bytes_per_second * kCyclesPerSecond *
+  const double from_memory = weight_bytes * gpu.tenants / gpu.memory_bytes_per_second *
+                             kCyclesPerSecond *
                              (plan.major == Major::kN ? 1 + kNarrowBoxLoss * (narrowness - 1) : 1);
 
   const double ends =

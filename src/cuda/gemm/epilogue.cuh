@@ -53,8 +53,10 @@ class Epilogue {
                   chunk, index);
   }
 
+  SAMEBITS_DEVICE bool is_staged() const { return Config::kTraits.can_stage_output() && p_.staged; }
+
   // Shared memory has to outlive the stores that read it.
-  SAMEBITS_DEVICE void finish() const {
+  SAMEBITS_DEVICE void finish(const Tile&, bool) const {
     if (is_staged()) cute::tma_store_wait<0>();
   }
 
@@ -89,8 +91,6 @@ class Epilogue {
     const int index = row * kGroups + group;
     return reinterpret_cast<cute::uint128_t*>(buffer)[index ^ (index >> 3 & (kGroups - 1))];
   }
-
-  SAMEBITS_DEVICE bool is_staged() const { return Config::kTraits.can_stage_output() && p_.staged; }
 
   // Four pairs are four 8 x 8 matrices, down first, and each lane says where a row of one goes.
   SAMEBITS_DEVICE void stage(std::byte* buffer, const Chunk<Config>& chunk) const {

@@ -10,12 +10,10 @@ namespace {
 
 thread_local PlanChooser plan_override = nullptr;
 
-// Weighing the candidates takes longer than a launch, so a thread remembers what it chose. The key
-// is all that choose_plan looks at.
+// Weighing the candidates takes longer than a launch, so a thread remembers what it chose.
 GemmPlan remembered_plan(const Gpu& gpu, const GemmProblem& p) {
   constexpr std::size_t kMostPlans = 4096;
-  const std::tuple key(p.m, p.n, p.k, p.shards, p.batch.count, p.format, p.x.dtype, p.out.dtype,
-                       gpu.index, wgmma_fit(gpu, p));
+  const auto key = plan_key(gpu, p);
   thread_local std::map<std::remove_const_t<decltype(key)>, GemmPlan> plans;
   if (const auto found = plans.find(key); found != plans.end()) return found->second;
   if (plans.size() == kMostPlans) plans.clear();
@@ -51,10 +49,15 @@ void gemm(const Gpu& gpu, const GemmProblem& problem, Stream stream) {
   launch(gpu, problem, plan_for(gpu, problem), stream);
 }
 
-void gemm(const Gpu& gpu, RowProblem prepare, const GemmProblem& problem, Stream stream) {
-  const GemmPlan plan = plan_for(gpu, problem);
+void prepare_x(const Gpu& gpu, RowProblem prepare, const GemmProblem& problem, const GemmPlan& plan,
+               Stream stream) {
   prepare.interleaves = problem.format == Format::kMxfp8 && plan.swapped;
   rows(gpu, prepare, stream);
+}
+
+void gemm(const Gpu& gpu, RowProblem prepare, const GemmProblem& problem, Stream stream) {
+  const GemmPlan plan = plan_for(gpu, problem);
+  prepare_x(gpu, prepare, problem, plan, stream);
   launch(gpu, problem, plan, stream);
 }
 

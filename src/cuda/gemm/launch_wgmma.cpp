@@ -110,14 +110,21 @@ DType half_of(const GemmProblem& p) {
   return p.addend.dtype == DType::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
 }
 
-const void* kernel_for(DType half, Major major, const TileTraits& tile) {
+template <Feed kFeed, class Half>
+const void* kernel_for(const TileTraits& tile, bool has_peers) {
+  return (has_peers ? peer_kernel<kFeed, Half> : wgmma_kernel<kFeed, Half>)(tile.width,
+                                                                            tile.out_bytes == 4);
+}
+
+const void* kernel_for(DType half, Major major, const TileTraits& tile, bool has_peers = false) {
   return with_half(half, [&]<class Half>(Half) {
-    auto kernel = major == Major::kK ? wgmma_kernel<Feed::kPlain, Half, Major::kK>
-                                     : wgmma_kernel<Feed::kPlain, Half, Major::kN>;
-    if (tile.feed == Feed::kFp8) kernel = wgmma_kernel<Feed::kFp8, Half>;
-    if (tile.feed == Feed::kMxfp8Rows) kernel = wgmma_kernel<Feed::kMxfp8Rows, Half>;
-    if (tile.feed == Feed::kMxfp8Columns) kernel = wgmma_kernel<Feed::kMxfp8Columns, Half>;
-    return kernel(tile.width, tile.out_bytes == 4);
+    if (major == Major::kN) {
+      return wgmma_kernel<Feed::kPlain, Half, Major::kN>(tile.width, tile.out_bytes == 4);
+    }
+    if (tile.feed == Feed::kPlain) return kernel_for<Feed::kPlain, Half>(tile, has_peers);
+    if (tile.feed == Feed::kFp8) return kernel_for<Feed::kFp8, Half>(tile, has_peers);
+    return tile.feed == Feed::kMxfp8Rows ? kernel_for<Feed::kMxfp8Rows, Half>(tile, has_peers)
+                                         : kernel_for<Feed::kMxfp8Columns, Half>(tile, has_peers);
   });
 }
 
@@ -163,27 +170,19 @@ std::optional<Major> weight_major(const Gpu& gpu, const GemmProblem& p) {
   return transposes ? std::optional(Major::kN) : std::nullopt;
 }
 
-}  // namespace
-
-WgmmaFit wgmma_fit(const Gpu& gpu, const GemmProblem& p) {
-  WgmmaFit fit{weight_major(gpu, p)};
-  fit.can_stage = size_of(p.out.dtype) == 2 && p.n % 8 == 0 && output_tensor(p).is_addressable();
-  // Scales for each chain are cheap along the rows only, which is where x has most of them.
-  fit.can_swap = fit.major == Major::kK &&
-                 (p.format == Format::kMxfp8 ? scales_are_words(p) : fit.can_stage) &&
-                 p.addend.row_stride <= 1 && !p.scales_each_chain;
-  fit.scaling = scaling_of(p);
-  return fit;
-}
-
-void launch_wgmma(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan, Stream stream) {
-  std::optional<GemmProblem> swapped;
-  const GemmProblem& p = plan.swapped ? swapped.emplace(with_operands_swapped(problem)) : problem;
+// The tiles are those of `tiled`, and `stored` has the rows that TMA may write. Without peers, all
+// three are one problem.
+template <class Params>
+void launch(const Gpu& gpu, Params& params, const GemmProblem& problem, const GemmProblem& tiled,
+            const GemmProblem& stored, const GemmPlan& plan, Stream stream) {
+  std::optional<GemmProblem> swapped[2];
+  const GemmProblem& p =
+      plan.swapped ? swapped[0].emplace(with_operands_swapped(problem)) : problem;
+  const GemmProblem& part = plan.swapped ? swapped[1].emplace(with_operands_swapped(tiled)) : tiled;
   const TileTraits tile = tile_traits(p, plan);
   const Major major = plan.major;
-  WgmmaParams params{};
-  params.tiling = tiling_of(p, plan);
-  params.shared = shared_layout(p, plan);
+  params.tiling = tiling_of(part, plan);
+  params.shared = shared_layout(part, plan);
   params.m = static_cast<int>(p.m);
   params.n = static_cast<int>(p.n);
   params.shards = static_cast<int>(p.shards / plan.split);
@@ -207,12 +206,12 @@ void launch_wgmma(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& pl
   params.w_scales = tile_scales(p.w_scales, tile.feed);
 
   params.x_map =
-      input_tensor(p, GemmProblem::kX, Major::kK).map(tile.block_k(), x_box_rows(p, plan));
+      input_tensor(p, GemmProblem::kX, Major::kK).map(tile.block_k(), x_box_rows(part, plan));
   const auto w = input_tensor(p, GemmProblem::kW, major);
-  params.w_map = major == Major::kK ? w.map(tile.block_k(), w_box_rows(p, plan))
+  params.w_map = major == Major::kK ? w.map(tile.block_k(), w_box_rows(part, plan))
                                     : w.map(tile.chunk_columns(), tile.block_k() / plan.cluster_m);
   if (plan.staged) {
-    const auto out = output_tensor(problem);
+    const auto out = output_tensor(stored);
     params.out_map = plan.swapped ? out.map(kWarpRows, tile.chunk_columns())
                                   : out.map(tile.chunk_columns(), kWarpRows);
   }
@@ -220,13 +219,62 @@ void launch_wgmma(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& pl
   const int cluster = plan.cluster_size();
   launch_kernel(
       gpu, "matmul",
-      {.kernel = kernel_for(half_of(p), major, tile),
+      {.kernel = kernel_for(half_of(p), major, tile, plan.tiles_per_round > 0),
        .blocks = std::int64_t{plan.clusters} * cluster,
        .threads = (plan.consumers * kConsumerWarps + tile.producers(plan.consumers)) * 32U,
        .cluster = cluster,
-       .shared_bytes = params.shared.barrier_offset + kBarrierBytes,
+       .shared_bytes = shared_bytes(params.shared, plan),
        .overlaps_previous = true},
       stream, params);
+}
+
+}  // namespace
+
+WgmmaFit wgmma_fit(const Gpu& gpu, const GemmProblem& p) {
+  WgmmaFit fit{weight_major(gpu, p)};
+  fit.can_stage = size_of(p.out.dtype) == 2 && p.n % 8 == 0 && output_tensor(p).is_addressable();
+  // Scales for each chain are cheap along the rows only, which is where x has most of them.
+  fit.can_swap = fit.major == Major::kK &&
+                 (p.format == Format::kMxfp8 ? scales_are_words(p) : fit.can_stage) &&
+                 p.addend.row_stride <= 1 && !p.scales_each_chain;
+  fit.scaling = scaling_of(p);
+  return fit;
+}
+
+void launch_wgmma(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan, Stream stream) {
+  WgmmaParams params{};
+  launch(gpu, params, problem, problem, problem, plan, stream);
+}
+
+void launch_wgmma(const Gpu& gpu, const HeapHandle& heap, const Request& request,
+                  const SummedProduct& product, const GemmPlan& plan, Stream stream) {
+  GemmProblem problem = product.gemm;
+  if (heap.rank != 0) problem.addend.data = nullptr;  // its type still chooses the kernel
+  PeerParams params{};
+  params.heap = heap;
+  params.request = request;
+  params.tiles_per_round = plan.tiles_per_round;
+  params.rows_per_rank = static_cast<int>(product.rows_per_rank);
+  params.sends_to_all = product.has_all && plan.tiles_per_round == 1;
+  const std::int64_t first = params.sends_to_all ? 0 : heap.rank * product.rows_per_rank;
+  const std::int64_t end =
+      params.sends_to_all ? problem.m : std::min(first + product.rows_per_rank, problem.m);
+  params.first_stored = static_cast<int>(first);
+  params.end_stored = static_cast<int>(end);
+  params.result = product.out.data;
+  params.result_size = product.out.count();
+  params.padding_start =
+      product.has_all ? params.result_size : std::max<std::int64_t>(end - first, 0) * problem.n;
+  // The kernel counts rows from the product's first, even if only this rank's are there.
+  if (!product.has_all) {
+    const auto address = reinterpret_cast<std::uintptr_t>(problem.out.data);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside any allocation
+    problem.out.data =
+        reinterpret_cast<void*>(address - first * problem.n * size_of(problem.out.dtype));
+  }
+  GemmProblem stored = problem;
+  stored.m = end;
+  launch(gpu, params, problem, tiled_part(product, plan.tiles_per_round), stored, plan, stream);
 }
 
 void measure_clusters(Gpu& gpu) {

@@ -39,29 +39,6 @@ bool can_run(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan) {
   return slices && has_work && splits && p.shards / plan.split <= tile.max_shards() && resident > 0;
 }
 
-// Fills in what follows from a plan's tile and cluster.
-void complete(const Gpu& gpu, const GemmProblem& p, GemmPlan& plan) {
-  const TileTraits tile = tile_traits(p, plan);
-  const Tiling tiling = tiling_of(p, plan);
-  plan.clusters = std::min(tiling.count, gpu.resident_clusters[plan.cluster_size()]);
-
-  // The tiles in flight need the fewest bytes when they make a square.
-  const int rows = plan.consumers * kConsumerRows * plan.cluster_m;
-  const double side = std::sqrt(1.0 * plan.clusters * rows * plan.width * plan.cluster_n);
-  const int bands = std::max(1, static_cast<int>(std::lround(tiling.down / (side / rows))));
-  plan.band = ceil_div(tiling.down, bands);
-  const bool weights_are_x = tile.feed == Feed::kMxfp8Rows;
-  plan.streams_weights = weights_are_x ? tiling.across == 1 : tiling.down == 1 && !plan.swapped;
-
-  for (plan.stages = kMaxStages; plan.stages > 1; --plan.stages) {
-    if (shared_layout(p, plan).barrier_offset + kBarrierBytes <= gpu.shared_memory) break;
-  }
-  // Swapped, w is the activations, which are likely in L2 already. MXFP8 is slower with a prefetch.
-  if (plan.swapped || p.format == Format::kMxfp8) return;
-  plan.prefetched_stages = static_cast<int>(std::min<std::int64_t>(
-      std::min(plan.stages / 2, 4), p.shards / plan.split * stages_per_shard(p, tile)));
-}
-
 void add_wgmma_plans(const Gpu& gpu, const GemmProblem& p, Major major, bool swapped,
                      bool can_stage, std::vector<GemmPlan>& plans) {
   for (const int width : widths_of(feed_of(p, swapped), p.out.dtype == DType::kFloat32)) {
@@ -72,14 +49,38 @@ void add_wgmma_plans(const Gpu& gpu, const GemmProblem& p, Major major, bool swa
         plan.staged = can_stage && tile_traits(p, plan).can_stage_output();
         const bool may_swap = p.format == Format::kMxfp8 || (plan.staged && width <= p.n);
         if (!can_run(gpu, p, plan) || (swapped && !may_swap)) continue;
-        complete(gpu, p, plan);
-        if (plan.stages >= tile_traits(p, plan).producers(consumers)) plans.push_back(plan);
+        if (complete(gpu, p, plan)) plans.push_back(plan);
       }
     }
   }
 }
 
 }  // namespace
+
+bool complete(const Gpu& gpu, const GemmProblem& p, GemmPlan& plan) {
+  const TileTraits tile = tile_traits(p, plan);
+  const Tiling tiling = tiling_of(p, plan);
+  plan.clusters = std::min(tiling.count, gpu.resident_clusters[plan.cluster_size()]);
+
+  // The tiles in flight need the fewest bytes when they make a square.
+  const int rows = plan.consumers * kConsumerRows * plan.cluster_m;
+  const double side = std::sqrt(1.0 * plan.clusters * rows * plan.width * plan.cluster_n);
+  const int bands = std::max(1, static_cast<int>(std::lround(tiling.down / (side / rows))));
+  plan.band = ceil_div(tiling.down, bands);
+  const bool weights_are_x = tile.feed == Feed::kMxfp8Rows;
+  plan.streams_weights = plan.tiles_per_round <= 1 &&
+                         (weights_are_x ? tiling.across == 1 : tiling.down == 1 && !plan.swapped);
+
+  for (plan.stages = kMaxStages; plan.stages > 1; --plan.stages) {
+    if (shared_bytes(shared_layout(p, plan), plan) <= gpu.shared_memory) break;
+  }
+  // Swapped, w is the activations, which are likely in L2 already. MXFP8 is slower with a prefetch.
+  if (!plan.swapped && p.format != Format::kMxfp8) {
+    plan.prefetched_stages = static_cast<int>(std::min<std::int64_t>(
+        std::min(plan.stages / 2, 4), p.shards / plan.split * stages_per_shard(p, tile)));
+  }
+  return plan.stages >= tile.producers(plan.consumers);
+}
 
 GemmProblem with_operands_swapped(GemmProblem problem) {
   std::swap(problem.m, problem.n);
@@ -152,8 +153,9 @@ SharedLayout shared_layout(const GemmProblem& problem, const GemmPlan& plan) {
       x_box_rows(problem, plan) * plan.cluster_n,
       tile.feed == Feed::kMxfp8Columns ? 0 : w_box_rows(problem, plan) * plan.cluster_m);
   layout.staging_offset = layout.stages * layout.stage_bytes;
-  const bool needs_staging = plan.staged && (!tile.stores_through_ring() ||
-                                             tiling_of(problem, plan).count > plan.clusters);
+  const bool needs_staging =
+      plan.staged && (!tile.stores_through_ring() || plan.tiles_per_round > 0 ||
+                      tiling_of(problem, plan).count > plan.clusters);
   const int staging = needs_staging ? rows / kWarpRows * tile.staging_bytes_per_warp() : 0;
   layout.inbox_offset = layout.staging_offset + staging;
   const int end_of_inboxes =
@@ -169,6 +171,10 @@ SharedLayout shared_layout(const GemmProblem& problem, const GemmPlan& plan) {
   layout.barrier_offset =
       std::max(end_of_inboxes + layout.scale_bytes, layout.staging_offset + overhang);
   return layout;
+}
+
+int shared_bytes(const SharedLayout& layout, const GemmPlan& plan) {
+  return layout.barrier_offset + kBarrierBytes + (plan.tiles_per_round > 0 ? kTeamBytes : 0);
 }
 
 std::vector<GemmPlan> candidate_plans(const Gpu& gpu, const GemmProblem& problem) {

@@ -30,12 +30,17 @@ struct GemmPlan {
   int prefetched_stages = 0;
   bool staged = false;
   bool streams_weights = false;
+  int tiles_per_round = 0;  // see PeerParams; 0 if there are no peers
 
   int cluster_size() const { return cluster_m * cluster_n * split; }
 };
 
 // Every plan that can run the problem.
 std::vector<GemmPlan> candidate_plans(const Gpu& gpu, const GemmProblem& problem);
+
+// Fills in what follows from a wgmma plan's tile and cluster, for the problem as it runs, and says
+// whether it fits in shared memory.
+bool complete(const Gpu& gpu, const GemmProblem& problem, GemmPlan& plan);
 
 // From a model of waves and bytes.
 double estimate_cycles(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan);
@@ -59,6 +64,7 @@ Scaling scaling_of(const GemmProblem& problem);
 int x_box_rows(const GemmProblem& problem, const GemmPlan& plan);
 int w_box_rows(const GemmProblem& problem, const GemmPlan& plan);
 SharedLayout shared_layout(const GemmProblem& problem, const GemmPlan& plan);
+int shared_bytes(const SharedLayout& layout, const GemmPlan& plan);
 std::int64_t stages_per_shard(const GemmProblem& problem, const TileTraits& tile);
 
 }  // namespace samebits::gpu

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "arith/pairs.cuh"
-#include "cuda/gemm/wgmma_params.h"
+#include "cuda/gemm/peer_params.h"
 
 namespace samebits::gpu {
 
@@ -12,6 +12,13 @@ struct Tile {
   int outer;
 };
 
+// Whose rows a rank takes at each step of a round: each starts with another's, and ends with its
+// own.
+SAMEBITS_DEVICE int owner_at(const PeerParams& params, int step) {
+  const int owner = params.heap.rank + 1 + step;
+  return owner < params.heap.world_size ? owner : owner - params.heap.world_size;
+}
+
 // The tiles of one block of a persistent grid. The producer and the consumers each walk it.
 class Schedule {
  public:
@@ -19,9 +26,26 @@ class Schedule {
    public:
     SAMEBITS_DEVICE Iterator(const Schedule& schedule, unsigned index)
         : schedule_(&schedule), index_(index) {}
-    SAMEBITS_DEVICE Tile operator*() const { return schedule_->locate(index_); }
-    SAMEBITS_DEVICE void operator++() { index_ += __clusterGridDimInClusters().x; }
-    SAMEBITS_DEVICE bool operator!=(unsigned end) const { return index_ < end; }
+    SAMEBITS_DEVICE Tile operator*() const {
+      const PeerParams* peers = schedule_->peers_;
+      Tile tile = schedule_->locate(index_ / schedule_->steps());
+      if (peers != nullptr && peers->tiles_per_round > 1) {
+        const int start = owner_at(*peers, index_ % kMaxWorldSize) * peers->rows_per_rank;
+        tile.row += peers->transposes ? 0 : start;
+        tile.column += peers->transposes ? start : 0;
+      }
+      return tile;
+    }
+    SAMEBITS_DEVICE void operator++() {
+      const PeerParams* peers = schedule_->peers_;
+      const unsigned steps = schedule_->steps();
+      const unsigned step = index_ % steps;
+      const bool goes_on = peers != nullptr && step + 1 < peers->tiles_per_round;
+      index_ += goes_on ? 1 : __clusterGridDimInClusters().x * steps - step;
+    }
+    SAMEBITS_DEVICE bool operator!=(unsigned end) const {
+      return index_ / schedule_->steps() < end;
+    }
 
    private:
     const Schedule* schedule_;
@@ -29,8 +53,10 @@ class Schedule {
   };
 
   SAMEBITS_DEVICE Schedule(const WgmmaParams& params, int width) : params_(params), width_(width) {}
+  SAMEBITS_DEVICE Schedule(const PeerParams& params, int width)
+      : params_(params), peers_(&params), width_(width) {}
 
-  SAMEBITS_DEVICE Iterator begin() const { return {*this, __clusterIdx().x}; }
+  SAMEBITS_DEVICE Iterator begin() const { return {*this, __clusterIdx().x * steps()}; }
   SAMEBITS_DEVICE unsigned end() const { return params_.tiling.count; }
 
   // This block's place in its cluster, whose ranks run down first.
@@ -46,6 +72,9 @@ class Schedule {
   }
 
  private:
+  // An iterator's index has room for this many tiles at each place of the tiling.
+  SAMEBITS_DEVICE unsigned steps() const { return peers_ != nullptr ? kMaxWorldSize : 1; }
+
   SAMEBITS_DEVICE Tile locate(unsigned index) const {
     const Tiling& tiling = params_.tiling;
     const unsigned per_item = tiling.down * tiling.across;
@@ -70,6 +99,7 @@ class Schedule {
   }
 
   const WgmmaParams& params_;
+  const PeerParams* peers_ = nullptr;
   int width_;
 };
 

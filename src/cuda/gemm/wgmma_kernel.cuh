@@ -13,10 +13,13 @@
 
 namespace samebits::gpu {
 
-template <Feed kTileFeed, class HalfType, class OutType, int kTileWidth, Major kWMajor>
+template <Feed kTileFeed, class HalfType, class OutType, int kTileWidth, Major kWMajor,
+          class ParamsType>
 struct WgmmaConfig {
+  using Params = ParamsType;
   using Half = HalfType;
   using Out = OutType;
+  static constexpr bool kHasPeers = std::is_same_v<Params, PeerParams>;
   static constexpr Feed kFeed = kTileFeed;
   static constexpr int kWidth = kTileWidth;
   static constexpr Major kMajor = kWMajor;
@@ -31,7 +34,7 @@ struct WgmmaConfig {
   static_assert(kChunkColumns >= 16, "a row of a chunk is the narrowest swizzle, 32 bytes");
 };
 
-// A file that compiles the kernel includes those of these that its feed needs.
+// A file that compiles the kernel includes those of these that it needs.
 template <class Config>
 class PlainChain;
 template <class Config>
@@ -40,6 +43,8 @@ template <class Config>
 class WideningChain;
 template <class Config>
 class WideningLoader;
+template <class Config>
+class PeerEpilogue;
 
 template <class Config>
 using Chain = std::conditional_t<Config::kFeed == Feed::kFp8, Fp8Chain<Config>,
@@ -48,8 +53,8 @@ using Chain = std::conditional_t<Config::kFeed == Feed::kFp8, Fp8Chain<Config>,
 
 // A whole warp runs this, which lets the compiler keep the coordinates in uniform registers.
 template <class Config>
-SAMEBITS_DEVICE void produce(const WgmmaParams& params, Pipeline& pipeline, std::byte* shared,
-                             int producer) {
+SAMEBITS_DEVICE void produce(const typename Config::Params& params, Pipeline& pipeline,
+                             std::byte* shared, int producer) {
   constexpr TileTraits kTraits = Config::kTraits;
   const int producers = kTraits.producers(params.tiling.consumers);
   const Schedule schedule(params, Config::kWidth);
@@ -64,7 +69,7 @@ SAMEBITS_DEVICE void produce(const WgmmaParams& params, Pipeline& pipeline, std:
   const auto wait_for_previous_kernel = [] {
     cudaGridDependencySynchronize();
     // Only now, so that the next product never overlaps more than this one.
-    cudaTriggerProgrammaticLaunchCompletion();
+    if (!Config::kHasPeers) cudaTriggerProgrammaticLaunchCompletion();
   };
   const auto load = [&](int offset, std::uint64_t* barrier) {
     loader.load(turn.tile, turn.shard, turn.stage, shared + offset, barrier);
@@ -102,12 +107,13 @@ SAMEBITS_DEVICE void produce(const WgmmaParams& params, Pipeline& pipeline, std:
 // These threads touch global memory only after a stage has arrived, and its producer has by then
 // waited for the previous kernel.
 template <class Config>
-SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std::byte* shared,
-                             int warp) {
+SAMEBITS_DEVICE void consume(const typename Config::Params& params, Pipeline& pipeline,
+                             std::byte* shared, int warp) {
   Chain<Config> chain(params, shared, warp);
   ParkedSubtrees<Config> parked;
   ShardTree<Config> tree(parked, params.shards);
-  Epilogue<Config> epilogue(params, shared, warp);
+  std::conditional_t<Config::kHasPeers, PeerEpilogue<Config>, Epilogue<Config>> epilogue(
+      params, shared, warp);
   const Split<Config> split(params, shared, warp);
   const Schedule schedule(params, Config::kWidth);
   // Which of this block's shards takes the addend, or a negative number.
@@ -130,6 +136,9 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
         tree.settle_chunk(store);
         if (stage < params.stages_per_shard) run_stage(true);
       }
+      if constexpr (Config::kHasPeers) {
+        if (shard == 0) epilogue.end_stores(settling);
+      }
       chain.specialize([&](auto... constants) {
 #pragma unroll 1
         for (int left = params.stages_per_shard - stage; left > 0; --left)
@@ -140,6 +149,13 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
       if (shard == joining_shard) epilogue.join_addend(chain.values, tile);
       tree.push(chain.values, shard);
       settling = tile;
+    }
+    if constexpr (Config::kHasPeers) {
+      epilogue.between_tiles();
+      // The next chain ignores them, but only this tells the compiler that their registers were
+      // free.
+#pragma unroll
+      for (float& value : chain.values) value = 0;
     }
   }
 
@@ -152,20 +168,20 @@ SAMEBITS_DEVICE void consume(const WgmmaParams& params, Pipeline& pipeline, std:
       tree.settle_chunk([&](const auto& chunk, int index) { split.send(chunk, index); });
     pipeline.leave();
     pipeline.wait_until_all_have_left();
-    if (!split.owns_rows()) return;
-    for (int index = 0; index < Config::kChunks; ++index) store_last(split.sum(index), index);
-    epilogue.finish();
+    for (int index = 0; split.owns_rows() && index < Config::kChunks; ++index) {
+      store_last(split.sum(index), index);
+    }
   } else {
     pipeline.leave();
     while (!tree.is_settled()) tree.settle_chunk(store_last);
-    epilogue.finish();
-    pipeline.wait_until_all_have_left();
   }
+  epilogue.finish(settling, !split.is_active() || split.owns_rows());
+  if (!split.is_active()) pipeline.wait_until_all_have_left();
 }
 
 template <class Config>
 __global__ void __launch_bounds__((kMaxConsumers + 1) * kWarpgroupThreads, 1)
-    wgmma_gemm(const __grid_constant__ WgmmaParams params) {
+    wgmma_gemm(const __grid_constant__ typename Config::Params params) {
   extern __shared__ __align__(1024) std::byte memory[];
   // A shuffle tells the compiler that a value is the same across the warp. It also keeps the
   // address from being worked out again, from a slow special register, in the inner loops.
@@ -192,15 +208,17 @@ __global__ void __launch_bounds__((kMaxConsumers + 1) * kWarpgroupThreads, 1)
   }
 }
 
-template <Feed kFeed, class Half, class Out, Major kMajor, std::size_t kIndex = 0>
+template <Feed kFeed, class Half, class Out, Major kMajor, class Params = WgmmaParams,
+          std::size_t kIndex = 0>
 const void* kernel_of_width(int width) {
-  constexpr auto kChoices = widths_of(kFeed, sizeof(Out) == 4);
+  constexpr auto kChoices =
+      (std::is_same_v<Params, PeerParams> ? peer_widths_of : widths_of)(kFeed, sizeof(Out) == 4);
   if constexpr (kIndex == kChoices.size()) {
     return nullptr;
   } else {
-    using Config = WgmmaConfig<kFeed, Half, Out, kChoices[kIndex], kMajor>;
+    using Config = WgmmaConfig<kFeed, Half, Out, kChoices[kIndex], kMajor, Params>;
     if (width == Config::kWidth) return reinterpret_cast<const void*>(wgmma_gemm<Config>);
-    return kernel_of_width<kFeed, Half, Out, kMajor, kIndex + 1>(width);
+    return kernel_of_width<kFeed, Half, Out, kMajor, Params, kIndex + 1>(width);
   }
 }
 

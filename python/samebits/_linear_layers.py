@@ -1,0 +1,287 @@
+"""Linear layers, whole or divided among a group's ranks."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import _collective_ops as collectives
+from . import _functional
+from ._group import Group
+from ._heap import shards_per_rank
+from ._quantized import SHARING, Quantized, scale_dtype, scale_shape
+
+Device = torch.device | str | None
+Layer = TypeVar("Layer", bound="_Layer")
+
+
+class _Layer(torch.nn.Module):
+    """It holds one of `parts` equal slices of the weight, along `dim`."""
+
+    weight: Tensor
+    weight_scale: Tensor | None
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        bias: bool,
+        shards: int,
+        quant: str | None,
+        device: Device,
+        dtype: torch.dtype | None,
+        *,
+        dim: int = 0,
+        part: int = 0,
+        parts: int = 1,
+    ) -> None:
+        super().__init__()
+        self.out_features, self.in_features = shape
+        self.shards, self.quant = shards, quant
+        self._dim, self._part, self._parts = dim, part, parts
+        self._dtype = dtype or torch.get_default_dtype()
+        name = type(self).__name__
+        if shape[dim] % parts != 0:
+            features = f"{'in' if dim else 'out'}_features={shape[dim]}"
+            raise RuntimeError(f"{name}: {parts} ranks do not divide {features}")
+        shards_per_rank(self.in_features, shards, parts if dim else 1)
+        whole = torch.empty(shape, dtype=dtype, device="meta")
+        if quant is None:
+            self.weight = torch.nn.Parameter(
+                torch.empty(self._own(whole).shape, dtype=dtype, device=device)
+            )
+            self.register_buffer("weight_scale", None)
+        else:
+            if _functional.scheme_of(name, quant)[1] is not None:
+                raise RuntimeError(f"{name}: quant is a tensor; expected the name of a scheme")
+            scale = whole.new_empty(scale_shape(shape, quant), dtype=scale_dtype(quant))
+            own = self._own(Quantized(whole.to(torch.float8_e4m3fn), scale, quant))
+            for key, like in ("weight", own.data), ("weight_scale", own.scale):
+                self.register_buffer(key, torch.empty(like.shape, dtype=like.dtype, device=device))
+        rows = torch.empty(len(self.weight), dtype=dtype, device=device)
+        self.register_parameter("bias", torch.nn.Parameter(rows) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws a whole `torch.nn.Linear`, so ranks that have one seed have parts of one layer."""
+        if self.weight.is_meta:
+            return
+        dtype = self._dtype if self.quant else self.weight.dtype
+        shape = self.in_features, self.out_features, self.bias is not None
+        self.load_state_dict(torch.nn.Linear(*shape, self.weight.device, dtype).state_dict())
+
+    @classmethod
+    def _of(
+        cls: type[Layer], linear: torch.nn.Linear, device: Device, *group: Group, **options: Any
+    ) -> Layer:
+        weight, bias = linear.weight, linear.bias
+        layer = cls(  # type: ignore[call-arg]
+            *weight.shape[::-1], *group, bias is not None, "meta", weight.dtype, **options
+        )
+        layer.to_empty(device=device).train(linear.training)
+        if not weight.is_meta:
+            layer.load_state_dict({"weight": weight} | ({} if bias is None else {"bias": bias}))
+        for name, parameter in layer.named_parameters():
+            parameter.requires_grad_(getattr(linear, name).requires_grad)
+        return layer
+
+    def _own(self, whole: Any) -> Any:
+        size = whole.shape[self._dim] // self._parts
+        return whole.narrow(self._dim, self._part * size, size)
+
+    def _operand(self) -> Tensor | Quantized:
+        if self.quant is None or self.weight_scale is None:
+            return self.weight
+        return Quantized(self.weight, self.weight_scale, self.quant)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Takes the whole layer's tensors, or this rank's. `state` is a copy of the caller's."""
+        keys = [prefix + name for name in ("weight", "weight_scale", "bias")]
+        weight, scale, bias = (state.get(key) for key in keys)
+        errors = others[-1]
+        if isinstance(weight, Tensor):
+            try:
+                state.update(zip(keys, self._own_weight(weight.detach(), scale), strict=False))
+            except RuntimeError as error:
+                errors.append(f"{keys[0]}: {error}")
+                return
+        if isinstance(bias, Tensor) and self._dim == 0 and bias.shape == (self.out_features,):
+            state[keys[2]] = self._alone(self._own(bias.detach()))
+        super()._load_from_state_dict(state, prefix, *others)
+
+    def _own_weight(self, weight: Tensor, scale: Tensor | None) -> tuple[Tensor, ...]:
+        is_whole = weight.shape == (self.out_features, self.in_features)
+        is_quantized = weight.dtype == torch.float8_e4m3fn
+        if is_quantized and (self.quant is None or scale is None):
+            raise RuntimeError("it is quantized; that needs a layer with quant=, and weight_scale")
+        if self.quant is None:
+            return (self._alone(self._own(weight)) if is_whole else weight,)
+        if scale is not None and is_quantized:
+            q = Quantized(weight, scale, self.quant)
+        elif is_whole:
+            place = weight.device if self.weight.is_meta else self.weight.device
+            q = _functional.quantize(weight.to(place, self._dtype), self.quant)
+        else:
+            whole = [self.out_features, self.in_features]
+            raise RuntimeError(f"it has shape {list(weight.shape)}; only all {whole} is quantized")
+        data, scale = q.data, q.scale
+        if is_whole:
+            data, scale = self._alone(self._own(q).data), self._alone(self._own(q).scale)
+        return data, scale.reshape(scale_shape(data.shape, self.quant))
+
+    def _alone(self, part: Tensor) -> Tensor:
+        """If it is assigned, it must not keep the whole tensor alive."""
+        return part.clone(memory_format=torch.contiguous_format) if self._parts > 1 else part
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """A quantized weight moves with the module, and keeps its types whatever that is cast to."""
+        self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.weight.device)).dtype
+        kept = {key: tensor.dtype for key, tensor in self._buffers.items() if tensor is not None}
+        try:
+            for key in kept:
+                setattr(self, key, getattr(self, key).view(torch.uint8))
+            return super()._apply(fn, recurse)
+        finally:
+            for key, dtype in kept.items():
+                setattr(self, key, getattr(self, key).view(dtype))
+
+    def extra_repr(self) -> str:
+        names = ["in_features", "out_features", "shards", "quant", "sequence_parallel"]
+        shown = [f"{name}={getattr(self, name)!r}" for name in names if hasattr(self, name)]
+        return ", ".join([*shown, f"bias={self.bias is not None}"])
+
+
+class Linear(_Layer):
+    """`samebits.linear`, with the arguments and the state of `torch.nn.Linear`.
+
+    With `quant`, the name of a scheme, the weight is quantized when it is loaded, and is not
+    trained. Its state is then `weight` in e4m3, and `weight_scale`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        shards: int = 1,
+        quant: str | None = None,
+    ) -> None:
+        super().__init__((out_features, in_features), bias, shards, quant, device, dtype)
+
+    @classmethod
+    def from_linear(
+        cls, linear: torch.nn.Linear, *, shards: int = 1, quant: str | None = None
+    ) -> "Linear":
+        """With a copy of its parameters."""
+        return cls._of(linear, linear.weight.device, shards=shards, quant=quant)
+
+    def forward(self, x: Tensor | Quantized) -> Tensor:
+        return _functional.linear(x, self._operand(), self.bias, shards=self.shards)
+
+
+class ColumnParallelLinear(_Layer):
+    """Gives this rank its slice of a `Linear`'s output features.
+
+    Every rank passes all of x, or with `sequence_parallel` its own rows, which are gathered. A
+    state dict may have the whole layer's tensors, or this rank's.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        group: Group,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        shards: int = 1,
+        quant: str | None = None,
+        sequence_parallel: bool = False,
+    ) -> None:
+        settings = bias, shards, quant, device or group.device, dtype
+        super().__init__(
+            (out_features, in_features), *settings, part=group.rank, parts=group.world_size
+        )
+        self.group, self.sequence_parallel = group, sequence_parallel
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: torch.nn.Linear,
+        group: Group,
+        *,
+        shards: int = 1,
+        quant: str | None = None,
+        sequence_parallel: bool = False,
+    ) -> "ColumnParallelLinear":
+        """With a copy of this rank's part of it, on the group's device."""
+        options = {"shards": shards, "quant": quant, "sequence_parallel": sequence_parallel}
+        return cls._of(linear, group.device, group, **options)
+
+    def forward(self, x: Tensor | Quantized) -> Tensor:
+        group = self.group
+        if self.sequence_parallel:
+            x = self._gathered(x) if isinstance(x, Quantized) else group.all_gather(x)
+        elif isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
+            x = collectives.REPLICATED(x, group._number, group.world_size)
+        return _functional.linear(x, self._operand(), self.bias, shards=self.shards)
+
+    def _gathered(self, x: Quantized) -> Quantized:
+        if x.scheme != "static" and SHARING[x.scheme][0] != 1:
+            raise RuntimeError(
+                f"ColumnParallelLinear: x is {x.scheme!r}, whose scales depend on how the ranks "
+                "divide the rows; gather it before it is quantized"
+            )
+        scale = x.scale if x.scheme == "static" else self.group.all_gather(x.scale)
+        return Quantized(self.group.all_gather(x.data), scale, x.scheme, x.dtype)
+
+
+class RowParallelLinear(_Layer):
+    """Takes this rank's slice of the input features, and gives what a `Linear` with these `shards`
+    would: all of it, or with `sequence_parallel` this rank's rows.
+
+    Every rank has the whole bias. A state dict may have the whole weight, or this rank's.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        group: Group,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        shards: int,
+        quant: str | None = None,
+        sequence_parallel: bool = False,
+    ) -> None:
+        settings = bias, shards, quant, device or group.device, dtype
+        super().__init__(
+            (out_features, in_features), *settings, dim=1, part=group.rank, parts=group.world_size
+        )
+        self.group, self.sequence_parallel = group, sequence_parallel
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: torch.nn.Linear,
+        group: Group,
+        *,
+        shards: int,
+        quant: str | None = None,
+        sequence_parallel: bool = False,
+    ) -> "RowParallelLinear":
+        """With a copy of this rank's part of it, on the group's device."""
+        options = {"shards": shards, "quant": quant, "sequence_parallel": sequence_parallel}
+        return cls._of(linear, group.device, group, **options)
+
+    def forward(self, x: Tensor | Quantized) -> Tensor:
+        group = self.group
+        linear = group.linear_reduce_scatter if self.sequence_parallel else group.linear_all_reduce
+        return linear(x, self._operand(), self.bias, shards=self.shards)

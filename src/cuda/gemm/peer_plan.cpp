@@ -1,0 +1,137 @@
+#include "cuda/gemm/peer_plan.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+
+#include "cuda/gemm/launchers.h"
+#include "cuda/kernels.h"
+
+namespace samebits::gpu {
+namespace {
+
+thread_local PeerPlanChooser plan_override = nullptr;
+
+// In cycles, as in the cost model.
+constexpr double kPerRound = 2500;
+constexpr double kPerChunk = 1400;
+constexpr double kPerSentByte = 1.0 / 48;
+constexpr double kGatherStart = 16000;
+constexpr double kPerGatheredByte = 1.0 / 1000;
+
+// The part of a nominal Hopper that is one rank's.
+Gpu share_of(Gpu gpu, const HeapLayout& layout) {
+  constexpr int kStrandedByLargeClusters = 16;
+  gpu.tenants = layout.sharers;
+  gpu.multiprocessors = lesser(layout.multiprocessors, layout.channels);
+  gpu.memory_bytes_per_second = 3.35e12;
+  const int in_large_clusters = layout.multiprocessors - kStrandedByLargeClusters / layout.sharers;
+  gpu.resident_clusters = {0, gpu.multiprocessors, gpu.multiprocessors / 2, 0,
+                           lesser(gpu.multiprocessors, in_large_clusters) / 4};
+  return gpu;
+}
+
+// Whether every rank has enough rows of its own that none of its tiles would be all padding.
+bool can_tile_by_owner(const SummedProduct& product, int world_size) {
+  const std::int64_t padding = product.rows_per_rank * world_size - product.gemm.m;
+  return padding < lesser(product.rows_per_rank, kWarpRows);
+}
+
+// `p` is the problem as it runs.
+double exchange_cycles(const SummedProduct& product, const GemmProblem& p, const GemmPlan& plan,
+                       const HeapHandle& heap) {
+  const TileTraits tile = tile_traits(p, plan);
+  const int rounds = ceil_div(tiling_of(p, plan).count, plan.clusters);
+  const double tile_bytes =
+      1.0 * shared_layout(p, plan).x_rows * plan.width * tile.out_bytes / plan.split;
+  const int copies = plan.tiles_per_round > 1 || product.has_all ? heap.world_size : 1;
+  const double gather = kGatherStart + kPerGatheredByte * heap.layout.sharers *
+                                           static_cast<double>(product.out.bytes());
+  return rounds * (kPerRound + kPerChunk * plan.width / tile.chunk_columns() +
+                   kPerSentByte * tile_bytes * (copies + heap.world_size)) +
+         (plan.tiles_per_round > 1 && product.has_all ? gather : 0);
+}
+
+std::optional<GemmPlan> fastest(const std::vector<PeerPlan>& plans) {
+  if (plans.empty()) return std::nullopt;
+  return std::ranges::min(plans, {}, &PeerPlan::cycles).plan;
+}
+
+// The key is all that peer_plans looks at.
+std::optional<GemmPlan> remembered_plan(const Gpu& gpu, const HeapHandle& heap,
+                                        const SummedProduct& product) {
+  constexpr std::size_t kMostPlans = 4096;
+  const HeapLayout& layout = heap.layout;
+  const std::tuple key(plan_key(gpu, product.gemm), product.rows_per_rank, product.has_all,
+                       heap.world_size, layout.channels, layout.sharers, layout.multiprocessors,
+                       layout.outbox_bytes);
+  thread_local std::map<std::remove_const_t<decltype(key)>, std::optional<GemmPlan>> plans;
+  if (const auto found = plans.find(key); found != plans.end()) return found->second;
+  if (plans.size() == kMostPlans) plans.clear();
+  // A small heap has few channels, and would leave the other multiprocessors idle.
+  const bool has_channels = 4 * layout.channels >= 3 * layout.multiprocessors;
+  return plans[key] = has_channels ? fastest(peer_plans(gpu, heap, product)) : std::nullopt;
+}
+
+std::uint64_t signature_of(const GemmPlan& plan) {
+  std::uint64_t signature = 0;
+  for (const int value : {plan.width, int{plan.swapped}, plan.consumers, plan.cluster_m,
+                          plan.cluster_n, plan.split, plan.clusters, plan.tiles_per_round}) {
+    signature = signature * 263 + value;
+  }
+  return signature;
+}
+
+}  // namespace
+
+std::vector<PeerPlan> peer_plans(const Gpu& gpu, const HeapHandle& heap,
+                                 const SummedProduct& product) {
+  std::vector<PeerPlan> plans;
+  const GemmProblem& whole = product.gemm;
+  if (whole.batch.rank != 0 || whole.n % 8 != 0 || !is_aligned(whole.out.data, 16)) return plans;
+  const Gpu share = share_of(gpu, heap.layout);
+  for (const int tiles : {1, heap.world_size}) {
+    if (tiles > 1 && !can_tile_by_owner(product, heap.world_size)) continue;
+    const GemmProblem tiled = tiled_part(product, tiles);
+    for (GemmPlan plan : candidate_plans(share, tiled)) {
+      if (plan.kernel != GemmPlan::Kernel::kWgmma || plan.major != Major::kK) continue;
+      const GemmProblem p = plan.swapped ? with_operands_swapped(tiled) : tiled;
+      const TileTraits tile = tile_traits(p, plan);
+      const int inbox =
+          heap.world_size * plan.consumers * kConsumerRows * plan.width * tile.out_bytes;
+      if (std::ranges::count(peer_widths_of(tile.feed, tile.out_bytes == 4), plan.width) == 0 ||
+          inbox > heap.layout.outbox_bytes || (tiles > 1 && plan.split > 1)) {
+        continue;
+      }
+      plan.tiles_per_round = tiles;
+      plan.staged = plan.staged && (tiles > 1 || product.has_all);
+      if (!complete(share, p, plan)) continue;
+      plans.push_back(
+          {plan, estimate_cycles(share, tiled, plan) + exchange_cycles(product, p, plan, heap)});
+    }
+  }
+  return plans;
+}
+
+std::optional<Fusion> fuse(const Gpu& gpu, const HeapHandle& heap, const SummedProduct& product) {
+  const auto plan = plan_override != nullptr ? plan_override(peer_plans(gpu, heap, product))
+                                             : remembered_plan(gpu, heap, product);
+  if (!plan) return std::nullopt;
+  return Fusion{.signature = signature_of(*plan),
+                .scatters = plan->tiles_per_round > 1 || !product.has_all,
+                .prepare =
+                    [&, plan](Stream stream) {
+                      const DeviceScope scope(gpu.index);
+                      if (product.prepare)
+                        prepare_x(gpu, *product.prepare, product.gemm, *plan, stream);
+                    },
+                .start =
+                    [&, plan](const Request& request, Stream stream) {
+                      const DeviceScope scope(gpu.index);
+                      launch_wgmma(gpu, heap, request, product, *plan, stream);
+                    }};
+}
+
+void override_peer_plans(PeerPlanChooser choose) { plan_override = choose; }
+
+}  // namespace samebits::gpu

@@ -1,0 +1,215 @@
+// A product over ranks, against one rank's `linear` on the same device.
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "cpp/ranks.h"
+
+#ifdef SAMEBITS_WITH_CUDA
+#include "cuda/gemm/peer_plan.h"
+#endif
+
+namespace samebits::test {
+namespace {
+
+using enum Scheme;
+
+struct Case {
+  Dims x;
+  std::int64_t n;
+  int world_size;
+  std::int64_t shards;
+  std::optional<Scheme> x_scheme = std::nullopt;
+  std::optional<Scheme> w_scheme = std::nullopt;
+  DType dtype = DType::kBFloat16;
+  DType out = dtype;
+};
+
+// On a device, and quantized whole if it has a scheme.
+struct Factor {
+  Factor(const Tensor& values, std::optional<Scheme> scheme, Device device)
+      : plain(Tensor::copy_of(values, device)) {
+    if (!scheme) return;
+    quantized = QuantizedTensor::blank(values.view().shape, *scheme, device);
+    quantize(quantized->view(), plain, {});
+  }
+
+  Operand slice(int rank, int world_size) const {
+    const int dim = plain.view().rank() - 1;
+    const std::int64_t k = plain.view().shape[dim] / world_size;
+    if (quantized) return quantized->view().narrow(dim, rank * k, k);
+    return plain.view().narrow(dim, rank * k, k);
+  }
+
+  Tensor plain;
+  std::optional<QuantizedTensor> quantized;
+};
+
+// Calls `check` with the usual choice, and on a GPU again for every `step`th plan of one kernel.
+void for_each_peer_plan([[maybe_unused]] Device device, [[maybe_unused]] std::size_t step,
+                        const std::function<void()>& check) {
+  check();
+#ifdef SAMEBITS_WITH_CUDA
+  thread_local std::size_t index;
+  thread_local std::size_t count;
+  thread_local gpu::GemmPlan plan;
+  if (device.type != DeviceType::kCuda || step == 0) return;
+  gpu::override_peer_plans([](const std::vector<gpu::PeerPlan>& plans) {
+    count = plans.size();
+    return count == 0 ? std::nullopt : std::optional(plan = plans.at(index).plan);
+  });
+  for (index = 0, count = 1; index < count; index += step) {
+    const bool had_failed = testing::Test::HasFailure();
+    check();
+    EXPECT_EQ(testing::Test::HasFailure(), had_failed) << fmt::format(
+        "width {}, {} consumers, cluster {} x {}, split {}, swapped {}, {} tiles a round",
+        plan.width, plan.consumers, plan.cluster_m, plan.cluster_n, plan.split, plan.swapped,
+        plan.tiles_per_round);
+  }
+  gpu::override_peer_plans(nullptr);
+  EXPECT_GT(count, 0) << "no one kernel can run it";
+#endif
+}
+
+class ParallelLinear : public OnTarget {
+ protected:
+  // A `step` of 0 is for what no one kernel takes.
+  void check(const Case& c, std::size_t step = 1, GroupOptions options = {}) {
+    const Factor x(random_tensor(random_, c.x, c.dtype), c.x_scheme, device());
+    const Factor w(random_tensor(random_, {c.n, c.x[-1]}, c.dtype), c.w_scheme, device());
+    const Tensor bias =
+        upload(random_tensor(random_, {c.n}, random_() % 2 ? c.out : DType::kFloat32));
+    const Tensor expected = alone(c, x, w, bias);
+    const std::int64_t own = expected.view().shape[0] / c.world_size;
+    options.device = device();
+    const auto body = [&](Group& group) {
+      SCOPED_TRACE(fmt::format("{} x {} to {}, {} shards, rank {} of {}", to_string(c.x), c.n,
+                               to_string(c.out), c.shards, group.rank(), c.world_size));
+      const Operand left = x.slice(group.rank(), c.world_size);
+      const Operand right = w.slice(group.rank(), c.world_size);
+      // More than the stages or one kernel could want.
+      Tensor workspace({4 * (element_count(c.x) + expected.view().count()) + (1 << 16)},
+                       DType::kFloat8E4M3, device());
+      const ParallelLinearOptions with{bias.view(), workspace.bytes()};
+      for (const bool scatters : {true, false}) {
+        const ConstView rows = scatters ? expected.view().narrow(0, group.rank() * own, own)
+                                        : expected.view().narrow(0, 0, c.x[0]);
+        const Tensor poison = poisoned(rows.shape, c.out, device());
+        Tensor out(rows.shape, c.out, device());
+        for_each_peer_plan(device(), step, [&] {
+          copy(out, poison, group.stream());
+          const auto run = scatters ? &Group::linear_reduce_scatter : &Group::linear_all_reduce;
+          (group.*run)(out, left, right, c.shards, group.stream(), with);
+          group.synchronize();
+          EXPECT_TRUE(same_bits(out, rows)) << (scatters ? "scattered" : "to all");
+        });
+      }
+    };
+    join(body, c.world_size, options);
+  }
+
+  // With rows of zeros up to a multiple of the world.
+  static Tensor alone(const Case& c, const Factor& x, const Factor& w, const ConstView& bias) {
+    Dims shape = c.x;
+    shape[-1] = c.n;
+    shape[0] = rows_per_rank(shape[0], c.world_size) * c.world_size;
+    Tensor all = upload(tensor_of(std::vector<float>(element_count(shape)), shape, c.out));
+    const View out = all.view().narrow(0, 0, c.x[0]);
+    Tensor workspace({4 * element_count(c.x) + (1 << 16)}, DType::kFloat8E4M3, device());
+    const LinearOptions options{bias, c.shards, workspace.bytes()};
+    if (x.quantized) {
+      linear(out, x.quantized->view(), w.quantized->view(), {}, options);
+    } else if (w.quantized) {
+      linear(out, x.plain, w.quantized->view(), {}, options);
+    } else {
+      linear(out, x.plain, w.plain, {}, options);
+    }
+    return Tensor::copy_of(all, Device::cpu());
+  }
+
+  std::mt19937 random_{7};
+};
+
+TEST_P(ParallelLinear, EveryWorldGivesTheBitsOfOneRank) {
+  for (const auto& [world_size, shards] : {std::pair(2, 8), {4, 8}, {8, 8}, {3, 6}, {16, 16}}) {
+    for (const std::int64_t m : {1, 19}) check({{m, 384}, 72, world_size, shards}, 3);
+  }
+  check({{19, 384}, 72, 1, 8}, 0);
+}
+
+TEST_P(ParallelLinear, TakesEveryTypeAndScheme) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    for (const DType out : {dtype, DType::kFloat32}) {
+      check({{13, 512}, 40, 2, 4, {}, {}, dtype, out}, 2);
+      check({{13, 512}, 40, 2, 4, kToken, kToken, dtype, out}, 2);
+      check({{13, 512}, 40, 2, 4, {}, kBlock, dtype, out}, 2);
+      check({{13, 512}, 40, 2, 4, {}, kMxfp8, dtype, out}, 2);
+    }
+  }
+  check({{5, 3, 256}, 40, 2, 2, kMxfp8, kMxfp8}, 2);
+  check({{5, 3, 256}, 40, 4, 4, kStatic, kTensor}, 2);
+}
+
+TEST_P(ParallelLinear, RunsInStagesWhatNoOneKernelTakes) {
+  check({{7, 60}, 13, 4, 4}, 0);
+  check({{7, 64}, 16, 2, 4, {}, {}, DType::kFloat32}, 0);
+  check({{3, 5, 256}, 16, 2, 2, kBlock, kBlock}, 0);
+  for (const Dims& x : {Dims{0, 64}, {5, 0}}) check({x, 16, 2, 2}, 0);
+  check({{5, 64}, 0, 2, 2}, 0);
+}
+
+TEST_P(ParallelLinear, TakesMoreRowsThanTheHeapHolds) {
+  for (const std::int64_t m : {9, 61}) {
+    check({{m, 512}, 64, 4, 4}, 0, {.heap_size = 1 << 10});
+    check({{m, 512}, 64, 4, 4, kToken, kToken}, 0, {.heap_size = 1 << 12});
+    check({{m, 512}, 64, 2, 4, {}, kMxfp8}, 0, {.heap_size = 1 << 11});
+  }
+}
+
+TEST_P(ParallelLinear, WorkspaceIsBoundedByTheHeap) {
+  static constexpr std::int64_t kHeap = 1 << 20;
+  const auto body = [](Group& group) {
+    // Only their addresses are looked at.
+    const auto at = [](std::uintptr_t terabytes, const Dims& shape) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      return View{reinterpret_cast<void*>(terabytes << 40), DType::kBFloat16, device(), shape};
+    };
+    const std::int64_t bytes = group.linear_reduce_scatter_workspace_bytes(
+        at(1, {1 << 20, 1000}), at(2, {1 << 21, 64}), at(3, {1000, 64}), 2);
+    EXPECT_GT(bytes, 0);
+    EXPECT_LE(bytes, kHeap);
+  };
+  launch(body, 2, {.device = device(), .heap_size = kHeap});
+}
+
+TEST_P(ParallelLinear, RanksWithOtherShardsAreTold) {
+  const Tensor x = poisoned({4, 64}, DType::kBFloat16, device());
+  const auto body = [&](Group& group) {
+    Tensor out({4, 4}, DType::kBFloat16, device());
+    const auto call = [&](std::int64_t shards) {
+      group.linear_all_reduce(out, x.view(), x.view(), shards, group.stream());
+    };
+    EXPECT_TRUE(refuses([&] { call(6); }, "use 2, 4 or 8"));
+    EXPECT_TRUE(refuses([&] { call(2 << group.rank()); }, "but with other shards"));
+  };
+  launch(body, 2, {.device = device()});
+}
+
+SAMEBITS_RUN_ON(ParallelLinear, both_devices());
+
+class GpuParallelLinear : public ParallelLinear {};
+
+// Several rounds for each block, and ranks whose rows end inside tiles.
+TEST_P(GpuParallelLinear, EveryPlanGivesTheSameBits) {
+  check({{1001, 512}, 1544, 4, 8}, 2);
+  check({{333, 1024}, 520, 2, 8});
+  check({{515, 384}, 776, 3, 3, kToken, kToken}, 3);
+  check({{515, 512}, 776, 2, 2, kBlock, kBlock}, 3);
+  check({{515, 512}, 776, 4, 4, {}, kMxfp8}, 2);
+  check({{1030, 256}, 264, 8, 8, {}, {}, DType::kFloat16}, 5);
+}
+
+SAMEBITS_RUN_ON(GpuParallelLinear, std::vector<std::string>{"cuda"});
+
+}  // namespace
+}  // namespace samebits::test
