@@ -221,7 +221,7 @@ class Channel {
     team_.sync();
   }
 
-  const Team& team_;
+  Team team_;  // a reference would keep whatever has both out of registers
   const HeapHandle& heap_;
   int index_;
   std::uint32_t round_;

@@ -260,7 +260,7 @@ void launch_wgmma(const Gpu& gpu, const HeapHandle& heap, const Request& request
   const std::int64_t end =
       params.sends_to_all ? problem.m : std::min(first + product.rows_per_rank, problem.m);
   params.first_stored = static_cast<int>(first);
-  params.end_stored = static_cast<int>(end);
+  params.end_stored = static_cast<int>(std::max(first, end));
   params.result = product.out.data;
   params.result_size = product.out.count();
   params.padding_start =

@@ -74,11 +74,11 @@ class PeerEpilogue {
     for (int step = sent_; step < end; ++step) {
       const int peer = owner_at(p_, step);
       if (is_shared && !wants(peer, tile, index)) continue;
-      auto* to = reinterpret_cast<uint4*>(channel_.inbox_of(peer) + p_.heap.rank * tile_bytes() +
-                                          place(index));
+      std::byte* to = channel_.inbox_of(peer) + p_.heap.rank * tile_bytes() + place(index);
+__builtin_assume(__isGlobal(to));
 #pragma unroll
       for (int i = 0; i < kVectors; ++i)
-        __stcg(to + i * kWarpSize, arith::reinterpret<uint4>(vectors.of[i]));
+        vectors.of[i].store_aligned(to + i * kVectorBytes);
     }
   }
 
@@ -186,18 +186,26 @@ class PeerEpilogue {
   // TMA can leave out what lies past a rank's rows, but not what lies before them.
   SAMEBITS_DEVICE void store_own_rows(const Tile& tile, const Chunk<Config>& chunk,
                                       int index) const {
-    const auto is_own = [&](int row) { return row >= p_.first_stored && row < p_.end_stored; };
+    const int column = tile.column + index * Config::kChunkColumns + pair_column(0);
+    const unsigned stored = p_.end_stored - p_.first_stored;
+    const auto is_own = [&](int row) { return static_cast<unsigned>(row - p_.first_stored) < stored; };
 #pragma unroll
-    for (int pair = 0; pair < Chunk<Config>::kSize / 2; ++pair) {
-      const int row = tile.row + warp_ * kWarpRows + pair_row(pair);
-      const int column = tile.column + index * Config::kChunkColumns + pair_column(pair);
+    for (int half = 0; half < 2; ++half) {
+      const int row = tile.row + warp_ * kWarpRows + pair_row(half);
+      if (p_.transposes ? row >= p_.m : !is_own(row)) continue;
       Out* to = static_cast<Out*>(p_.out.data) + p_.out.at(row, column);
-      const auto values = chunk.pairs[pair];
+      const auto* pairs = chunk.pairs + half;
       if (!p_.transposes) {
-        if (is_own(row) && column < p_.n) Pack<Out, 2>{{values}}.store_aligned(to);
-      } else if (row < p_.m) {
-        if (is_own(column)) *to = values.low();
-        if (is_own(column + 1)) to[p_.out.column_stride] = values.high();
+#pragma unroll
+        for (int along = 0; along < Config::kChunkColumns; along += 8) {
+          if (column + along < p_.n) Pack<Out, 2>{{pairs[along / 4]}}.store_aligned(to + along);
+        }
+        continue;
+      }
+#pragma unroll
+      for (int along = 0; along < Config::kChunkColumns; along += 8, to += 8 * p_.out.column_stride) {
+        if (is_own(column + along)) *to = pairs[along / 4].low();
+        if (is_own(column + along + 1)) to[p_.out.column_stride] = pairs[along / 4].high();
       }
     }
   }
