@@ -70,6 +70,7 @@ benchmark: tests
 	$(WITH_PACKAGE) benchmarks/operators.py
 	$(WITH_PACKAGE) benchmarks/cpu_linear.py
 	$(WITH_PACKAGE) benchmarks/shared_gpu_collectives.py
+	$(WITH_PACKAGE) benchmarks/shared_gpu_linear.py
 	$(WITH_PACKAGE) -m torch.distributed.run --standalone --nproc-per-node 2 benchmarks/collectives.py
 
 .venv/bin/python:

@@ -8,6 +8,10 @@ from timing import Call
 
 import samebits as sb
 
+#: Row-parallel layers, as K for each rank and N; and their numbers of rows.
+LAYERS = [(4224, 512), (1024, 8192), (3584, 8192)]
+ROWS = [1 << shift for shift in range(14)]
+
 
 def microseconds(
     g: sb.Group, candidates: Mapping[str, Call], repeats: int, rounds: int = 7

@@ -32,13 +32,15 @@ int main() {
   const auto rank = [&](sb::Group& group) {
     const std::int64_t k = kK / kWorld;
     const std::int64_t rows = kM / kWorld;
-    sb::Tensor partial({kM, kN}, kType, device);
-    sb::linear(partial, x.view().narrow(1, group.rank() * k, k),
-               weight.view().narrow(1, group.rank() * k, k), group.stream(),
-               {.shards = sb::shards_per_rank(kK, kShards, kWorld)});
-    group.reduce_scatter(together.view().narrow(0, group.rank() * rows, rows), partial,
-                         group.stream());
-    group.synchronize();  // before `partial` goes
+    const sb::View out = together.view().narrow(0, group.rank() * rows, rows);
+    const sb::ConstView own_x = x.view().narrow(1, group.rank() * k, k);
+    const sb::ConstView own_weight = weight.view().narrow(1, group.rank() * k, k);
+    sb::Tensor workspace(
+        {group.linear_reduce_scatter_workspace_bytes(out, own_x, own_weight, kShards)},
+        sb::DType::kFloat8E4M3, device);
+    group.linear_reduce_scatter(out, own_x, own_weight, kShards, group.stream(),
+                                {.workspace = workspace.bytes()});
+    group.synchronize();  // before `workspace` goes
   };
   sb::launch(rank, kWorld, {.device = device});
 

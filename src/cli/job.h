@@ -1,4 +1,4 @@
-// The layer on a world of ranks: linear, reduce-scatter, RMSNorm, quantize, all-gather.
+// The layer on a world of ranks: linear with its reduce-scatter, RMSNorm, quantize, all-gather.
 #pragma once
 
 #include "cli/footprint.h"

@@ -65,6 +65,8 @@ struct Collective {
   bool collects = false;
   // A rank whose x is in the heap may have its peers read it there.
   bool may_lend = false;
+  // It comes straight after another kernel at which all ranks have met.
+  bool follows_meeting = false;
   bool shares_scale = false;  // for kEncode: the largest of all ranks'
   int units = 1;              // of a piece
   std::int64_t pieces = 0;

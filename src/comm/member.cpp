@@ -83,8 +83,8 @@ void Group::Member::run_in_turn(Request request, Stream stream, bool is_gated, S
 void Group::Member::run(Collective call, Stream stream) {
   if (call.x.part_bytes > 0) plan_pieces(call, heap(), tuning());
   const HeapLayout& layout = heap().layout;
-  const bool is_gated =
-      layout.sharers > 1 && channels_for(call, layout) * layout.sharers > kMostUngatedBlocks;
+  const bool is_gated = !call.follows_meeting && layout.sharers > 1 &&
+                        channels_for(call, layout) * layout.sharers > kMostUngatedBlocks;
   run_in_turn(call.request, stream, is_gated, [&](const Request& request) {
     call.request = request;
     heap_.port().run(heap(), call, stream, watch_);

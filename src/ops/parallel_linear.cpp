@@ -134,6 +134,7 @@ class ParallelLinear {
         request_, all, all.narrow(0, rank_ * own, std::min(own, all.shape[0] - rank_ * own)));
     call.x.part_bytes = call.outputs[Collective::kData].part_bytes =
         own * columns * size_of(all.dtype);
+    call.follows_meeting = true;
     member_.run(call, stream);
   }
 

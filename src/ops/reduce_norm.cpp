@@ -194,6 +194,7 @@ class Pipeline {
     Collective call;
     call.request = request_;
     call.work = Collective::Work::kEncode;
+    call.follows_meeting = true;
     call.collects = options_.gather;
     call.shares_scale = options_.gather && !scales_each_rank_;
     call.x = own_part<const void>(scratch.rows);

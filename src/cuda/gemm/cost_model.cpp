@@ -10,6 +10,7 @@ namespace samebits::gpu {
 namespace {
 
 constexpr double kCyclesPerSecond = 1.755e9;
+constexpr double kKeptInL2 = 36e6;  // bytes
 
 struct Costs {
   // Limits on a step of a chain, which takes 32 bytes of each row.
@@ -115,8 +116,10 @@ double wgmma_cycles(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& 
 
   const double weight_bytes =
       static_cast<double>(size_of(problem.w.dtype) * problem.batch.count * problem.n * problem.k);
-  const double from_memory = weight_bytes * gpu.tenants / gpu.memory_bytes_per_second *
-                             kCyclesPerSecond *
+  // Each tile of a round reads its weights again, by when they may have left L2.
+  const double all_weights = weight_bytes * gpu.tenants;
+  const int reads = all_weights > kKeptInL2 ? std::max(plan.tiles_per_round, 1) : 1;
+  const double from_memory = all_weights * reads / gpu.memory_bytes_per_second * kCyclesPerSecond *
                              (plan.major == Major::kN ? 1 + kNarrowBoxLoss * (narrowness - 1) : 1);
 
   const double ends =

@@ -6,17 +6,16 @@
 
 namespace samebits::gpu {
 
-// The tile widths that are compiled with this epilogue, for outputs as in widths_of. Any wider
-// would need more local memory than the driver reserves.
+// The tile widths that are compiled with this epilogue, for outputs as in widths_of.
 inline constexpr std::array kPeerWidths = {32, 64, 128, 192, 256};
 inline constexpr std::array kPeerFp8Widths = {32, 64, 128};
-inline constexpr std::array kPeerMxfp8RowWidths = {32, 128, 192};
+inline constexpr std::array kPeerMxfp8RowWidths = {32, 128, 256};
 inline constexpr std::array kPeerMxfp8ColumnWidths = {32};
 
 constexpr std::span<const int> peer_widths_of(Feed feed, bool float_out) {
   using Widths = std::span<const int>;
   if (feed == Feed::kMxfp8Columns) return kPeerMxfp8ColumnWidths;
-  if (float_out) return Widths(kFloatWidths).subspan(feed == Feed::kFp8 ? 0 : 1, 1);
+  if (float_out) return Widths(kFloatWidths).last(1);
   if (feed == Feed::kPlain) return kPeerWidths;
   return feed == Feed::kFp8 ? kPeerFp8Widths : kPeerMxfp8RowWidths;
 }

@@ -12,20 +12,32 @@ namespace {
 
 thread_local PeerPlanChooser plan_override = nullptr;
 
-// In cycles, as in the cost model.
-constexpr double kPerRound = 2500;
-constexpr double kPerChunk = 1400;
-constexpr double kPerSentByte = 1.0 / 48;
-constexpr double kGatherStart = 16000;
-constexpr double kPerGatheredByte = 1.0 / 1000;
+// In cycles, as in the cost model, fitted to ranks that share an H100.
+constexpr struct {
+  double start = 8900;
+  double per_round = 2600;
+  double per_chunk = 420;
+  double per_sent_byte = 0.048;
+  double per_evicted_byte = 0.036;  // on top, if the inboxes are more than
+  double kept_bytes = 30e6;
+  double gather_start = 25000;
+  double per_gathered_byte = 0.00038;
+} kFused;
+constexpr struct {
+  double of_products = 0.93;  // one rank's overlaps the next one's
+  double start = 21000;
+  double per_scattered_byte = 0.0013;
+  double per_reduced_byte = 0.0022;
+} kStaged;
 
-// The part of a nominal Hopper that is one rank's.
-Gpu share_of(Gpu gpu, const HeapLayout& layout) {
+// A nominal Hopper, or the part of it that one of `tenants` has.
+Gpu share_of(Gpu gpu, const HeapLayout& layout, int tenants) {
   constexpr int kStrandedByLargeClusters = 16;
-  gpu.tenants = layout.sharers;
-  gpu.multiprocessors = lesser(layout.multiprocessors, layout.channels);
+  const int all = layout.multiprocessors * layout.sharers;
+  gpu.tenants = tenants;
+  gpu.multiprocessors = lesser(all, layout.channels * layout.sharers) / tenants;
   gpu.memory_bytes_per_second = 3.35e12;
-  const int in_large_clusters = layout.multiprocessors - kStrandedByLargeClusters / layout.sharers;
+  const int in_large_clusters = greater(all - kStrandedByLargeClusters, 0) / tenants;
   gpu.resident_clusters = {0, gpu.multiprocessors, gpu.multiprocessors / 2, 0,
                            lesser(gpu.multiprocessors, in_large_clusters) / 4};
   return gpu;
@@ -42,22 +54,45 @@ double exchange_cycles(const SummedProduct& product, const GemmProblem& p, const
                        const HeapHandle& heap) {
   const TileTraits tile = tile_traits(p, plan);
   const int rounds = ceil_div(tiling_of(p, plan).count, plan.clusters);
-  const double tile_bytes =
-      1.0 * shared_layout(p, plan).x_rows * plan.width * tile.out_bytes / plan.split;
   const int copies = plan.tiles_per_round > 1 || product.has_all ? heap.world_size : 1;
-  const double gather = kGatherStart + kPerGatheredByte * heap.layout.sharers *
-                                           static_cast<double>(product.out.bytes());
-  return rounds * (kPerRound + kPerChunk * plan.width / tile.chunk_columns() +
-                   kPerSentByte * tile_bytes * (copies + heap.world_size)) +
-         (plan.tiles_per_round > 1 && product.has_all ? gather : 0);
+  const double sent =
+      1.0 * copies * shared_layout(p, plan).x_rows * plan.width * tile.out_bytes / plan.split;
+  const double inboxes =
+      sent * plan.clusters * plan.cluster_size() * heap.layout.sharers * lesser(rounds, 2);
+  const double per_byte =
+      kFused.per_sent_byte + (inboxes > kFused.kept_bytes ? kFused.per_evicted_byte : 0);
+  const double gather = kFused.gather_start + kFused.per_gathered_byte * heap.layout.sharers *
+                                                  static_cast<double>(product.out.bytes());
+  return kFused.start + (plan.tiles_per_round > 1 && product.has_all ? gather : 0) +
+         rounds * (kFused.per_round + kFused.per_chunk * plan.width / tile.chunk_columns() +
+                   per_byte * sent);
 }
 
-std::optional<GemmPlan> fastest(const std::vector<PeerPlan>& plans) {
+// Of `linear` and then the collective, for ranks that share the GPU.
+double staged_cycles(const Gpu& gpu, const HeapLayout& layout, const SummedProduct& product) {
+  const Gpu whole = share_of(gpu, layout, 1);
+  const GemmProblem& p = product.gemm;
+  const double per_byte = product.has_all ? kStaged.per_reduced_byte : kStaged.per_scattered_byte;
+  return kStaged.start +
+         layout.sharers * (kStaged.of_products * estimate_cycles(whole, p, choose_plan(whole, p)) +
+                           per_byte * static_cast<double>(p.m * p.n * size_of(p.out.dtype)));
+}
+
+std::optional<GemmPlan> fastest(const Gpu& gpu, const HeapHandle& heap,
+                                const SummedProduct& product) {
+  const HeapLayout& layout = heap.layout;
+  // A small heap has few channels, and would leave the other multiprocessors idle.
+  if (4 * layout.channels < 3 * layout.multiprocessors) return std::nullopt;
+  const std::vector<PeerPlan> plans = peer_plans(gpu, heap, product);
   if (plans.empty()) return std::nullopt;
-  return std::ranges::min(plans, {}, &PeerPlan::cycles).plan;
+  const PeerPlan best = std::ranges::min(plans, {}, &PeerPlan::cycles);
+  // With no link to hide, a product of a wave or two can do better with all of the GPU in turn.
+  const bool has_no_link = layout.sharers == heap.world_size;
+  if (has_no_link && staged_cycles(gpu, layout, product) < best.cycles) return std::nullopt;
+  return best.plan;
 }
 
-// The key is all that peer_plans looks at.
+// The key is all that `fastest` looks at.
 std::optional<GemmPlan> remembered_plan(const Gpu& gpu, const HeapHandle& heap,
                                         const SummedProduct& product) {
   constexpr std::size_t kMostPlans = 4096;
@@ -68,9 +103,7 @@ std::optional<GemmPlan> remembered_plan(const Gpu& gpu, const HeapHandle& heap,
   thread_local std::map<std::remove_const_t<decltype(key)>, std::optional<GemmPlan>> plans;
   if (const auto found = plans.find(key); found != plans.end()) return found->second;
   if (plans.size() == kMostPlans) plans.clear();
-  // A small heap has few channels, and would leave the other multiprocessors idle.
-  const bool has_channels = 4 * layout.channels >= 3 * layout.multiprocessors;
-  return plans[key] = has_channels ? fastest(peer_plans(gpu, heap, product)) : std::nullopt;
+  return plans[key] = fastest(gpu, heap, product);
 }
 
 std::uint64_t signature_of(const GemmPlan& plan) {
@@ -89,7 +122,7 @@ std::vector<PeerPlan> peer_plans(const Gpu& gpu, const HeapHandle& heap,
   std::vector<PeerPlan> plans;
   const GemmProblem& whole = product.gemm;
   if (whole.batch.rank != 0 || whole.n % 8 != 0 || !is_aligned(whole.out.data, 16)) return plans;
-  const Gpu share = share_of(gpu, heap.layout);
+  const Gpu share = share_of(gpu, heap.layout, heap.layout.sharers);
   for (const int tiles : {1, heap.world_size}) {
     if (tiles > 1 && !can_tile_by_owner(product, heap.world_size)) continue;
     const GemmProblem tiled = tiled_part(product, tiles);
