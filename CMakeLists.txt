@@ -36,6 +36,11 @@ if(SAMEBITS_SANITIZE)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>")
 
+# The command and the operators call the public API only, and so link their own copy of this.
+add_library(samebits_format STATIC src/core/format.cpp)
+target_include_directories(samebits_format PUBLIC src)
+target_link_libraries(samebits_format PUBLIC dependency::fmt)
+
 # The library with its internals in view, which the tests link too.
 add_library(samebits_internal STATIC
   src/comm/block.cpp
@@ -72,7 +77,7 @@ add_library(samebits_internal STATIC
   src/ops/shards.cpp
   src/ops/tensor.cpp)
 target_include_directories(samebits_internal PUBLIC include src)
-target_link_libraries(samebits_internal PUBLIC dependency::fmt dependency::highway Threads::Threads)
+target_link_libraries(samebits_internal PUBLIC samebits_format dependency::highway Threads::Threads)
 set_source_files_properties(src/ops/device.cpp
   PROPERTIES COMPILE_DEFINITIONS SAMEBITS_VERSION="${PROJECT_VERSION}")
 

@@ -28,7 +28,8 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def _bytes(x: Tensor) -> Tensor:
-    return x.view(-1).view(torch.uint8)
+    """Of a contiguous tensor, which may have any stride if it has one element."""
+    return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
 
 
 def _request(op: str, shape: Sequence[int], dtype: torch.dtype, widens: bool = False) -> str:

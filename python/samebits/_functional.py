@@ -77,10 +77,9 @@ def linear(
     """
     if _is_any_autocast_enabled():
         x, weight, bias = autocast(x, weight, bias)
-    result: Tensor
     if isinstance(weight, Quantized):
         settings = bias, shards, out_dtype or x.dtype
-        result = call(ops.LINEAR_QUANTIZED, *unpacked(x), *unpacked(weight), *settings)
+        result: Tensor = call(ops.LINEAR_QUANTIZED, *unpacked(x), *unpacked(weight), *settings)
     elif isinstance(x, Quantized):
         raise RuntimeError("linear: x is quantized and weight is not; quantize it, or dequantize x")
     else:

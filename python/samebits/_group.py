@@ -16,7 +16,7 @@ from . import _library as ops
 from ._connect import Device, connect, default_process_group
 from ._functional import Quant
 from ._heap import DTYPES
-from ._quantized import NUMBERS, Quantized
+from ._quantized import NUMBERS, SHARING, Quantized
 from ._transport import Transport, find, gathered_shape, own_shape
 
 
@@ -255,9 +255,14 @@ class Group:
         self._check(op, "weight", right[0], least_dimensions=2, dtypes=DTYPES[:4])
         if bias is not None:
             self._check(op, "bias", bias, shape=weight.shape[:1])
-        is_mxfp8 = isinstance(weight, Quantized) and weight.scheme == "mxfp8"
-        if is_mxfp8 and self.world_size > 1 and x.shape[-1] % 32 != 0:
-            raise RuntimeError(f"{op}: a slice of {x.shape[-1]} ends inside a group of 32")
+        if isinstance(weight, Quantized) and self.world_size > 1:
+            of_x = SHARING[x.scheme][1] if isinstance(x, Quantized) else 128
+            group = SHARING[weight.scheme][1] or of_x or 1
+            if x.shape[-1] % group != 0:
+                raise RuntimeError(
+                    f"{op}: {self.world_size} ranks cut K={x.shape[-1] * self.world_size} "
+                    f"inside a group of {group} that shares a scale"
+                )
         settings = bias, shards, out_dtype or x.dtype, scatters, self._number, self.world_size
         result: Tensor = ops.call(collectives.LINEAR, *left, *right, *settings)
         return result

@@ -16,6 +16,12 @@ Device = torch.device | str | None
 Layer = TypeVar("Layer", bound="_Layer")
 
 
+def _place(device: Device, group: Group) -> Device:
+    if device is not None:
+        return device
+    return "meta" if torch.get_default_device().type == "meta" else group.device
+
+
 class _Layer(torch.nn.Module):
     """It holds one of `parts` equal slices of the weight, along `dim`."""
 
@@ -76,9 +82,8 @@ class _Layer(torch.nn.Module):
         cls: type[Layer], linear: torch.nn.Linear, device: Device, *group: Group, **options: Any
     ) -> Layer:
         weight, bias = linear.weight, linear.bias
-        layer = cls(  # type: ignore[call-arg]
-            *weight.shape[::-1], *group, bias is not None, "meta", weight.dtype, **options
-        )
+        arguments: Any = *weight.shape[::-1], *group, bias is not None, "meta", weight.dtype
+        layer = cls(*arguments, **options)
         layer.to_empty(device=device).train(linear.training)
         if not weight.is_meta:
             layer.load_state_dict({"weight": weight} | ({} if bias is None else {"bias": bias}))
@@ -115,9 +120,11 @@ class _Layer(torch.nn.Module):
         is_quantized = weight.dtype == torch.float8_e4m3fn
         if is_quantized and (self.quant is None or scale is None):
             raise RuntimeError("it is quantized; that needs a layer with quant=, and weight_scale")
+        if scale is not None and not is_quantized:
+            raise RuntimeError(f"it is {weight.dtype}; beside a weight_scale, expected e4m3")
         if self.quant is None:
             return (self._alone(self._own(weight)) if is_whole else weight,)
-        if scale is not None and is_quantized:
+        if scale is not None:
             q = Quantized(weight, scale, self.quant)
         elif is_whole:
             place = weight.device if self.weight.is_meta else self.weight.device
@@ -135,13 +142,14 @@ class _Layer(torch.nn.Module):
         return part.clone(memory_format=torch.contiguous_format) if self._parts > 1 else part
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """A quantized weight moves with the module, and keeps its types whatever that is cast to."""
+        """A quantized weight moves with the module, and keeps its types when that is cast."""
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.weight.device)).dtype
         kept = {key: tensor.dtype for key, tensor in self._buffers.items() if tensor is not None}
         try:
-            for key in kept:
-                setattr(self, key, getattr(self, key).view(torch.uint8))
-            return super()._apply(fn, recurse)
+            for key, dtype in kept.items():
+                integer = torch.int32 if dtype == torch.float32 else torch.uint8
+                setattr(self, key, getattr(self, key).view(integer))
+            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
             for key, dtype in kept.items():
                 setattr(self, key, getattr(self, key).view(dtype))
@@ -203,7 +211,7 @@ class ColumnParallelLinear(_Layer):
         quant: str | None = None,
         sequence_parallel: bool = False,
     ) -> None:
-        settings = bias, shards, quant, device or group.device, dtype
+        settings = bias, shards, quant, _place(device, group), dtype
         super().__init__(
             (out_features, in_features), *settings, part=group.rank, parts=group.world_size
         )
@@ -261,7 +269,7 @@ class RowParallelLinear(_Layer):
         quant: str | None = None,
         sequence_parallel: bool = False,
     ) -> None:
-        settings = bias, shards, quant, device or group.device, dtype
+        settings = bias, shards, quant, _place(device, group), dtype
         super().__init__(
             (out_features, in_features), *settings, dim=1, part=group.rank, parts=group.world_size
         )

@@ -15,9 +15,11 @@ add_library(samebits_cli STATIC
   seeded.cpp
   text.cpp)
 target_include_directories(samebits_cli PUBLIC .. ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(samebits_cli PUBLIC dependency::fmt dependency::json dependency::xxhash)
+target_link_libraries(samebits_cli PUBLIC samebits_format dependency::json dependency::xxhash)
 
 add_executable(samebits_command
   arguments.cpp check_command.cpp info_command.cpp main.cpp reduce_norm_command.cpp run_command.cpp)
+# These only parse flags, and optimizing the parser would take most of the build.
+target_compile_options(samebits_command PRIVATE -O0)
 set_target_properties(samebits_command PROPERTIES OUTPUT_NAME samebits)
 target_link_libraries(samebits_command PRIVATE samebits_cli samebits dependency::cli11)

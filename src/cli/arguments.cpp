@@ -1,12 +1,11 @@
 #include "cli/arguments.h"
 
-#include <fmt/format.h>
-
 #include <charconv>
 #include <cmath>
 #include <optional>
 
 #include "cli/text.h"
+#include "core/format.h"
 
 namespace samebits::cli {
 namespace {
@@ -25,7 +24,7 @@ std::optional<DType> half_type(std::string_view text) {
 }
 
 [[noreturn]] void refuse(std::string_view flag, std::string_view text, std::string_view wanted) {
-  throw Error(fmt::format("{} is {}; expected {}", flag, in_quotes(text), wanted));
+  throw Error(formatted("{} is {}; expected {}", flag, in_quotes(text), wanted));
 }
 
 }  // namespace
@@ -34,7 +33,7 @@ std::uint64_t parse_integer(std::string_view flag, std::string_view text, std::u
                             std::uint64_t most) {
   const auto value = parse<std::uint64_t>(text);
   if (!value || *value < least || *value > most) {
-    refuse(flag, text, fmt::format("a whole number from {} to {}", least, most));
+    refuse(flag, text, formatted("a whole number from {} to {}", least, most));
   }
   return *value;
 }

@@ -1,11 +1,10 @@
 #include "cli/cases.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <deque>
 
 #include "cli/seeded.h"
+#include "core/format.h"
 #include "samebits/samebits.h"
 
 namespace samebits::cli {
@@ -200,8 +199,8 @@ class Evaluator {
 }  // namespace
 
 std::string Case::name() const {
-  return fmt::format("{} {} m={} n={} k={} shards={} exponent={}", op, to_string(dtype), m, n, k,
-                     shards, exponent);
+  return formatted("{} {} m={} n={} k={} shards={} exponent={}", op, to_string(dtype), m, n, k,
+                   shards, exponent);
 }
 
 bool Case::is_fused() const {

@@ -6,6 +6,7 @@
 #include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/laws.h"
+#include "core/format.h"
 
 namespace samebits::cli {
 namespace {
@@ -23,8 +24,8 @@ std::string outcome(const Law& law, const Verdict& verdict) {
   std::vector<std::string> names;
   names.reserve(law.devices.size());
   for (const Device device : law.devices) names.push_back(to_string(device));
-  return fmt::format("holds on {}: {} ({} comparisons)", fmt::join(names, ", "), law.trial,
-                     verdict.comparisons);
+  return formatted("holds on {}: {} ({} comparisons)", fmt::join(names, ", "), law.trial,
+                   verdict.comparisons);
 }
 
 void check(const std::vector<Device>& all) {
@@ -43,9 +44,9 @@ void check(const std::vector<Device>& all) {
   for (const Law& law : laws) {
     const Verdict verdict = law.run(law.devices);
     broken += verdict.broken_by.empty() ? 0 : 1;
-    print(fmt::format("law {} {:<8} {}\n", ++number, law.name, outcome(law, verdict)));
+    print(formatted("law {} {:<8} {}\n", ++number, law.name, outcome(law, verdict)));
   }
-  if (broken > 0) throw Error(fmt::format("{} of the {} laws do not hold here", broken, number));
+  if (broken > 0) throw Error(formatted("{} of the {} laws do not hold here", broken, number));
 }
 
 }  // namespace

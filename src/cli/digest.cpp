@@ -1,8 +1,9 @@
 #include "cli/digest.h"
 
 #define XXH_INLINE_ALL
-#include <fmt/format.h>
 #include <xxhash.h>
+
+#include "core/format.h"
 
 namespace samebits::cli {
 
@@ -13,7 +14,7 @@ std::string digest_of(const std::vector<ConstView>& parts) {
     if (part.count() > 0) XXH3_128bits_update(&state, part.data, part.bytes());
   }
   const XXH128_hash_t hash = XXH3_128bits_digest(&state);
-  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+  return formatted("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
 }  // namespace samebits::cli

@@ -1,14 +1,13 @@
 // What the subcommands' flags have in common.
 #pragma once
 
-#include <fmt/format.h>
-
 #include <CLI/CLI.hpp>
 #include <limits>
 #include <optional>
 #include <string>
 
 #include "cli/arguments.h"
+#include "core/format.h"
 
 namespace samebits::cli {
 
@@ -32,7 +31,7 @@ CLI::Option* add_size(CLI::App& command, const std::string& names, const std::st
 inline void add_eps(CLI::App& command, float& eps) {
   add_value(command, "--eps", "FLOAT", "RMSNorm's epsilon", [&](const std::string& text) {
     eps = parse_non_negative("--eps", text);
-  })->default_str(fmt::format("{}", eps));
+  })->default_str(formatted("{}", eps));
 }
 
 inline void add_seed(CLI::App& command, std::uint64_t& seed) {

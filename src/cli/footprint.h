@@ -1,10 +1,9 @@
 #pragma once
 
-#include <fmt/format.h>
-
 #include <string_view>
 
 #include "cli/text.h"
+#include "core/format.h"
 #include "samebits/device.h"
 
 namespace samebits::cli {
@@ -19,9 +18,8 @@ struct Footprint {
     for (const auto& [bytes, place] : {std::pair(device, where), {host, device_info({})}}) {
       const auto free = static_cast<double>(place.free_memory);
       if (bytes <= free) continue;
-      throw Error(fmt::format("{} needs {} of memory on {}, where {} is free", job,
-                              readable_bytes(bytes), to_string(place.device),
-                              readable_bytes(free)));
+      throw Error(formatted("{} needs {} of memory on {}, where {} is free", job,
+                            readable_bytes(bytes), to_string(place.device), readable_bytes(free)));
     }
   }
 };

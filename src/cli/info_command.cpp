@@ -1,7 +1,6 @@
-#include <fmt/format.h>
-
 #include "cli/commands.h"
 #include "cli/text.h"
+#include "core/format.h"
 #include "samebits/device.h"
 
 namespace samebits::cli {
@@ -9,7 +8,7 @@ namespace {
 
 std::string describe(const DeviceInfo& info) {
   const bool is_cpu = info.device.type == DeviceType::kCpu;
-  return fmt::format(
+  return formatted(
       "\n{}  {}\n"
       "  instruction set  {}\n"
       "  {:<15}  {}\n"
@@ -25,13 +24,13 @@ std::string describe(const DeviceInfo& info) {
 }
 
 void show_devices() {
-  std::string text = fmt::format("samebits {}\n", version());
+  std::string text = formatted("samebits {}\n", version());
   const std::vector<Device> found = devices();
   for (const Device device : found) text += describe(device_info(device));
   try {
     if (found.size() == 1) device_info(Device::cuda());
   } catch (const Error& reason) {
-    text += fmt::format("\n{}\n", printable(reason.what()));
+    text += formatted("\n{}\n", printable(reason.what()));
   }
   print(text);
 }

@@ -1,10 +1,9 @@
 #include "cli/laws.h"
 
-#include <fmt/format.h>
-
 #include "cli/digest.h"
 #include "cli/job.h"
 #include "cli/seeded.h"
+#include "core/format.h"
 #include "samebits/group.h"
 
 namespace samebits::cli {
@@ -17,7 +16,7 @@ void compare(Verdict& verdict, std::string_view digest, std::string_view expecte
              std::string_view what, Device device) {
   ++verdict.comparisons;
   if (digest != expected && verdict.broken_by.empty()) {
-    verdict.broken_by = fmt::format("{} on {}", what, to_string(device));
+    verdict.broken_by = formatted("{} on {}", what, to_string(device));
   }
 }
 
@@ -41,7 +40,7 @@ bool can_run(const Case& c, Device device) {
 
 std::string layer_digest(const Layer& layer, Device device, int world_size) {
   const JobResult result = run_job(layer, make_inputs(layer, {}).on(device), world_size, {});
-  return result.ranks_agree ? result.digest : fmt::format("{} ranks disagree", world_size);
+  return result.ranks_agree ? result.digest : formatted("{} ranks disagree", world_size);
 }
 
 // Each rank repeats one row of its own, so every row that any rank receives is the same sum.
@@ -94,7 +93,7 @@ Verdict try_rank_law(Devices devices) {
       for (const std::int64_t rows : {1, 3, 32}) {
         // The larger messages do not fit this heap.
         for (const auto& digest : digests_of_sums(dtype, rows, {device, 1 << 17})) {
-          compare(verdict, digest, expected, fmt::format("reduce_scatter {}", to_string(dtype)),
+          compare(verdict, digest, expected, formatted("reduce_scatter {}", to_string(dtype)),
                   device);
         }
       }
@@ -112,7 +111,7 @@ Verdict try_split_law(Devices devices) {
       const std::string expected = layer_digest(layer, device, 1);
       for (auto world = static_cast<int>(layer.shards); world > 1; world /= 2) {
         compare(verdict, layer_digest(layer, device, world), expected,
-                fmt::format("{} shards over {} ranks", layer.shards, world), device);
+                formatted("{} shards over {} ranks", layer.shards, world), device);
       }
     }
   }

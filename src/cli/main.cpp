@@ -1,5 +1,3 @@
-#include <fmt/format.h>
-
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
@@ -7,6 +5,7 @@
 
 #include "cli/commands.h"
 #include "cli/text.h"
+#include "core/format.h"
 #include "samebits/device.h"
 
 namespace samebits::cli {
@@ -24,14 +23,14 @@ constexpr int kBadUsage = 2;
 
 // Every message passes through here, so none of what they quote can command the terminal.
 int complain(std::string_view message, int status) {
-  std::fputs(fmt::format("samebits: {}\n", printable(message)).c_str(), stderr);
+  std::fputs(formatted("samebits: {}\n", printable(message)).c_str(), stderr);
   return status;
 }
 
 int parse_and_run(int argc, char** argv) {
   CLI::App app("Tensor-parallel layers with the same bits on any batch, world size and device.",
                "samebits");
-  app.set_version_flag("--version", fmt::format("samebits {}", version()));
+  app.set_version_flag("--version", formatted("samebits {}", version()));
   app.require_subcommand(0, 1);
   add_run_command(app);
   add_reduce_norm_command(app);
@@ -41,7 +40,7 @@ int parse_and_run(int argc, char** argv) {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);  // --help or --version
-    return complain(fmt::format("{}; see --help", error.what()), kBadUsage);
+    return complain(formatted("{}; see --help", error.what()), kBadUsage);
   }
   if (app.get_subcommands().empty()) print(app.help());
   return 0;

@@ -1,7 +1,6 @@
 #include "cli/mapped_file.h"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -10,6 +9,7 @@
 #include <system_error>
 
 #include "cli/text.h"
+#include "core/format.h"
 #include "samebits/error.h"
 
 namespace samebits::cli {
@@ -32,7 +32,7 @@ MappedFile::MappedFile(const std::string& path) {
     if (data_ == MAP_FAILED) problem = reason();
   }
   if (descriptor >= 0) close(descriptor);
-  if (!problem.empty()) throw Error(fmt::format("cannot read {}: {}", in_quotes(path), problem));
+  if (!problem.empty()) throw Error(formatted("cannot read {}: {}", in_quotes(path), problem));
 }
 
 MappedFile::~MappedFile() {

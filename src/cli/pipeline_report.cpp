@@ -1,10 +1,9 @@
 #include "cli/pipeline_report.h"
 
-#include <fmt/format.h>
-
 #include <nlohmann/json.hpp>
 
 #include "cli/text.h"
+#include "core/format.h"
 
 namespace samebits::cli {
 namespace {
@@ -22,29 +21,28 @@ double gigabytes_a_second(const Pipeline& pipeline, Stage stage, double millisec
 std::optional<std::string> PipelineReport::failure() const {
   if (!result.same_bits) return "the fused kernel, the stages and the ranks do not all agree";
   if (!check || !check->wrong_rank) return std::nullopt;
-  return fmt::format("the rows of rank {} differ from the scalar arithmetic", *check->wrong_rank);
+  return formatted("the rows of rank {} differ from the scalar arithmetic", *check->wrong_rank);
 }
 
 std::string to_table(const PipelineReport& report) {
   const Pipeline& p = report.pipeline;
-  std::string text = fmt::format("device   {} ({}, {})\n", to_string(report.device.device),
-                                 printable(report.device.name), report.device.instruction_set);
-  text += fmt::format("input    {} M={} N={}, world size {}, seed {}\n", to_string(p.dtype), p.m,
-                      p.n, p.world_size, p.seed);
-  text += fmt::format("digest   {}\n\n", report.result.digest);
-  text += fmt::format("{:<14}  {:>12}  {:>14}\n", "stage", "time", "for one rank");
+  std::string text = formatted("device   {} ({}, {})\n", to_string(report.device.device),
+                               printable(report.device.name), report.device.instruction_set);
+  text += formatted("input    {} M={} N={}, world size {}, seed {}\n", to_string(p.dtype), p.m, p.n,
+                    p.world_size, p.seed);
+  text += formatted("digest   {}\n\n", report.result.digest);
+  text += formatted("{:<14}  {:>12}  {:>14}\n", "stage", "time", "for one rank");
   for (const auto& [stage, name] : kNames) {
     if (const auto& time = report.result.milliseconds[stage]) {
-      text += fmt::format("{:<14}  {:>9.3f} ms  {:>9.1f} GB/s\n", name, *time,
-                          gigabytes_a_second(p, stage, *time));
+      text += formatted("{:<14}  {:>9.3f} ms  {:>9.1f} GB/s\n", name, *time,
+                        gigabytes_a_second(p, stage, *time));
     }
   }
   text += report.repeats.timed > 1 || report.repeats.warmup > 0
-              ? fmt::format("\ntime: the mean of {} passes", report.repeats.timed)
+              ? formatted("\ntime: the mean of {} passes", report.repeats.timed)
               : "\ntime: one cold pass; --benchmark times warm ones";
   text += ". All ranks share the device.\n";
-  if (report.check)
-    text += fmt::format("error: {:.2e}, relative to float64\n", report.check->error);
+  if (report.check) text += formatted("error: {:.2e}, relative to float64\n", report.check->error);
   if (report.failure()) return text;
   return text +
          (report.check ? "Fused, in stages and in the scalar arithmetic" : "Fused and in stages") +
@@ -63,8 +61,8 @@ std::string to_json(const PipelineReport& report) {
                {"all_gather", p.all_gather}};
   for (const auto& [stage, name] : kNames) {
     const auto& time = report.result.milliseconds[stage];
-    json[fmt::format("{}_time_ms", name)] = time ? Json(*time) : Json();
-    json[fmt::format("{}_bandwidth_gb_s", name)] =
+    json[formatted("{}_time_ms", name)] = time ? Json(*time) : Json();
+    json[formatted("{}_bandwidth_gb_s", name)] =
         time ? Json(gigabytes_a_second(p, stage, *time)) : Json();
   }
   const auto& check = report.check;

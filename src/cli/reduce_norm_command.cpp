@@ -1,5 +1,3 @@
-#include <fmt/format.h>
-
 #include <cerrno>
 #include <filesystem>
 #include <fstream>
@@ -10,6 +8,7 @@
 #include "cli/flags.h"
 #include "cli/pipeline_report.h"
 #include "cli/text.h"
+#include "core/format.h"
 
 namespace samebits::cli {
 namespace {
@@ -31,7 +30,7 @@ void write_file(const std::string& path, std::string_view text, std::ios::openmo
   file.close();
   if (file) return;
   throw Error(
-      fmt::format("cannot write {}: {}", in_quotes(path), std::generic_category().message(errno)));
+      formatted("cannot write {}: {}", in_quotes(path), std::generic_category().message(errno)));
 }
 
 // Before the run, and without touching an earlier report. A pipe would take this for the report.
@@ -47,9 +46,8 @@ void run(const Options& options) {
   const Pipeline& pipeline = options.pipeline;
   const DeviceInfo device = chosen_device(options.device);
   pipeline.footprint(device.device)
-      .check(
-          fmt::format("M={}, N={} at world size {}", pipeline.m, pipeline.n, pipeline.world_size),
-          device);
+      .check(formatted("M={}, N={} at world size {}", pipeline.m, pipeline.n, pipeline.world_size),
+             device);
   if (options.output_file) check_writable(*options.output_file);
   Repeats repeats;
   if (options.benchmark) {

@@ -1,12 +1,11 @@
 #include "cli/report.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "cli/text.h"
+#include "core/format.h"
 
 namespace samebits::cli {
 
@@ -18,15 +17,15 @@ bool Report::same_bits() const {
 std::optional<std::string> Report::failure() const {
   for (const Run& run : runs) {
     if (!run.ranks_agree) {
-      return fmt::format("the {} ranks gathered different rows", run.world_size);
+      return formatted("the {} ranks gathered different rows", run.world_size);
     }
     if (run.digest != runs.front().digest) {
-      return fmt::format("world sizes {} and {} give different digests", runs.front().world_size,
-                         run.world_size);
+      return formatted("world sizes {} and {} give different digests", runs.front().world_size,
+                       run.world_size);
     }
     if (run.wrong_row) {
-      return fmt::format("on world size {}, row {} differs from the scalar arithmetic",
-                         run.world_size, *run.wrong_row);
+      return formatted("on world size {}, row {} differs from the scalar arithmetic",
+                       run.world_size, *run.wrong_row);
     }
   }
   return std::nullopt;
@@ -34,39 +33,39 @@ std::optional<std::string> Report::failure() const {
 
 std::string table_heading(const Report& report) {
   const Layer& layer = report.layer;
-  std::string text = fmt::format("device   {} ({}, {})\n", to_string(report.device.device),
-                                 printable(report.device.name), report.device.instruction_set);
-  text += fmt::format("layer    {} M={} N={} K={}, {} shard{}, seed {}\n", to_string(layer.dtype),
-                      layer.m, layer.n, layer.k, layer.shards, layer.shards == 1 ? "" : "s",
-                      layer.seed);
+  std::string text = formatted("device   {} ({}, {})\n", to_string(report.device.device),
+                               printable(report.device.name), report.device.instruction_set);
+  text +=
+      formatted("layer    {} M={} N={} K={}, {} shard{}, seed {}\n", to_string(layer.dtype),
+                layer.m, layer.n, layer.k, layer.shards, layer.shards == 1 ? "" : "s", layer.seed);
   if (!report.weights.empty()) {
-    text += fmt::format("weights  {} in {}\n", printable(report.tensor), printable(report.weights));
+    text += formatted("weights  {} in {}\n", printable(report.tensor), printable(report.weights));
   }
-  text += fmt::format("steps    linear, reduce-scatter, RMSNorm{}{}\n\n",
-                      layer.fp8_out ? ", e4m3" : "", layer.all_gather ? ", all-gather" : "");
-  return text + fmt::format("world  {:<32}  {:>8}  {:>12}{}\n", "digest", "error", "time",
-                            report.verified_rows > 0 ? "  scalar" : "");
+  text += formatted("steps    linear, reduce-scatter, RMSNorm{}{}\n\n",
+                    layer.fp8_out ? ", e4m3" : "", layer.all_gather ? ", all-gather" : "");
+  return text + formatted("world  {:<32}  {:>8}  {:>12}{}\n", "digest", "error", "time",
+                          report.verified_rows > 0 ? "  scalar" : "");
 }
 
 std::string table_line(const Report& report, const Run& run) {
   const char* verdict = report.verified_rows == 0 ? "" : run.wrong_row ? "  DIFFERS" : "  same";
-  return fmt::format("{:>5}  {}  {:>8.2e}  {:>9.3f} ms{}\n", run.world_size, run.digest,
-                     std::abs(run.error), run.milliseconds, verdict);
+  return formatted("{:>5}  {}  {:>8.2e}  {:>9.3f} ms{}\n", run.world_size, run.digest,
+                   std::abs(run.error), run.milliseconds, verdict);
 }
 
 std::string table_ending(const Report& report) {
-  std::string text = fmt::format("\nerror: relative to float64, on {} of {} rows\n",
-                                 report.error_rows, report.layer.m);
+  std::string text = formatted("\nerror: relative to float64, on {} of {} rows\n",
+                               report.error_rows, report.layer.m);
   text += report.repeats.timed > 1
-              ? fmt::format("time: the median of {} passes\n", report.repeats.timed)
+              ? formatted("time: the median of {} passes\n", report.repeats.timed)
               : "time: one cold pass; --benchmark times warm ones\n";
   if (report.verified_rows > 0) {
-    text += fmt::format("scalar: bits compared with the scalar arithmetic, on {} of {} rows\n",
-                        report.verified_rows, report.layer.m);
+    text += formatted("scalar: bits compared with the scalar arithmetic, on {} of {} rows\n",
+                      report.verified_rows, report.layer.m);
   }
   if (std::ranges::any_of(report.runs, [](const Run& run) { return !std::isfinite(run.error); })) {
-    text += fmt::format("The result is not finite: a weight is not, or a value overflows {}.\n",
-                        to_string(report.layer.dtype));
+    text += formatted("The result is not finite: a weight is not, or a value overflows {}.\n",
+                      to_string(report.layer.dtype));
   }
   if (!report.device.matches_cpu)
     text += "This GPU is not a Hopper, so the CPU's digest may differ.\n";

@@ -1,5 +1,3 @@
-#include <fmt/format.h>
-
 #include <memory>
 
 #include "cli/commands.h"
@@ -8,6 +6,7 @@
 #include "cli/report.h"
 #include "cli/safetensors.h"
 #include "cli/text.h"
+#include "core/format.h"
 #include "samebits/samebits.h"
 
 namespace samebits::cli {
@@ -31,16 +30,16 @@ ConstView stored_weight(const Safetensors& file, const RunOptions& options) {
   const ConstView weight = file.tensor(options.tensor);
   const std::string name = in_quotes(options.tensor);
   if (weight.dtype == DType::kFloat8E4M3) {
-    throw Error(fmt::format("{} has dtype \"F8_E4M3\"; expected BF16, F16 or F32", name));
+    throw Error(formatted("{} has dtype \"F8_E4M3\"; expected BF16, F16 or F32", name));
   }
   if (weight.rank() != 2 || weight.count() == 0) {
-    throw Error(fmt::format("{} has shape {}; a weight is a matrix [N, K] that is not empty", name,
-                            to_string(weight.shape)));
+    throw Error(formatted("{} has shape {}; a weight is a matrix [N, K] that is not empty", name,
+                          to_string(weight.shape)));
   }
   if (options.n.value_or(weight.shape[0]) != weight.shape[0] ||
       options.k.value_or(weight.shape[1]) != weight.shape[1]) {
-    throw Error(fmt::format("{} sets N={} and K={}; leave out --n and --k", name, weight.shape[0],
-                            weight.shape[1]));
+    throw Error(formatted("{} sets N={} and K={}; leave out --n and --k", name, weight.shape[0],
+                          weight.shape[1]));
   }
   return weight;
 }
@@ -59,7 +58,7 @@ void run(const RunOptions& options) {
   report.device = chosen_device(options.device);
   const int largest = std::ranges::max(options.world_sizes);
   footprint(layer, largest, report.device.device)
-      .check(fmt::format("M={}, N={}, K={} at world size {}", layer.m, layer.n, layer.k, largest),
+      .check(formatted("M={}, N={}, K={} at world size {}", layer.m, layer.n, layer.k, largest),
              report.device);
   report.weights = options.weights;
   report.tensor = options.tensor;

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/text.h"
+#include "core/format.h"
 
 namespace samebits::cli {
 namespace {
@@ -46,7 +47,7 @@ class HeaderReader final : public nlohmann::json_sax<nlohmann::json> {
     if (name_ == "__metadata__") return true;
     const auto [at, is_new] = entries_.try_emplace(name_);
     entry_ = &at->second;
-    return is_new || stop(fmt::format("its header has two tensors named {}", in_quotes(name_)));
+    return is_new || stop(formatted("its header has two tensors named {}", in_quotes(name_)));
   }
 
   bool string(std::string& text) override {
@@ -68,7 +69,7 @@ class HeaderReader final : public nlohmann::json_sax<nlohmann::json> {
   bool binary(binary_t&) override { return other(); }
 
   bool parse_error(std::size_t at, const std::string&, const nlohmann::json::exception&) override {
-    return stop(fmt::format("its header is not valid JSON, at byte {}", at));
+    return stop(formatted("its header is not valid JSON, at byte {}", at));
   }
 
  private:
@@ -100,7 +101,7 @@ class HeaderReader final : public nlohmann::json_sax<nlohmann::json> {
     if (!problem_.empty()) return true;
     problem_ = depth_ < kNames
                    ? "its header is not a JSON object"
-                   : fmt::format("the header's entry for {} is malformed", in_quotes(name_));
+                   : formatted("the header's entry for {} is malformed", in_quotes(name_));
     entry_ = nullptr;
     return true;
   }
@@ -122,7 +123,7 @@ std::string quoted_list(const std::vector<std::string>& names) {
   std::vector<std::string> shown;
   shown.reserve(names.size());
   for (const std::string& name : names) shown.push_back(in_quotes(name));
-  return fmt::format("{}", fmt::join(shown, ", "));
+  return formatted("{}", fmt::join(shown, ", "));
 }
 
 }  // namespace
@@ -137,12 +138,12 @@ Safetensors::Safetensors(std::string path) : path_(std::move(path)), file_(path_
   // A download that stopped early is refused even if the tensor wanted came before the cut.
   for (const auto& [name, entry] : entries_) {
     if (entry.dtype.empty() || entry.offsets.size() != 2) {
-      refuse(fmt::format("the header's entry for {} is malformed", in_quotes(name)));
+      refuse(formatted("the header's entry for {} is malformed", in_quotes(name)));
     }
     if (entry.offsets[0] > entry.offsets[1] || entry.offsets[1] > data_.size()) {
-      refuse(fmt::format("the offsets of {}, {} to {}, are out of range for its {} bytes of data{}",
-                         in_quotes(name), entry.offsets[0], entry.offsets[1], data_.size(),
-                         entry.offsets[0] > entry.offsets[1] ? "" : "; it may be cut short"));
+      refuse(formatted("the offsets of {}, {} to {}, are out of range for its {} bytes of data{}",
+                       in_quotes(name), entry.offsets[0], entry.offsets[1], data_.size(),
+                       entry.offsets[0] > entry.offsets[1] ? "" : "; it may be cut short"));
     }
   }
 }
@@ -153,17 +154,16 @@ std::string_view Safetensors::header() const {
   if (bytes.substr(0, 64).find("version https://git-lfs") != std::string_view::npos) {
     refuse("it is a Git LFS pointer, not the weights; fetch them with `git lfs pull`");
   }
-  if (bytes.size() < kLengthBytes)
-    refuse(fmt::format("it is cut short, at {} bytes", bytes.size()));
+  if (bytes.size() < kLengthBytes) refuse(formatted("it is cut short, at {} bytes", bytes.size()));
   std::uint64_t length = 0;
   std::memcpy(&length, bytes.data(), kLengthBytes);
   const std::string_view rest = bytes.substr(kLengthBytes);
   if (length > kLargestHeader) {
     if (!rest.empty() && !rest.starts_with('{')) refuse("it is not a safetensors file");
-    refuse(fmt::format("its header is {} bytes, over the limit of 100 MB", length));
+    refuse(formatted("its header is {} bytes, over the limit of 100 MB", length));
   }
   if (length > rest.size()) {
-    refuse(fmt::format("it is cut short, at {} of its header's {} bytes", rest.size(), length));
+    refuse(formatted("it is cut short, at {} of its header's {} bytes", rest.size(), length));
   }
   return rest.substr(0, length);
 }
@@ -179,8 +179,8 @@ ConstView Safetensors::tensor(const std::string& name) const {
   const auto found = entries_.find(name);
   if (found == entries_.end()) {
     if (entries_.empty()) refuse("it has no tensors");
-    refuse(fmt::format("it has no tensor {}; the nearest names are {}", in_quotes(name),
-                       quoted_list(nearest_names(name, names()))));
+    refuse(formatted("it has no tensor {}; the nearest names are {}", in_quotes(name),
+                     quoted_list(nearest_names(name, names()))));
   }
   const Entry& entry = found->second;
   static const std::map<std::string, DType> kDTypes = {{"BF16", DType::kBFloat16},
@@ -189,8 +189,8 @@ ConstView Safetensors::tensor(const std::string& name) const {
                                                        {"F8_E4M3", DType::kFloat8E4M3}};
   const auto dtype = kDTypes.find(entry.dtype);
   if (dtype == kDTypes.end()) {
-    refuse(fmt::format("{} has dtype {}; expected BF16, F16 or F32", in_quotes(name),
-                       in_quotes(entry.dtype)));
+    refuse(formatted("{} has dtype {}; expected BF16, F16 or F32", in_quotes(name),
+                     in_quotes(entry.dtype)));
   }
 
   std::uint64_t bytes = size_of(dtype->second);
@@ -199,8 +199,8 @@ ConstView Safetensors::tensor(const std::string& name) const {
     fits = fits && size <= INT64_MAX && !__builtin_mul_overflow(bytes, size, &bytes);
   }
   if (!fits || bytes != entry.offsets[1] - entry.offsets[0]) {
-    refuse(fmt::format("{} has shape [{}], which does not match its {} bytes", in_quotes(name),
-                       fmt::join(entry.shape, ", "), entry.offsets[1] - entry.offsets[0]));
+    refuse(formatted("{} has shape [{}], which does not match its {} bytes", in_quotes(name),
+                     fmt::join(entry.shape, ", "), entry.offsets[1] - entry.offsets[0]));
   }
   Dims shape;
   for (const std::uint64_t size : entry.shape) shape.push_back(static_cast<std::int64_t>(size));
@@ -208,7 +208,7 @@ ConstView Safetensors::tensor(const std::string& name) const {
 }
 
 void Safetensors::refuse(const std::string& reason) const {
-  throw Error(fmt::format("cannot use {}: {}", in_quotes(path_), reason));
+  throw Error(formatted("cannot use {}: {}", in_quotes(path_), reason));
 }
 
 }  // namespace samebits::cli

@@ -1,12 +1,12 @@
 #include "cli/text.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cctype>
 #include <numeric>
+
+#include "core/format.h"
 
 namespace samebits::cli {
 namespace {
@@ -55,15 +55,15 @@ std::string printable(std::string_view text) {
   while (!text.empty()) {
     const std::size_t length = printable_length(text);
     shown += length > 0 ? std::string(text.substr(0, length))
-                        : fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
+                        : formatted("\\x{:02x}", static_cast<unsigned char>(text[0]));
     text.remove_prefix(std::max<std::size_t>(length, 1));
   }
   return shown;
 }
 
 std::string in_quotes(std::string_view text) {
-  return fmt::format("\"{}{}\"", text.substr(0, kLongestName),
-                     text.size() > kLongestName ? "..." : "");
+  return formatted("\"{}{}\"", text.substr(0, kLongestName),
+                   text.size() > kLongestName ? "..." : "");
 }
 
 std::vector<std::string> nearest_names(std::string_view wanted,
@@ -83,13 +83,13 @@ std::vector<std::string> nearest_names(std::string_view wanted,
   return nearest;
 }
 
-double as_typed(float value) { return std::strtod(fmt::format("{}", value).c_str(), nullptr); }
+double as_typed(float value) { return std::strtod(formatted("{}", value).c_str(), nullptr); }
 
 std::string readable_bytes(double bytes) {
   constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   std::size_t unit = 0;
   for (; bytes >= 1024 && unit + 1 < kUnits.size(); ++unit) bytes /= 1024;
-  return fmt::format("{:.4g} {}", bytes, kUnits[unit]);
+  return formatted("{:.4g} {}", bytes, kUnits[unit]);
 }
 
 }  // namespace samebits::cli

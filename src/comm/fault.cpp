@@ -1,6 +1,6 @@
 #include "comm/fault.h"
 
-#include <fmt/format.h>
+#include "core/format.h"
 
 namespace samebits {
 namespace {
@@ -10,20 +10,19 @@ std::string what_it_did(Cause cause, const Status& status, int rank, double seco
     case Cause::kLeft:
       return "has already returned, or closed the group";
     case Cause::kLate:
-      return fmt::format("did not arrive within {:g} s", seconds);
+      return formatted("did not arrive within {:g} s", seconds);
     case Cause::kDisagreed:
       if (status.theirs.digest == status.ours.digest) {
-        return fmt::format("replayed another graph's {} than rank {}", to_string(status.ours),
-                           rank);
+        return formatted("replayed another graph's {} than rank {}", to_string(status.ours), rank);
       }
       if (to_string(status.theirs) == to_string(status.ours)) {
-        return fmt::format(
+        return formatted(
             "asked for {} as rank {} did, but with other shards, or operands of another shape, "
             "type or alignment",
             to_string(status.ours), rank);
       }
-      return fmt::format("asked for {}, but rank {} for {}", to_string(status.theirs), rank,
-                         to_string(status.ours));
+      return formatted("asked for {}, but rank {} for {}", to_string(status.theirs), rank,
+                       to_string(status.ours));
     case Cause::kOverlapped:
       return "ran two collectives of one group at once; order them, or give each its own group";
     case Cause::kInterrupted:
@@ -38,8 +37,8 @@ std::string what_it_did(Cause cause, const Status& status, int rank, double seco
 }  // namespace
 
 std::string describe(Fault fault, const Status& status, int rank, double seconds) {
-  return fmt::format("rank {} {}", rank_of(fault),
-                     what_it_did(cause_of(fault), status, rank, seconds));
+  return formatted("rank {} {}", rank_of(fault),
+                   what_it_did(cause_of(fault), status, rank, seconds));
 }
 
 }  // namespace samebits

@@ -81,7 +81,7 @@ void reach_peer(int peer, Open open) {
   try {
     open();
   } catch (const Error& error) {
-    throw Error(fmt::format("the heap of rank {} is out of reach: {}", peer, error.what()));
+    throw Error(formatted("the heap of rank {} is out of reach: {}", peer, error.what()));
   }
 }
 
@@ -162,7 +162,7 @@ Heap::Heap(std::string_view op, int rank, int world_size, const Rendezvous& rend
   const std::vector<Card> cards = steps.run([&] {
     static const Token program = new_token();
     if (!(options.timeout.count() > 0)) {
-      throw Error(fmt::format("timeout={} s; it must be more than 0", options.timeout.count()));
+      throw Error(formatted("timeout={} s; it must be more than 0", options.timeout.count()));
     }
     backend_ = &backend_for(device_);
     port_ = backend_->open_port();
@@ -199,7 +199,7 @@ Heap::Heap(std::string_view op, int rank, int world_size, const Rendezvous& rend
     reach_peer(0, [&] { board_.emplace(cards[0].board, rank, world_size, elsewhere_); });
     const auto block = port_->allocate(handle_.layout, elsewhere_.any());
     if (!block) {
-      throw Error(fmt::format(
+      throw Error(formatted(
           "out of memory on {}: a heap of {} MiB does not fit in the {} MiB that are free; "
           "give a smaller heap_size",
           to_string(device_), handle_.layout.block_bytes() >> 20,

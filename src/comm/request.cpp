@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "core/format.h"
+
 namespace samebits {
 
 std::string_view to_string(Operation operation) {
@@ -40,15 +42,15 @@ std::string to_string(const Request& request) {
   std::string text(to_string(request.operation));
   if (request.operation == Operation::kBarrier) return text;
   const int shown = std::min<int>(request.dimensions, Request::kShownSizes);
-  text += fmt::format(" of {} [{}{}]", to_string(request.dtype),
-                      fmt::join(request.sizes, request.sizes + shown, ", "),
-                      shown < request.dimensions ? ", ..." : "");
+  text += formatted(" of {} [{}{}]", to_string(request.dtype),
+                    fmt::join(request.sizes, request.sizes + shown, ", "),
+                    shown < request.dimensions ? ", ..." : "");
   const auto mention = [&](Request::Option option, std::string_view words) {
-    if ((request.options & option) != 0) text += fmt::format(", {}", words);
+    if ((request.options & option) != 0) text += formatted(", {}", words);
   };
   mention(Request::kWidens, "summed in fp32");
   mention(Request::kAddsResidual, "with a residual");
-  mention(Request::kQuantizes, fmt::format("as \"{}\"", to_string(request.scheme)));
+  mention(Request::kQuantizes, formatted("as \"{}\"", to_string(request.scheme)));
   mention(Request::kScalesEachRank, "with a scale for each rank");
   mention(Request::kGathers, "gathered");
   return text;

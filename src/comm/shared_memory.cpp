@@ -1,7 +1,6 @@
 #include "comm/shared_memory.h"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -11,6 +10,7 @@
 #include <filesystem>
 #include <system_error>
 
+#include "core/format.h"
 #include "samebits/error.h"
 
 namespace samebits {
@@ -22,13 +22,13 @@ struct Handle {
 };
 
 std::string label(const Token& token) {
-  return fmt::format("samebits-{:016x}{:016x}", token[0], token[1]);
+  return formatted("samebits-{:016x}{:016x}", token[0], token[1]);
 }
 
 [[noreturn]] void give_up(std::string_view step, int file = -1) {
   const std::string reason = std::generic_category().message(errno);
   if (file >= 0) close(file);
-  throw Error(fmt::format("cannot {} shared memory: {}", step, reason));
+  throw Error(formatted("cannot {} shared memory: {}", step, reason));
 }
 
 struct flock mark(int index, int type) {
@@ -55,7 +55,7 @@ SharedMemory::SharedMemory(std::int64_t bytes)
 SharedMemory::SharedMemory(const Name& name) : Block(name) {
   Handle handle{};
   std::memcpy(&handle, name.handle.data(), sizeof(handle));
-  const std::string path = fmt::format("/proc/{}/fd/{}", handle.process, handle.file);
+  const std::string path = formatted("/proc/{}/fd/{}", handle.process, handle.file);
   // Elsewhere, the same numbers are some other process's file.
   std::error_code ignored;
   const std::string target = std::filesystem::read_symlink(path, ignored);

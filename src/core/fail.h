@@ -1,10 +1,9 @@
 #pragma once
 
-#include <fmt/format.h>
-
 #include <string_view>
 #include <utility>
 
+#include "core/format.h"
 #include "samebits/error.h"
 
 namespace samebits {
@@ -12,7 +11,7 @@ namespace samebits {
 // Throws "op: message".
 template <class... Args>
 [[noreturn]] void fail(std::string_view op, fmt::format_string<Args...> message, Args&&... args) {
-  throw Error(fmt::format("{}: {}", op, fmt::format(message, std::forward<Args>(args)...)));
+  throw Error(formatted("{}: {}", op, formatted(message, std::forward<Args>(args)...)));
 }
 
 }  // namespace samebits

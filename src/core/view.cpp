@@ -23,10 +23,10 @@ std::string_view to_string(DType dtype) {
 }
 
 std::string to_string(Device device) {
-  return device.type == DeviceType::kCpu ? "cpu" : fmt::format("cuda:{}", device.index);
+  return device.type == DeviceType::kCpu ? "cpu" : formatted("cuda:{}", device.index);
 }
 
-std::string to_string(const Dims& dims) { return fmt::format("[{}]", fmt::join(dims, ", ")); }
+std::string to_string(const Dims& dims) { return formatted("[{}]", fmt::join(dims, ", ")); }
 
 Dims::Dims(std::span<const std::int64_t> values) {
   for (const std::int64_t value : values) push_back(value);

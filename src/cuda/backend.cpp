@@ -49,7 +49,7 @@ class CudaBackend final : public Backend {
             .name = gpu_.name,
             .instruction_set = gpu_.is_hopper()
                                    ? "sm_90a wgmma"
-                                   : fmt::format("sm_{}{} mma.sync", gpu_.major, gpu_.minor),
+                                   : formatted("sm_{}{} mma.sync", gpu_.major, gpu_.minor),
             .processors = gpu_.multiprocessors,
             .total_memory = static_cast<std::int64_t>(total),
             .free_memory = static_cast<std::int64_t>(free),
@@ -120,7 +120,7 @@ Registry& registry() {
 
 std::string why_no_gpu(cudaError_t status) {
   if (status == cudaErrorInsufficientDriver) {
-    return fmt::format("there is no NVIDIA driver for CUDA {}", CUDART_VERSION / 1000);
+    return formatted("there is no NVIDIA driver for CUDA {}", CUDART_VERSION / 1000);
   }
   return cudaGetErrorString(status == cudaSuccess ? cudaErrorNoDevice : status);
 }

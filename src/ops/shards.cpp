@@ -26,8 +26,8 @@ std::string suggest_shards(std::int64_t shards, Fits fits) {
   if (counts.empty()) return "no number of shards fits both K and this world";
   const std::int64_t last = counts.back();
   counts.pop_back();
-  return counts.empty() ? fmt::format("use {}", last)
-                        : fmt::format("use {} or {}", fmt::join(counts, ", "), last);
+  return counts.empty() ? formatted("use {}", last)
+                        : formatted("use {} or {}", fmt::join(counts, ", "), last);
 }
 
 bool keeps_order(std::int64_t shards, int world_size) {

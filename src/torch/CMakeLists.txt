@@ -14,7 +14,7 @@ target_compile_definitions(samebits_torch PRIVATE TORCH_TARGET_VERSION=0x020a000
 # Searched last, because PyTorch carries an fmt of its own.
 target_compile_options(samebits_torch PRIVATE "-idirafter${torch_dir}/include")
 target_link_libraries(samebits_torch
-  PRIVATE samebits dependency::fmt "${torch_dir}/lib/libtorch_cpu.so" ${CMAKE_DL_LIBS})
+  PRIVATE samebits samebits_format "${torch_dir}/lib/libtorch_cpu.so" ${CMAKE_DL_LIBS})
 set_target_properties(samebits_torch PROPERTIES INSTALL_RPATH "$ORIGIN")
 install(TARGETS samebits_torch LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 

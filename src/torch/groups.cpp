@@ -3,7 +3,6 @@
 #include "groups.h"
 
 #include <dlfcn.h>
-#include <fmt/format.h>
 #include <unistd.h>
 
 #include <map>
@@ -11,6 +10,7 @@
 #include <string>
 #include <utility>
 
+#include "core/format.h"
 #include "samebits/matmul.h"
 
 namespace samebits::binding {
@@ -73,7 +73,7 @@ const char* attempt(Call call) {
 std::shared_ptr<Group> find_group(std::string_view op, std::int64_t number) {
   const std::lock_guard lock(groups().mutex);
   const auto found = groups().by_number.find(number);
-  if (found == groups().by_number.end()) throw Error(fmt::format("{}: the group is closed", op));
+  if (found == groups().by_number.end()) throw Error(formatted("{}: the group is closed", op));
   return found->second;
 }
 

@@ -1,7 +1,6 @@
-#include <fmt/format.h>
-
 #include <tuple>
 
+#include "core/format.h"
 #include "samebits/activation.h"
 #include "samebits/norm.h"
 #include "samebits/reduce.h"
@@ -58,7 +57,7 @@ TorchTensor softmax_op(const TorchTensor& x, std::int64_t dim,
   const auto out = call.allocate(whole.shape, call.dtype("dtype", out_dtype, whole.dtype));
   const ConstView input = as_row(whole);
   if (dim < -input.rank() || dim >= input.rank()) {
-    throw Error(fmt::format("{}: dim={}, but x has shape {}", kOp, dim, to_string(input.shape)));
+    throw Error(formatted("{}: dim={}, but x has shape {}", kOp, dim, to_string(input.shape)));
   }
   const int along = static_cast<int>(dim);
   (kLog ? log_softmax : softmax)(as_row(out.view).transpose(along, -1), input.transpose(along, -1),

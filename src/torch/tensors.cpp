@@ -1,10 +1,10 @@
 #include "tensors.h"
 
 #include <dlfcn.h>
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cstdlib>
+
+#include "core/format.h"
 
 namespace samebits::binding {
 namespace {
@@ -72,8 +72,7 @@ DType Call::dtype(std::string_view name, ScalarType type) const {
   if (type == ScalarType::BFloat16) return DType::kBFloat16;
   if (type == ScalarType::Half) return DType::kFloat16;
   if (type == ScalarType::Float) return DType::kFloat32;
-  throw Error(
-      fmt::format("{}: {} is {}; expected bf16, fp16 or fp32", op_, name, python_name(type)));
+  throw Error(formatted("{}: {} is {}; expected bf16, fp16 or fp32", op_, name, python_name(type)));
 }
 
 View Call::view(std::string_view name, const TorchTensor& tensor) const {
@@ -91,8 +90,8 @@ QuantizedView Call::view(std::string_view owner, const TorchTensor& data, const 
   const auto part = [&](std::string_view name, const TorchTensor& tensor, DType dtype,
                         ScalarType type) {
     if (tensor.scalar_type() != type) {
-      throw Error(fmt::format("{}: {}{} is {}; expected {}", op_, owner, name,
-                              python_name(tensor.scalar_type()), python_name(type)));
+      throw Error(formatted("{}: {}{} is {}; expected {}", op_, owner, name,
+                            python_name(tensor.scalar_type()), python_name(type)));
     }
     return view(name, tensor, dtype);
   };
@@ -106,8 +105,8 @@ QuantizedView Call::view(std::string_view owner, const TorchTensor& data, const 
 View Call::view(std::string_view name, const TorchTensor& tensor, DType dtype) const {
   const auto sizes = tensor.sizes();
   if (sizes.size() > Dims::kCapacity) {
-    throw Error(fmt::format("{}: {} has {} dimensions; the most is {}", op_, name, sizes.size(),
-                            Dims::kCapacity));
+    throw Error(formatted("{}: {} has {} dimensions; the most is {}", op_, name, sizes.size(),
+                          Dims::kCapacity));
   }
   return {const_cast<void*>(tensor.const_data_ptr()), dtype, device_of(tensor),
           Dims(std::span(sizes.data(), sizes.size())),
@@ -128,8 +127,8 @@ Call::Result Call::allocate(const Dims& shape, DType dtype) const {
           shape.size(), shape.begin(), strides.begin(), torch_dtype(dtype),
           on_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
           on_gpu ? device_.index : -1, &handle) != AOTI_TORCH_SUCCESS) {
-    throw Error(fmt::format("{}: out of memory on {} for a result of {} {}", op_,
-                            to_string(device_), to_string(dtype), to_string(shape)));
+    throw Error(formatted("{}: out of memory on {} for a result of {} {}", op_, to_string(device_),
+                          to_string(dtype), to_string(shape)));
   }
   const TorchTensor tensor(handle);
   return {tensor, {tensor.mutable_data_ptr(), dtype, device_, shape, strides}};

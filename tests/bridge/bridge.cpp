@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "core/format.h"
 #include "cpu/targets.h"
 #include "samebits/samebits.h"
 
@@ -48,7 +49,7 @@ const char* attempt(Call call) {
 extern "C" {
 
 const char* bridge_instruction_sets() {
-  static const std::string names = fmt::format("{}", fmt::join(cpu::instruction_sets(), " "));
+  static const std::string names = formatted("{}", fmt::join(cpu::instruction_sets(), " "));
   return names.c_str();
 }
 

@@ -1,6 +1,6 @@
-#include <fmt/format.h>
-
 #include "cpp/ranks.h"
+
+#include "core/format.h"
 
 namespace samebits::test {
 namespace {
@@ -25,7 +25,7 @@ class Collectives : public OnTarget {
     group.all_gather(gathered, own, group.stream());
     group.all_reduce(all, x, group.stream(), options);
     group.synchronize();
-    SCOPED_TRACE(fmt::format("rank {} of {}, seed {}", group.rank(), world, seed));
+    SCOPED_TRACE(formatted("rank {} of {}, seed {}", group.rank(), world, seed));
     EXPECT_TRUE(same_bits(gathered, expected));
     EXPECT_TRUE(same_bits(all, expected.view().narrow(0, 0, shape[0])));
   }

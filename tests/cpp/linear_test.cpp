@@ -1,6 +1,5 @@
-#include <fmt/format.h>
-
 #include "cli/safetensors.h"
+#include "core/format.h"
 #include "cpp/support.h"
 
 namespace samebits::test {
@@ -16,9 +15,9 @@ class Linear : public OnTarget {
   template <class Oracle>
   void check(const Case& c, DType dtype, DType out_dtype, Values values, bool biased,
              Oracle oracle) {
-    SCOPED_TRACE(fmt::format("{} x {} x {}, {} shards, {} to {}, values {}, bias {}", c.m, c.n, c.k,
-                             c.shards, to_string(dtype), to_string(out_dtype),
-                             static_cast<int>(values), biased));
+    SCOPED_TRACE(formatted("{} x {} x {}, {} shards, {} to {}, values {}, bias {}", c.m, c.n, c.k,
+                           c.shards, to_string(dtype), to_string(out_dtype),
+                           static_cast<int>(values), biased));
     const Tensor x = random_tensor(random_, {c.m, c.k}, dtype, values);
     const Tensor w = random_tensor(random_, {c.n, c.k}, dtype, values);
     const Tensor bias = random_tensor(random_, {c.n}, out_dtype, values);

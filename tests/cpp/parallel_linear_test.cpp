@@ -1,11 +1,10 @@
 // A product over ranks, against one rank's `linear` on the same device.
-#include <fmt/format.h>
-
 #include <cmath>
 
 #include "cpp/ranks.h"
 
 #ifdef SAMEBITS_WITH_CUDA
+#include "core/format.h"
 #include "cuda/gemm/peer_plan.h"
 #endif
 
@@ -61,7 +60,7 @@ void for_each_peer_plan([[maybe_unused]] Device device, [[maybe_unused]] std::si
   for (index = 0, count = 1; index < count; index += step) {
     const bool had_failed = testing::Test::HasFailure();
     check();
-    EXPECT_EQ(testing::Test::HasFailure(), had_failed) << fmt::format(
+    EXPECT_EQ(testing::Test::HasFailure(), had_failed) << formatted(
         "width {}, {} consumers, cluster {} x {}, split {}, swapped {}, {} tiles a round",
         plan.width, plan.consumers, plan.cluster_m, plan.cluster_n, plan.split, plan.swapped,
         plan.tiles_per_round);
@@ -83,8 +82,8 @@ class ParallelLinear : public OnTarget {
     const std::int64_t own = expected.view().shape[0] / c.world_size;
     options.device = device();
     const auto body = [&](Group& group) {
-      SCOPED_TRACE(fmt::format("{} x {} to {}, {} shards, rank {} of {}", to_string(c.x), c.n,
-                               to_string(c.out), c.shards, group.rank(), c.world_size));
+      SCOPED_TRACE(formatted("{} x {} to {}, {} shards, rank {} of {}", to_string(c.x), c.n,
+                             to_string(c.out), c.shards, group.rank(), c.world_size));
       const Operand left = x.slice(group.rank(), c.world_size);
       const Operand right = w.slice(group.rank(), c.world_size);
       // More than the stages or one kernel could want.
@@ -210,6 +209,41 @@ TEST_P(GpuParallelLinear, EveryPlanGivesTheSameBits) {
 }
 
 SAMEBITS_RUN_ON(GpuParallelLinear, std::vector<std::string>{"cuda"});
+
+#ifdef SAMEBITS_WITH_CUDA
+// No test can give each of eight ranks a GPU, but their plans need none.
+TEST(PeerPlans, RanksOnDifferentHoppersAgreeAndSpareTheLink) {
+  HeapHandle heap;
+  heap.world_size = 8;
+  heap.layout = {.channels = 128, .multiprocessors = 132, .outbox_bytes = 256 << 10};
+  gpu::Gpu gpus[2];
+  for (int i = 0; i < 2; ++i) {
+    gpus[i].index = i;
+    gpus[i].major = 9;
+    gpus[i].multiprocessors = 132;
+    gpus[i].shared_memory = 227 << 10;
+    gpus[i].memory_bytes_per_second = i == 0 ? 3.35e12 : 4.8e12;
+    gpus[i].resident_clusters = {0, 132, 66, 0, 30 + 2 * i};
+  }
+  for (const std::int64_t m : {1, 16, 512, 8191}) {
+    constexpr DType kType = DType::kBFloat16;
+    SummedProduct product;
+    product.gemm.m = m;
+    product.gemm.n = 8192;
+    product.gemm.k = 1024;
+    product.gemm.x = product.gemm.w = {nullptr, kType, 1024, 1};
+    product.gemm.out = {nullptr, kType, 8192, 1};
+    product.rows_per_rank = rows_per_rank(m, 8);
+    product.has_all = true;
+    product.out = {nullptr, kType, Device::cuda(), {m, 8192}};
+    const auto first = gpu::fuse(gpus[0], heap, product);
+    const auto second = gpu::fuse(gpus[1], heap, product);
+    ASSERT_TRUE(first && second);
+    EXPECT_EQ(first->signature, second->signature);
+    EXPECT_EQ(first->scatters, m >= 512) << m << " rows";
+  }
+}
+#endif
 
 }  // namespace
 }  // namespace samebits::test

@@ -1,7 +1,6 @@
-#include <fmt/format.h>
-
 #include <cmath>
 
+#include "core/format.h"
 #include "cpp/support.h"
 
 namespace samebits::test {
@@ -15,8 +14,8 @@ class Quantize : public OnTarget {
  protected:
   // For every scheme: the fused kernel gives what the scalar steps give one by one.
   void check(Producer producer, const Dims& shape, DType dtype, Values values) {
-    SCOPED_TRACE(fmt::format("producer {}, {} {}, values {}", static_cast<int>(producer),
-                             to_string(dtype), to_string(shape), static_cast<int>(values)));
+    SCOPED_TRACE(formatted("producer {}, {} {}, values {}", static_cast<int>(producer),
+                           to_string(dtype), to_string(shape), static_cast<int>(values)));
     Dims x_shape = shape;
     if (producer == Producer::kSiluMul) x_shape[-1] *= 2;
     const Tensor x = random_tensor(random_, x_shape, dtype, values);

@@ -1,8 +1,7 @@
-#include <fmt/format.h>
-
 #include <algorithm>
 
 #include "cli/safetensors.h"
+#include "core/format.h"
 #include "cpp/support.h"
 
 namespace samebits::test {
@@ -49,9 +48,9 @@ class QuantizedLinear : public OnTarget {
   }
 
   void check(const Case& c, Scheme x_scheme, Scheme w_scheme, Values values = Values::kOrdinary) {
-    SCOPED_TRACE(fmt::format("{} x {}, {} shards, {} x {} to {}, values {}", to_string(c.x), c.n,
-                             c.shards, to_string(x_scheme), to_string(w_scheme), to_string(c.out),
-                             static_cast<int>(values)));
+    SCOPED_TRACE(formatted("{} x {}, {} shards, {} x {} to {}, values {}", to_string(c.x), c.n,
+                           c.shards, to_string(x_scheme), to_string(w_scheme), to_string(c.out),
+                           static_cast<int>(values)));
     const Tensor plain = operand(c.x, values);
     const auto x = QuantizedTensor::of(plain, x_scheme);
     const auto w = QuantizedTensor::of(operand({c.n, c.x[-1]}, values), w_scheme);

@@ -1,7 +1,7 @@
 // reduce_scatter_norm against the scalar arithmetic of its stages.
-#include <fmt/format.h>
-
 #include "cpp/ranks.h"
+
+#include "core/format.h"
 
 namespace samebits::test {
 namespace {
@@ -23,9 +23,9 @@ struct Case {
     const NormOptions norm{weight ? std::optional<ConstView>(*weight) : std::nullopt};
     if (!residual) scalar::rms_norm(normalized, total, norm);
     if (residual) scalar::add_rms_norm(normalized, total, total, *residual, norm);
-    name = fmt::format("seed {}: {} {} on {} ranks, {}{}{}", seed, to_string(dtype),
-                       to_string(shape), world_size, scheme ? to_string(*scheme) : "plain",
-                       residual ? ", residual" : "", gathers ? ", gathered" : "");
+    name = formatted("seed {}: {} {} on {} ranks, {}{}{}", seed, to_string(dtype), to_string(shape),
+                     world_size, scheme ? to_string(*scheme) : "plain",
+                     residual ? ", residual" : "", gathers ? ", gathered" : "");
   }
 
   std::mt19937 random;
@@ -46,7 +46,7 @@ struct Case {
 class ReduceNorm : public OnTarget {
  protected:
   static void check(Group& group, const Case& c, const ConstView& x) {
-    SCOPED_TRACE(fmt::format("{}; rank {}", c.name, group.rank()));
+    SCOPED_TRACE(formatted("{}; rank {}", c.name, group.rank()));
     const std::int64_t rows = rows_per_rank(c.shape[0], group.world_size());
     const auto own = [&](const ConstView& all) { return all.narrow(0, group.rank() * rows, rows); };
     const ConstView expected =

@@ -1,7 +1,6 @@
-#include <fmt/format.h>
-
 #include <cmath>
 
+#include "core/format.h"
 #include "cpp/support.h"
 
 namespace samebits::test {
@@ -19,7 +18,7 @@ class Rowwise : public OnTarget {
       for (const DType dtype : kFloats) {
         for (const Values values : kAllValues) {
           if (width > 8192 && (values != Values::kOrdinary || dtype == DType::kFloat16)) continue;
-          SCOPED_TRACE(fmt::format("width {}, values {}", width, static_cast<int>(values)));
+          SCOPED_TRACE(formatted("width {}, values {}", width, static_cast<int>(values)));
           check(random_tensor(random_,
                               {width > 8192  ? 1
                                : width > 256 ? 3

@@ -1,8 +1,7 @@
 // Many collectives in a row, of random kinds and sizes, by ranks that are delayed at random.
-#include <fmt/format.h>
-
 #include <cmath>
 
+#include "core/format.h"
 #include "cpp/ranks.h"
 
 namespace samebits::test {
@@ -84,7 +83,7 @@ class Rounds {
     for (const auto& [round, offset, wanted] : expected_) {
       const void* found = static_cast<const std::byte*>(all.view().data) + offset;
       if (wanted.count() > 0 && std::memcmp(found, wanted.data, wanted.bytes()) != 0) {
-        ADD_FAILURE() << fmt::format("round {} is wrong on rank {}", round, group_.rank());
+        ADD_FAILURE() << formatted("round {} is wrong on rank {}", round, group_.rank());
         break;
       }
     }

@@ -1,7 +1,5 @@
 #include "cpp/support.h"
 
-#include <fmt/format.h>
-
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
@@ -9,6 +7,7 @@
 #include "cpu/targets.h"
 
 #ifdef SAMEBITS_WITH_CUDA
+#include "core/format.h"
 #include "cuda/gemm/plan.h"
 #endif
 
@@ -47,9 +46,9 @@ void for_each_plan([[maybe_unused]] Device device, const std::function<void()>& 
       count = plans.size();
       const gpu::GemmPlan& plan = plans.at(index);
       described =
-          fmt::format("kernel {}, width {}, {} consumers, cluster {} x {}, split {}, swapped {}",
-                      static_cast<int>(plan.kernel), plan.width, plan.consumers, plan.cluster_m,
-                      plan.cluster_n, plan.split, plan.swapped);
+          formatted("kernel {}, width {}, {} consumers, cluster {} x {}, split {}, swapped {}",
+                    static_cast<int>(plan.kernel), plan.width, plan.consumers, plan.cluster_m,
+                    plan.cluster_n, plan.split, plan.swapped);
       return plan;
     });
     for (index = 0, count = 1; index < count && !testing::Test::HasFailure(); ++index) check();

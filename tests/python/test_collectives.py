@@ -78,6 +78,9 @@ def in_place_or_strided(g):
         assert_bits(g.reduce_scatter(y), own_rows(g, total))
         g.all_reduce(y, out=y)
         assert_bits(y, total)
+    assert_bits(g.all_reduce(x[:1, 3]), total[:1, 3])
+    assert_bits(g.reduce_scatter(x[:1, 3]), own_rows(g, total[:1, 3]))
+    assert same(g.all_gather(x[0, 0].expand(1))[g.rank], x[0, 0])
     assert_bits(g.all_reduce(x[:1].expand(3, -1)), total[:1].expand(3, -1))
 
 

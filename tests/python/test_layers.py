@@ -155,6 +155,16 @@ def test_a_quantized_weight_survives_a_cast():
     assert layer(torch.ones(1, 64).half()).dtype == layer.bias.dtype == torch.float16
 
 
+def test_layers_follow_the_meta_device():
+    def body(g):
+        with torch.device("meta"):
+            column = sb.nn.ColumnParallelLinear(256, 256, g)
+            row = sb.nn.RowParallelLinear(256, 256, g, shards=2, quant="block")
+        return [tensor.is_meta for layer in (column, row) for tensor in layer.state_dict().values()]
+
+    assert sb.launch(body, 2) == [[True] * 5] * 2
+
+
 def test_a_new_layer_is_drawn_as_a_stock_one():
     torch.manual_seed(0)
     ours = sb.nn.Linear(16, 8)
@@ -165,6 +175,7 @@ def test_a_new_layer_is_drawn_as_a_stock_one():
 def test_layers_refuse_what_cannot_keep_the_laws():
     def body(g):
         layer = sb.nn.RowParallelLinear(256, 8, g, shards=2, quant="token")
+        upcast = layer.state_dict() | {"weight": torch.ones(8, 256)}
         for make, words in [
             (lambda: sb.nn.ColumnParallelLinear(8, 7, g), "2 ranks do not divide out_features=7"),
             (lambda: sb.nn.RowParallelLinear(48, 8, g, shards=6), "use 2, 4 or 8"),
@@ -175,6 +186,7 @@ def test_layers_refuse_what_cannot_keep_the_laws():
             (lambda: sb.nn.Linear(8, 8, quant="int4"), "int4"),
             (lambda: layer.load_state_dict(stock(128, 8, 0).state_dict()), "only all"),
             (lambda: sb.nn.Linear(128, 8).load_state_dict(layer.state_dict()), "it is quantized"),
+            (lambda: layer.load_state_dict(upcast), "beside a weight_scale, expected e4m3"),
         ]:
             with pytest.raises(RuntimeError, match=words):
                 make()

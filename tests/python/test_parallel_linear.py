@@ -1,5 +1,7 @@
 """Products whose K the ranks divide, in every arrangement of ranks."""
 
+import random
+
 import pytest
 import reference
 import torch
@@ -143,6 +145,29 @@ def test_fused_equals_unfused_equals_one_rank(name, world, mxfp8):
     arrange(name, world).run(row_parallel, mxfp8)
 
 
+def among_collectives(g):
+    """Products write to the very outboxes that the collectives read from."""
+    (x, w), alone, _ = row_parallel_case(g, 3000, 256, False, 0)
+    partial = sb.linear(x, w)
+    shared, own, is_wrong = random.Random(0), random.Random(g.rank), x.new_zeros((), dtype=bool)
+    for _ in range(1000):
+        first = shared.randrange(1000)
+        rows = slice(first, first + int(2000 ** shared.random()))
+        torch.cuda._sleep(own.choice([0, 0, 100_000, 1_000_000]))
+        fuses, scatters = shared.random() < 0.5, shared.random() < 0.5
+        if fuses:
+            y = (g.linear_reduce_scatter if scatters else g.linear_all_reduce)(x[rows], w, shards=4)
+        else:
+            y = (g.reduce_scatter if scatters else g.all_reduce)(partial[rows])
+        is_wrong |= (y != (own_rows(g, alone[rows]) if scatters else alone[rows])).any()
+    return is_wrong.item()
+
+
+@pytest.mark.gpu
+def test_products_and_collectives_mix_whatever_the_delays():
+    assert arrange("gpu-streams", 4).run(among_collectives) == [False] * 4
+
+
 def replayed(g, mxfp8):
     (x, w), _, _ = row_parallel_case(g, 1025, 4224, mxfp8, 0)
     graph = torch.cuda.CUDAGraph()
@@ -198,6 +223,7 @@ def refusals(g):
         ((x, w, w[0]), 4, r"bias has shape \[48\]; expected \[8\]"),
         ((x, w.half()), 4, "weight"),
         ((x, sb.quantize(w, "mxfp8")), 4, "inside a group of 32"),
+        ((x, sb.quantize(w, "token")), 4, "cut K=192 inside a group of 128"),
         ((sb.quantize(x, "token"), w), 4, "x is quantized and weight is not"),
     ] * (g.rank == 1):
         with pytest.raises(RuntimeError, match=words):

@@ -75,10 +75,9 @@ class PeerEpilogue {
       const int peer = owner_at(p_, step);
       if (is_shared && !wants(peer, tile, index)) continue;
       std::byte* to = channel_.inbox_of(peer) + p_.heap.rank * tile_bytes() + place(index);
-__builtin_assume(__isGlobal(to));
+      __builtin_assume(__isGlobal(to));
 #pragma unroll
-      for (int i = 0; i < kVectors; ++i)
-        vectors.of[i].store_aligned(to + i * kVectorBytes);
+      for (int i = 0; i < kVectors; ++i) vectors.of[i].store_aligned(to + i * kVectorBytes);
     }
   }
 
@@ -188,7 +187,9 @@ __builtin_assume(__isGlobal(to));
                                       int index) const {
     const int column = tile.column + index * Config::kChunkColumns + pair_column(0);
     const unsigned stored = p_.end_stored - p_.first_stored;
-    const auto is_own = [&](int row) { return static_cast<unsigned>(row - p_.first_stored) < stored; };
+    const auto is_own = [&](int row) {
+      return static_cast<unsigned>(row - p_.first_stored) < stored;
+    };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = tile.row + warp_ * kWarpRows + pair_row(half);
@@ -203,7 +204,8 @@ __builtin_assume(__isGlobal(to));
         continue;
       }
 #pragma unroll
-      for (int along = 0; along < Config::kChunkColumns; along += 8, to += 8 * p_.out.column_stride) {
+      for (int along = 0; along < Config::kChunkColumns;
+           along += 8, to += 8 * p_.out.column_stride) {
         if (is_own(column + along)) *to = pairs[along / 4].low();
         if (is_own(column + along + 1)) to[p_.out.column_stride] = pairs[along / 4].high();
       }

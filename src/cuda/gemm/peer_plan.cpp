@@ -20,15 +20,19 @@ constexpr struct {
   double per_sent_byte = 0.048;
   double per_evicted_byte = 0.036;  // on top, if the inboxes are more than
   double kept_bytes = 30e6;
+  double per_awaited_byte = 0.02;  // that one owner sums while the other ranks wait
   double gather_start = 25000;
   double per_gathered_byte = 0.00038;
 } kFused;
 constexpr struct {
-  double of_products = 0.93;  // one rank's overlaps the next one's
+  double of_products = 0.92;  // one rank's overlaps the next one's
   double start = 21000;
   double per_scattered_byte = 0.0013;
   double per_reduced_byte = 0.0022;
 } kStaged;
+
+// Not fitted: NVLink's nominal 450 GB/s. It keeps large all-reduces from going to every rank.
+constexpr double kPerLinkByte = 0.0039;
 
 // A nominal Hopper, or the part of it that one of `tenants` has.
 Gpu share_of(Gpu gpu, const HeapLayout& layout, int tenants) {
@@ -61,11 +65,19 @@ double exchange_cycles(const SummedProduct& product, const GemmProblem& p, const
       sent * plan.clusters * plan.cluster_size() * heap.layout.sharers * lesser(rounds, 2);
   const double per_byte =
       kFused.per_sent_byte + (inboxes > kFused.kept_bytes ? kFused.per_evicted_byte : 0);
+  const auto tile_rows = static_cast<double>(lesser<std::int64_t>(
+      product.gemm.m, plan.swapped ? plan.width : plan.consumers * kConsumerRows));
+  const double of_one_owner = std::min(static_cast<double>(product.rows_per_rank) / tile_rows, 1.0);
+  const double awaited = copies == 1 ? sent * heap.world_size * of_one_owner : 0;
   const double gather = kFused.gather_start + kFused.per_gathered_byte * heap.layout.sharers *
                                                   static_cast<double>(product.out.bytes());
-  return kFused.start + (plan.tiles_per_round > 1 && product.has_all ? gather : 0) +
+  const int shots = !product.has_all ? 1 : plan.tiles_per_round > 1 ? 2 : heap.world_size;
+  const double link = kPerLinkByte * static_cast<double>(p.m * p.n * tile.out_bytes) * shots *
+                      (heap.world_size - heap.layout.sharers) / heap.world_size *
+                      (plan.tiles_per_round > 1 ? heap.world_size : 1);
+  return link + kFused.start + (plan.tiles_per_round > 1 && product.has_all ? gather : 0) +
          rounds * (kFused.per_round + kFused.per_chunk * plan.width / tile.chunk_columns() +
-                   per_byte * sent);
+                   per_byte * sent + kFused.per_awaited_byte * awaited);
 }
 
 // Of `linear` and then the collective, for ranks that share the GPU.
