@@ -197,7 +197,7 @@ Heap::Heap(std::string_view op, int rank, int world_size, const Rendezvous& rend
 
   const std::vector<Block::Name> names = steps.run([&] {
     reach_peer(0, [&] { board_.emplace(cards[0].board, rank, world_size, elsewhere_); });
-    const auto block = port_->allocate(handle_.layout, elsewhere_.any());
+    auto block = port_->allocate(handle_.layout, elsewhere_.any());
     if (!block) {
       throw Error(formatted(
           "out of memory on {}: a heap of {} MiB does not fit in the {} MiB that are free; "

@@ -17,7 +17,7 @@ __global__ void __maxnreg__(kCollectiveRegisters)
   const bool is_real = at < call.x.bytes;
   const BlockTeam team(heap);
   const Pack<T> own = is_real ? Pack<T>::load_aligned(call.x.data + at) : Pack<T>{};
-  Channel channel(team, heap, blockIdx.x);
+  Channel<BlockTeam> channel(team, heap, blockIdx.x);
   const std::byte** sources = team.inbound().sources;
   if (channel.is_intact()) {
     own.store_aligned(channel.outbox() + within);

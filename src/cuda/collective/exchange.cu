@@ -77,7 +77,7 @@ __global__ void __maxnreg__(kCollectiveRegisters)
   using Work = Collective::Work;
   const BlockTeam team(heap);
   const std::uint64_t note = call.work == Work::kEncode ? largest_scale(call) : call.lent_at;
-  Exchange(team, heap, call, blockIdx.x, gridDim.x).run(note, [&](const Piece& piece) {
+  Exchange<BlockTeam>(team, heap, call, blockIdx.x, gridDim.x).run(note, [&](const Piece& piece) {
     if (call.work == Work::kCopy) {
       return team.copy(heap.world_size, call.units * call.x.unit_bytes,
                        [&](int peer) { return piece.copy_from(peer); });

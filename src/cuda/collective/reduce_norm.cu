@@ -93,23 +93,24 @@ __global__ void __maxnreg__(kCollectiveRegisters)
   const BlockTeam block(heap);
   const TeamShape shape;
   RowTeam team(problem, shape);
-  Exchange(block, heap, call, blockIdx.x, gridDim.x).run(call.lent_at, [&](const Piece& piece) {
-    const Extent extent = piece.of(call.x);
+  Exchange<BlockTeam>(block, heap, call, blockIdx.x, gridDim.x)
+      .run(call.lent_at, [&](const Piece& piece) {
+        const Extent extent = piece.of(call.x);
 #pragma unroll 1
-    for (int row = 0; row * call.x.unit_bytes < extent.bytes; ++row) {
-      team.forget_places();
-      SummedRow at;
-      at.ranks = row * call.x.unit_bytes < extent.real_bytes ? heap.world_size : 0;
-      at.widens = call.widens;
-      at.of[RowProblem::kX] = row * static_cast<int>(problem.width);
-      at.of[RowProblem::kOut] = offset_of(piece, row, Collective::kData, problem.out);
-      at.of[RowProblem::kSummary] = offset_of(piece, row, Collective::kScale, problem.summary);
-      at.of[RowProblem::kTotal] = at.of[RowProblem::kSecond] =
-          (piece.index * call.units + row) * problem.width;
-      RmsNorm<Summed<T>> producer(team, problem, at);
-      Sink::drain(team, producer, problem, at);
-    }
-  });
+        for (int row = 0; row * call.x.unit_bytes < extent.bytes; ++row) {
+          team.forget_places();
+          SummedRow at;
+          at.ranks = row * call.x.unit_bytes < extent.real_bytes ? heap.world_size : 0;
+          at.widens = call.widens;
+          at.of[RowProblem::kX] = row * static_cast<int>(problem.width);
+          at.of[RowProblem::kOut] = offset_of(piece, row, Collective::kData, problem.out);
+          at.of[RowProblem::kSummary] = offset_of(piece, row, Collective::kScale, problem.summary);
+          at.of[RowProblem::kTotal] = at.of[RowProblem::kSecond] =
+              (piece.index * call.units + row) * problem.width;
+          RmsNorm<Summed<T>> producer(team, problem, at);
+          Sink::drain(team, producer, problem, at);
+        }
+      });
 }
 
 }  // namespace

@@ -267,10 +267,10 @@ void launch_wgmma(const Gpu& gpu, const HeapHandle& heap, const Request& request
       product.has_all ? params.result_size : std::max<std::int64_t>(end - first, 0) * problem.n;
   // The kernel counts rows from the product's first, even if only this rank's are there.
   if (!product.has_all) {
-    const auto address = reinterpret_cast<std::uintptr_t>(problem.out.data);
+    const auto origin = reinterpret_cast<std::uintptr_t>(problem.out.data) -
+                        first * problem.n * size_of(problem.out.dtype);
     // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside any allocation
-    problem.out.data =
-        reinterpret_cast<void*>(address - first * problem.n * size_of(problem.out.dtype));
+    problem.out.data = reinterpret_cast<void*>(origin);
   }
   GemmProblem stored = problem;
   stored.m = end;
