@@ -133,7 +133,13 @@ def test_shared_memory_is_private_has_no_name_and_goes_with_the_group(name):
         assert ranks.run_on_new_group(mapped) == [({(0o600, 0)}, False)] * 2
 
 
+def heed_ctrl_c():
+    """A job that a shell starts in the background ignores it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def interrupted(g):
+    heed_ctrl_c()
     x = ones(g, 1 << 16)  # two shots, of which the second must not pass on an unfinished first
     g.barrier()
     if g.rank == 0:
@@ -160,6 +166,7 @@ def test_ctrl_c_ends_launch(device):
         errors.append(error_of(g, lambda: g.all_reduce(ones(g, 8))))
         released.set()
 
+    heed_ctrl_c()
     errors, released = [], threading.Event()
     with pytest.raises(KeyboardInterrupt):
         sb.launch(body, 2, device=device)
