@@ -1,10 +1,10 @@
 // A product over ranks, against one rank's `linear` on the same device.
 #include <cmath>
 
+#include "core/format.h"
 #include "cpp/ranks.h"
 
 #ifdef SAMEBITS_WITH_CUDA
-#include "core/format.h"
 #include "cuda/gemm/peer_plan.h"
 #endif
 

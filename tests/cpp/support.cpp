@@ -1,4 +1,5 @@
 #include "cpp/support.h"
+#include "core/format.h"
 
 #include <cmath>
 #include <cstdlib>
@@ -7,7 +8,6 @@
 #include "cpu/targets.h"
 
 #ifdef SAMEBITS_WITH_CUDA
-#include "core/format.h"
 #include "cuda/gemm/plan.h"
 #endif
 
