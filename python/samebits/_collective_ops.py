@@ -14,7 +14,7 @@ from torch._library.effects import EffectType
 
 from . import _autograd, _fakes
 from ._library import call_below_autograd
-from ._transport import Normalized, Product, find, gathered_shape, own_shape
+from ._transport import Norm, Normalized, Product, find, gathered_shape, own_shape
 
 _library = torch.library.Library("samebits", "FRAGMENT")
 _GROUP = "SymInt group, SymInt world_size"
@@ -47,27 +47,16 @@ ALL_GATHER = _simple("all_gather", "", gathered_shape)
 
 
 def _norm(x: Tensor, group: int, world_size: int, *settings: Any) -> Normalized:
-    return find("reduce_scatter_norm", group).reduce_scatter_norm(x.contiguous(), *settings)
+    return find("reduce_scatter_norm", group).reduce_scatter_norm(x.contiguous(), Norm(*settings))
 
 
-def _fake_norm(
-    x: Tensor,
-    group: int,
-    world_size: int,
-    weight: Tensor | None,
-    eps: float,
-    residual: Tensor | None,
-    scheme: int | None,
-    scale: Tensor | None,
-    gather: bool,
-    widens: bool,
-) -> Normalized:
-    own = own_shape(x, world_size)
-    plain = x.new_empty(x.shape if gather else own)
-    total = x.new_empty([0] if residual is None else own)
-    if scheme is None:
+def _fake_norm(x: Tensor, group: int, world_size: int, *settings: Any) -> Normalized:
+    norm, own = Norm(*settings), own_shape(x, world_size)
+    plain = x.new_empty(x.shape if norm.gather else own)
+    total = x.new_empty([0] if norm.residual is None else own)
+    if norm.scheme is None:
         return plain, x.new_empty(0, dtype=torch.float32), total
-    return *_fakes.quantized_like(plain, scheme), total
+    return *_fakes.quantized_like(plain, norm.scheme), total
 
 
 # It has no gradient: where one is needed, Group runs the steps, which have the same bits.

@@ -18,7 +18,7 @@ from ._monitor import FAILED, INTERRUPTED, Monitor, Progress
 from ._nccl import NcclWire, loaded_nccl
 from ._quantized import SCHEMES, SHARING
 from ._rendezvous import StoreRendezvous
-from ._transport import Normalized, Product, Transport, own_shape
+from ._transport import Norm, Normalized, Product, Transport, own_shape
 from ._wire import GlooWire
 
 # All ranks' bytes together, up to which each rank sums everything.
@@ -245,17 +245,8 @@ class DistributedTransport(Transport):
             outputs.append(out)
             self._gather(out, x)
 
-    def reduce_scatter_norm(
-        self,
-        x: Tensor,
-        weight: Tensor | None,
-        eps: float,
-        residual: Tensor | None,
-        scheme: int | None,
-        scale: Tensor | None,
-        gather: bool,
-        widens: bool,
-    ) -> Normalized:
+    def reduce_scatter_norm(self, x: Tensor, norm: Norm) -> Normalized:
+        weight, eps, residual, scheme, scale, gather, widens = norm
         request = _request("reduce_scatter_norm", x.shape, x.dtype, widens)
         request += ", with a residual" * (residual is not None)
         request += "" if scheme is None else f', as "{SCHEMES[scheme]}"'

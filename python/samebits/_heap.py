@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from . import _library as ops
-from ._transport import Normalized, Product, Transport
+from ._transport import Norm, Normalized, Product, Transport
 
 #: Every rank's bytes, from this one's.
 AllGather = Callable[[bytes], list[bytes]]
@@ -208,19 +208,10 @@ class HeapTransport(Transport):
     def all_gather(self, out: Tensor, x: Tensor) -> None:
         self._call(ops.HEAP_ALL_GATHER, out, x, self.number)
 
-    def reduce_scatter_norm(
-        self,
-        x: Tensor,
-        weight: Tensor | None,
-        eps: float,
-        residual: Tensor | None,
-        scheme: int | None,
-        scale: Tensor | None,
-        gather: bool,
-        widens: bool,
-    ) -> Normalized:
-        norm = _aligned(weight), eps, _aligned(residual), scheme, scale, gather
-        result: Normalized = self._call(ops.HEAP_REDUCE_SCATTER_NORM, x, *norm, self.number, widens)
+    def reduce_scatter_norm(self, x: Tensor, norm: Norm) -> Normalized:
+        weight, eps, residual, scheme, scale, gather, widens = norm
+        args = x, _aligned(weight), eps, _aligned(residual), scheme, scale, gather
+        result: Normalized = self._call(ops.HEAP_REDUCE_SCATTER_NORM, *args, self.number, widens)
         return result
 
     def linear(self, product: Product) -> Tensor:

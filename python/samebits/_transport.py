@@ -18,6 +18,18 @@ _numbers = itertools.count(2)
 _open: weakref.WeakValueDictionary[int, "Transport"] = weakref.WeakValueDictionary()
 
 
+class Norm(NamedTuple):
+    """The arguments of `reduce_scatter_norm` that follow x."""
+
+    weight: Tensor | None
+    eps: float
+    residual: Tensor | None
+    scheme: int | None
+    scale: Tensor | None
+    gather: bool
+    widens: bool
+
+
 class Product(NamedTuple):
     """The arguments of a linear layer whose K the ranks divide. A plain operand has no scale."""
 
@@ -82,17 +94,7 @@ class Transport(abc.ABC):
     def all_gather(self, out: Tensor, x: Tensor) -> None: ...
 
     @abc.abstractmethod
-    def reduce_scatter_norm(
-        self,
-        x: Tensor,
-        weight: Tensor | None,
-        eps: float,
-        residual: Tensor | None,
-        scheme: int | None,
-        scale: Tensor | None,
-        gather: bool,
-        widens: bool,
-    ) -> Normalized: ...
+    def reduce_scatter_norm(self, x: Tensor, norm: Norm) -> Normalized: ...
 
     @abc.abstractmethod
     def linear(self, product: Product) -> Tensor:

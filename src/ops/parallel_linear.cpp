@@ -44,23 +44,14 @@ class ParallelLinear {
     request_.mix(options.bias ? 1 : 0);
   }
 
-  std::int64_t workspace_bytes() const {
-    Workspace counted(check_.device());
-    if (const auto product = summed_product(counted); product && member_.fuse(*product)) {
-      return counted.used();
-    }
-    Workspace for_stages(check_.device());
-    const Stages unplaced(*this, for_stages);
-    return for_stages.used();
-  }
+  std::int64_t workspace_bytes() const { return choose_route().workspace_bytes; }
 
   void run(Stream stream) {
+    const Route route = choose_route();
     std::vector<ConstView> tensors = tensors_of(out_, x_, weight_, options_);
-    const std::int64_t bytes = workspace_bytes();
-    Workspace workspace = Workspace::checked(check_, options_.workspace, bytes, tensors);
-    Workspace counted(check_.device());
-    const auto unplaced = summed_product(counted);
-    if (!unplaced || !member_.fuse(*unplaced)) return run(Stages(*this, workspace), stream);
+    Workspace workspace =
+        Workspace::checked(check_, options_.workspace, route.workspace_bytes, tensors);
+    if (!route.is_fused) return run(Stages(*this, workspace), stream);
 
     const SummedProduct product = *summed_product(workspace);
     const Fusion fusion = *member_.fuse(product);
@@ -70,6 +61,11 @@ class ParallelLinear {
   }
 
  private:
+  struct Route {
+    bool is_fused;
+    std::int64_t workspace_bytes;
+  };
+
   // A reduce-scatter takes `step` of each rank's rows at a time, so that its partial sums are no
   // more than the heap's outboxes hold.
   struct Stages {
@@ -94,6 +90,16 @@ class ParallelLinear {
     View partial;
     View of_linear;
   };
+
+  Route choose_route() const {
+    Workspace counted(check_.device());
+    if (const auto product = summed_product(counted); product && member_.fuse(*product)) {
+      return {.is_fused = true, .workspace_bytes = counted.used()};
+    }
+    Workspace for_stages(check_.device());
+    const Stages unplaced(*this, for_stages);
+    return {.is_fused = false, .workspace_bytes = for_stages.used()};
+  }
 
   bool scatters() const { return !has_all_ && world_size_ > 1; }
 

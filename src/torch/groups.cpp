@@ -10,6 +10,7 @@
 #include <string>
 #include <utility>
 
+#include "core/attempt.h"
 #include "core/format.h"
 #include "samebits/matmul.h"
 
@@ -55,18 +56,6 @@ class Signals {
 
   static inline thread_local void* kept[3] = {};
 };
-
-template <class Call>
-const char* attempt(Call call) {
-  thread_local std::string message;
-  try {
-    call();
-    return nullptr;
-  } catch (const std::exception& error) {
-    message = error.what();
-    return message.c_str();
-  }
-}
 
 }  // namespace
 

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "core/attempt.h"
 #include "core/format.h"
 #include "cpu/targets.h"
 #include "samebits/samebits.h"
@@ -28,19 +29,6 @@ View view(const CView* c) {
 
 std::optional<ConstView> optional_view(const CView* c) {
   return c == nullptr ? std::nullopt : std::optional<ConstView>(view(c));
-}
-
-// Null, or the error's message.
-template <class Call>
-const char* attempt(Call call) {
-  thread_local std::string message;
-  try {
-    call();
-    return nullptr;
-  } catch (const std::exception& error) {
-    message = error.what();
-    return message.c_str();
-  }
 }
 
 }  // namespace
