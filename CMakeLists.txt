@@ -54,14 +54,17 @@ add_library(samebits_internal STATIC
   src/comm/thread_rendezvous.cpp
   src/core/scales.cpp
   src/core/view.cpp
+  src/cpu/attention.cpp
   src/cpu/backend.cpp
   src/cpu/collective.cpp
   src/cpu/gemm.cpp
   src/cpu/host.cpp
   src/cpu/port.cpp
+  src/cpu/rope.cpp
   src/cpu/rows.cpp
   src/cpu/targets.cpp
   src/cpu/thread_pool.cpp
+  src/ops/attention.cpp
   src/ops/checks.cpp
   src/ops/collectives.cpp
   src/ops/device.cpp
@@ -71,9 +74,11 @@ add_library(samebits_internal STATIC
   src/ops/parallel_linear.cpp
   src/ops/quantized_linear.cpp
   src/ops/reduce_norm.cpp
+  src/ops/rope.cpp
   src/ops/row_problems.cpp
   src/ops/rowwise.cpp
   src/ops/scalar.cpp
+  src/ops/scalar_attention.cpp
   src/ops/shards.cpp
   src/ops/tensor.cpp)
 target_include_directories(samebits_internal PUBLIC include src)
@@ -83,6 +88,8 @@ set_source_files_properties(src/ops/device.cpp
 
 if(SAMEBITS_WITH_CUDA)
   set(hopper_kernels
+    src/cuda/attention/main_kernel.cu
+    src/cuda/attention/merge_kernel.cu
     src/cuda/gemm/peer_bf16.cu
     src/cuda/gemm/peer_fp16.cu
     src/cuda/gemm/strided_fp8.cu
@@ -95,6 +102,7 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/gemm/wgmma_mxfp8_to_bf16.cu
     src/cuda/gemm/wgmma_mxfp8_to_fp16.cu)
   set(portable_kernels
+    src/cuda/attention/rope.cu
     src/cuda/collective/brief_all_reduce.cu
     src/cuda/collective/exchange.cu
     src/cuda/collective/reduce_norm.cu
@@ -107,6 +115,7 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/rowwise/reductions.cu
     src/cuda/rowwise/softmax.cu)
   target_sources(samebits_internal PRIVATE ${hopper_kernels} ${portable_kernels}
+    src/cuda/attention/launch.cpp
     src/cuda/backend.cpp
     src/cuda/collective/port.cpp
     src/cuda/gemm/cost_model.cpp

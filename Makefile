@@ -66,6 +66,8 @@ COMMA := ,
 benchmark: tests
 	$(WITH_PACKAGE) benchmarks/gpu_linear.py $(ARGS)
 	$(WITH_PACKAGE) benchmarks/quantized_linear.py $(ARGS)
+	$(WITH_PACKAGE) benchmarks/attention.py
+	$(WITH_PACKAGE) benchmarks/model.py
 	$(WITH_PACKAGE) benchmarks/row_kernels.py
 	$(WITH_PACKAGE) benchmarks/operators.py
 	$(WITH_PACKAGE) benchmarks/cpu_linear.py

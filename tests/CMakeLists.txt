@@ -1,5 +1,6 @@
 add_executable(samebits_tests
   cpp/arguments_test.cpp
+  cpp/attention_test.cpp
   cpp/collectives_test.cpp
   cpp/command_test.cpp
   cpp/environment_test.cpp

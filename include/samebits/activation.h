@@ -15,5 +15,11 @@ SAMEBITS_API void relu2(const QuantizedView& out, const ConstView& x, Stream str
 /// type first.
 SAMEBITS_API void silu_mul(const View& out, const ConstView& x, Stream stream);
 SAMEBITS_API void silu_mul(const QuantizedView& out, const ConstView& x, Stream stream);
+/// The same, where x holds only the gates, and `up` has its shape and type.
+SAMEBITS_API void silu_mul(const View& out, const ConstView& x, const ConstView& up, Stream stream);
+
+/// out = x + residual, all of one shape and type: the `total` of `add_rms_norm`, by itself.
+SAMEBITS_API void add(const View& out, const ConstView& x, const ConstView& residual,
+                      Stream stream);
 
 }  // namespace samebits

@@ -1,13 +1,16 @@
 #pragma once
 
 #include "samebits/activation.h"
+#include "samebits/attention.h"
 #include "samebits/device.h"
 #include "samebits/error.h"
 #include "samebits/group.h"
+#include "samebits/indices.h"
 #include "samebits/matmul.h"
 #include "samebits/norm.h"
 #include "samebits/quantize.h"
 #include "samebits/reduce.h"
+#include "samebits/rope.h"
 #include "samebits/scalar.h"
 #include "samebits/softmax.h"
 #include "samebits/tensor.h"

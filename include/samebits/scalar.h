@@ -1,9 +1,11 @@
 #pragma once
 
+#include "samebits/attention.h"
 #include "samebits/matmul.h"
 #include "samebits/norm.h"
 #include "samebits/quantize.h"
 #include "samebits/reduce.h"
+#include "samebits/rope.h"
 
 /// The arithmetic in plain loops on one CPU thread: slow, and there to check the kernels against.
 /// Each function takes what its namesake takes, on the CPU, and gives the same bits. Nothing here
@@ -27,6 +29,11 @@ SAMEBITS_API void sum(const View& out, const ConstView& x);
 SAMEBITS_API void mean(const View& out, const ConstView& x, const MeanOptions& options = {});
 SAMEBITS_API void quantize(const QuantizedView& out, const ConstView& x);
 SAMEBITS_API void dequantize(const View& out, const ConstQuantizedView& x);
+SAMEBITS_API void attention(const View& out, const ConstView& q, const ConstView& k,
+                            const ConstView& v, const AttentionOptions& options = {});
+SAMEBITS_API void rope(const View& q_out, const View& k_out, const ConstView& q, const ConstView& k,
+                       const IndexView& positions, const ConstView& frequencies,
+                       const RopeOptions& options = {});
 
 /// Rounds contiguous `from` to the type of `to`, to nearest even. e4m3 saturates at 448. The
 /// values of `from` need not be aligned, so it may point into a mapped file.

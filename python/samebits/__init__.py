@@ -1,6 +1,7 @@
 """Tensor-parallel layers with the same bits on any batch, world size and device."""
 
-from . import compat, nn
+from . import compat, nn, transformers
+from ._attention import attention
 from ._functional import (
     add_rms_norm,
     linear,
@@ -24,6 +25,7 @@ __all__ = [
     "Group",
     "Quantized",
     "add_rms_norm",
+    "attention",
     "cmake_prefix_path",
     "compat",
     "disable",
@@ -41,6 +43,7 @@ __all__ = [
     "silu_mul",
     "softmax",
     "sum",
+    "transformers",
 ]
 
 __version__ = "0.1.0"

@@ -93,13 +93,30 @@ def _relu2(ctx: Any, gradient: Tensor) -> Gradients:
     return ((2 * x.float().relu() * gradient).to(x.dtype),)
 
 
+def _gated_gradients(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    wide = gate.float()
+    sigmoid = wide.sigmoid()
+    of_up = gradient * wide * sigmoid
+    of_gate = up * (gradient * sigmoid + of_up * (1 - sigmoid))
+    return of_gate.to(gate.dtype), of_up.to(up.dtype)
+
+
 def _silu_mul(ctx: Any, gradient: Tensor) -> Gradients:
     (x,) = ctx.saved_tensors
-    gate, up = x.float().tensor_split(2, -1)
-    sigmoid = gate.sigmoid()
-    of_up = gradient * gate * sigmoid
-    of_gate = up * (gradient * sigmoid + of_up * (1 - sigmoid))
-    return (torch.cat([of_gate, of_up], -1).to(x.dtype),)
+    return (torch.cat(_gated_gradients(gradient, *x.tensor_split(2, -1)), -1),)
+
+
+def _silu_mul_apart(ctx: Any, gradient: Tensor) -> Gradients:
+    return _gated_gradients(gradient, *ctx.saved_tensors)
+
+
+def _add(ctx: Any, gradient: Tensor) -> Gradients:
+    return gradient, gradient
+
+
+def _rope(ctx: Any, of_q: Tensor, of_k: Tensor) -> Gradients:
+    positions, frequencies = ctx.saved_tensors
+    return *ops.call(ops.ROPE, of_q, of_k, positions, -frequencies, ctx.factor), None, None, None
 
 
 def _norm_gradients(
@@ -178,6 +195,11 @@ def _keep_shape(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.dtype, ctx.shape = inputs[0].dtype, inputs[0].shape
 
 
+def _keep_angles(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[2:4])
+    ctx.factor = inputs[4]
+
+
 def keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, _, _, weight, scale, ctx.scheme, bias, *_ = inputs
     ctx.dtype = x.dtype
@@ -202,6 +224,9 @@ for _op, _backward, _keep in (
     (ops.MEAN, _mean, _keep_shape),
     (ops.RELU2, _relu2, _keep_tensors(1)),
     (ops.SILU_MUL, _silu_mul, _keep_tensors(1)),
+    (ops.SILU_MUL_APART, _silu_mul_apart, _keep_tensors(2)),
+    (ops.ADD, _add, None),
+    (ops.ROPE, _rope, _keep_angles),
     (ops.QUANTIZE, _none, _end_gradient),
     (ops.RELU2_QUANTIZED, _none, _end_gradient),
     (ops.SILU_MUL_QUANTIZED, _none, _end_gradient),

@@ -80,6 +80,15 @@ def _reduce(x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
     return x.new_empty(x.shape[:-1], dtype=out_dtype)
 
 
+def _attention(q: Tensor, *others: Any) -> Tensor:
+    tokens_first = others[-1]
+    return q.new_empty((q.transpose(1, 2) if tokens_first else q).shape)
+
+
+def _rope(q: Tensor, k: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return _like(q), _like(k)
+
+
 def quantized_like(y: Tensor, number: int) -> tuple[Tensor, Tensor]:
     """The data and the scale, for a scheme's number."""
     torch._check(y.dim() > 0, lambda: "quantize: x is a scalar; it needs at least one dimension")
@@ -117,6 +126,10 @@ for _op, _fake in (
     (ops.LINEAR, _linear),
     (ops.RELU2, _like),
     (ops.SILU_MUL, _silu_mul),
+    (ops.SILU_MUL_APART, _like),
+    (ops.ADD, _like),
+    (ops.ATTENTION, _attention),
+    (ops.ROPE, _rope),
     (ops.RMS_NORM, _like),
     (ops.ADD_RMS_NORM, _add_rms_norm),
     (ops.SOFTMAX, _softmax),

@@ -56,7 +56,7 @@ def disable() -> None:
 
 @contextlib.contextmanager
 def mode() -> Iterator[None]:
-    """Within it PyTorch's matrix products, softmaxes, sums, means and RMSNorm are samebits'."""
+    """Within it PyTorch's matrix products, softmaxes, sums, RMSNorm and attention are samebits'."""
     enable()
     try:
         yield

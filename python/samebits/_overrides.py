@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _functional
+from . import _functional, _sdpa
 from . import _library as ops
 from ._library import FLOATS, call
 
@@ -192,7 +192,11 @@ def install(library: torch.library.Library) -> None:
                 if torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), backend):
                     kernel = _or_else(replacement, torch.library.get_kernel(op, backend))
                     library.impl(op, kernel, backend, with_keyset=True)
-        # These two turn into other operators ahead of autograd, or after it in inference mode.
-        for op, replacement in ((aten.linear.default, _linear), (aten.rms_norm.default, _rms_norm)):
+        # These turn into other operators ahead of autograd, or after it in inference mode.
+        for op, replacement in (
+            (aten.linear.default, _linear),
+            (aten.rms_norm.default, _rms_norm),
+            (aten.scaled_dot_product_attention.default, _sdpa.scaled_dot_product_attention),
+        ):
             for key in (*_BACKENDS, *(f"Autograd{backend}" for backend in _BACKENDS)):
                 library.impl(op, _or_decompose(replacement, op), key)

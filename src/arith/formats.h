@@ -53,6 +53,10 @@ inline constexpr std::uint32_t kNanBits = 0x7FFFFFFFU;
 // As integers these order like the magnitudes, with NaN above infinity.
 SAMEBITS_HD std::uint32_t magnitude_bits(float value) { return to_bits(value) & ~kSignBit; }
 SAMEBITS_HD bool is_nan(float value) { return magnitude_bits(value) > kInfinityBits; }
+template <class Half>
+SAMEBITS_HD bool is_finite(Half value) {
+  return (value.bits & 0x7FFF) >> Half::kMantissaBits != 0x7FFF >> Half::kMantissaBits;
+}
 SAMEBITS_HD float power_of_two(int exponent) {
   return from_bits(static_cast<std::uint32_t>(exponent + 127) << 23);
 }

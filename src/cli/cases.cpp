@@ -63,6 +63,10 @@ class Evaluator {
     const ConstView a = rows_of(seeded({case_.m, case_.k}, case_.dtype, 1, case_.exponent));
     if (op_ == "linear" || op_ == "addmm") {
       multiply(a);
+    } else if (op_ == "attention") {
+      attend(a);
+    } else if (op_ == "rope") {
+      rotate(a);
     } else if (op_.ends_with("softmax") || op_ == "sum" || op_ == "mean") {
       reduce(a);
     } else {
@@ -94,11 +98,46 @@ class Evaluator {
     const ConstQuantizedView x = quantized(a, *scheme_of(case_.op, 1));
     const ConstQuantizedView weight = quantized(b, *scheme_of(case_.op, 2));
     if (!how_.device) return scalar::linear(out, x, weight, options);
-    const View workspace = scratch({linear_workspace_bytes(a, weight)}, DType::kFloat8E4M3);
-    options.workspace = {static_cast<std::byte*>(workspace.data),
-                         static_cast<std::size_t>(workspace.bytes())};
+    options.workspace = workspace(linear_workspace_bytes(a, weight));
     case_.is_fused() && !how_.unfused ? linear(out, a, weight, {}, options)
                                       : linear(out, x, weight, {}, options);
+  }
+
+  // As [1, 1, rows, k].
+  template <class Void>
+  static BasicView<Void> as_one_head(const BasicView<Void>& rows) {
+    return {rows.data, rows.dtype, rows.device, {1, 1, rows.shape[0], rows.shape[1]}};
+  }
+
+  // The case's rows are the last m of n tokens.
+  void attend(const ConstView& a) {
+    const std::int64_t keys = case_.n - case_.m + how_.first_row.value_or(0) + rows_;
+    const auto first_of = [&](std::uint64_t seed) {
+      return as_one_head(
+          place(seeded({case_.n, case_.k}, case_.dtype, seed, 0)).narrow(0, 0, keys));
+    };
+    const ConstView q = as_one_head(a);
+    const ConstView k = first_of(2);
+    const ConstView v = first_of(3);
+    const View out = as_one_head(result(a.shape, a.dtype));
+    if (!how_.device) return scalar::attention(out, q, k, v);
+    attention(out, q, k, v, {}, {.workspace = workspace(attention_workspace_bytes(q, k, v))});
+  }
+
+  // Row i is at position i * n.
+  void rotate(const ConstView& a) {
+    std::vector<std::int32_t> numbers(rows_);
+    for (std::int64_t i = 0; i < rows_; ++i) {
+      numbers[i] = static_cast<std::int32_t>((how_.first_row.value_or(0) + i) * case_.n);
+    }
+    const ConstView words = place({numbers.data(), kFp32, Device::cpu(), {rows_}});
+    const IndexView positions{static_cast<const std::int32_t*>(words.data), device_, {1, rows_}};
+    const ConstView frequencies = place(seeded({case_.k / 2}, kFp32, 2, -2));
+    const ConstView q = as_one_head(a).transpose(1, 2);
+    const View out = as_one_head(result(a.shape, a.dtype)).transpose(1, 2);
+    const View none = out.narrow(2, 0, 0);
+    how_.device ? rope(out, none, q, none, positions, frequencies, {})
+                : scalar::rope(out, none, q, none, positions, frequencies);
   }
 
   void transform(const ConstView& a) {
@@ -183,6 +222,10 @@ class Evaluator {
   }
 
   View scratch(const Dims& shape, DType dtype) { return kept_.emplace_back(shape, dtype, device_); }
+  std::span<std::byte> workspace(std::int64_t bytes) {
+    return {static_cast<std::byte*>(scratch({bytes}, DType::kFloat8E4M3).data),
+            static_cast<std::size_t>(bytes)};
+  }
   View result(const Dims& shape, DType dtype) {
     return results_.emplace_back(scratch(shape, dtype));
   }

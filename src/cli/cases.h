@@ -12,9 +12,9 @@
 
 namespace samebits::cli {
 
-// Its inputs are a[m, k], of about 2^exponent; b[n, k], a weight or a residual; and a vector that
-// is a bias or a norm's weight. `op` may go on with schemes, as in "relu2/group" for its result or
-// "linear/group/block" for its operands.
+// Its inputs are a[m, k], of about 2^exponent; b[n, k], a weight, a residual or keys and values;
+// and a vector that is a bias, a norm's weight or frequencies. `op` may go on with schemes, as in
+// "relu2/group" for its result or "linear/group/block" for its operands.
 struct Case {
   std::string_view op;
   DType dtype;

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 
+#include "core/attention_problem.h"
 #include "core/gemm_problem.h"
+#include "core/rope_problem.h"
 #include "core/row_problem.h"
 #include "samebits/device.h"
 
@@ -36,6 +39,9 @@ class Backend {
   virtual void gemm(const RowProblem& prepare, const GemmProblem& problem, Stream stream) = 0;
   virtual void rows(const RowProblem& problem, Stream stream) = 0;
   virtual void sum_parts(const PartsProblem& problem, Stream stream) = 0;
+  virtual void rope(const RopeProblem& problem, Stream stream) = 0;
+  virtual std::int64_t attention_workspace_bytes(const AttentionProblem& problem) = 0;
+  virtual void attention(const AttentionProblem& problem, std::byte* workspace, Stream stream) = 0;
 
   virtual std::unique_ptr<Port> open_port() = 0;
 };

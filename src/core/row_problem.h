@@ -22,6 +22,7 @@ struct RowProblem {
     kIdentity,
     kRelu2,
     kSiluMul,
+    kAdd,
     kRmsNorm,
     kAddRmsNorm,
     kSoftmax,
@@ -43,7 +44,7 @@ struct RowProblem {
   bool interleaves = false;        // out is for the GPU's MXFP8 product: see WideningChain
   std::int64_t width = 0;
   RowOperand<const void> x;
-  RowOperand<const void> second;  // a residual, or what silu(x) multiplies
+  RowOperand<const void> second;  // what is added to x, or what silu(x) multiplies
   RowOperand<const void> weight;  // one row, shared by all
   RowOperand<void> out;
   RowOperand<void> total;    // x + residual

@@ -174,7 +174,9 @@ struct Added final : Producer {
 
   void fill(Span& span, Pass pass) const override {
     combine<T>(span, arith::Plus{});
-    if (pass == Pass::kLast) span.store<T>(p_.total, offsets_.of[RowProblem::kTotal]);
+    if (pass == Pass::kLast && p_.total.data != nullptr) {
+      span.store<T>(p_.total, offsets_.of[RowProblem::kTotal]);
+    }
   }
 };
 
@@ -270,6 +272,8 @@ inline void produce(const RowProblem& p, std::int64_t row, const Drain& drain) {
         return drain(Relu2<T>(p, at), at);
       case RowProblem::Producer::kSiluMul:
         return drain(SiluMul<T>(p, at), at);
+      case RowProblem::Producer::kAdd:
+        return drain(Added<T>(p, at), at);
       case RowProblem::Producer::kRmsNorm:
         return drain(RmsNorm<T>(p, at, x), at);
       case RowProblem::Producer::kAddRmsNorm:

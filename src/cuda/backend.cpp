@@ -96,6 +96,20 @@ class CudaBackend final : public Backend {
     gpu::sum_parts(gpu_, problem, stream);
   }
 
+  void rope(const RopeProblem& problem, Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    gpu::rope(gpu_, problem, stream);
+  }
+
+  std::int64_t attention_workspace_bytes(const AttentionProblem& problem) override {
+    return attention::workspace_bytes(gpu_, problem);
+  }
+
+  void attention(const AttentionProblem& problem, std::byte* workspace, Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    attention::run(gpu_, problem, workspace, stream);
+  }
+
   std::unique_ptr<Port> open_port() override { return gpu::open_port(gpu_); }
 
  private:

@@ -87,6 +87,15 @@ void Checks::quantized(std::string_view owner, const ConstQuantizedView& view) c
   }
 }
 
+Indices Checks::indices(std::string_view name, const IndexView& view, const Dims& shape) const {
+  const bool is_wide = std::holds_alternative<const std::int64_t*>(view.data);
+  const void* data = std::visit([](const void* pointer) { return pointer; }, view.data);
+  const ConstView words{data, DType::kFloat32, view.device, view.shape, view.strides};
+  input(name, words);
+  this->shape(name, words, shape);
+  return {data, view.strides[0], shape.size() > 1 ? view.strides[1] : 0, is_wide};
+}
+
 float Checks::eps(double value) const {
   const float rounded = to_fp32(value);
   if (!std::isfinite(rounded) || value < 0) {

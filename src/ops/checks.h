@@ -2,6 +2,8 @@
 
 #include <string_view>
 
+#include "core/operands.h"
+#include "samebits/indices.h"
 #include "samebits/quantize.h"
 #include "samebits/view.h"
 
@@ -30,6 +32,8 @@ class Checks {
   // Well-formed data of e4m3, and the scales that its scheme calls for. `owner` is a prefix for
   // their names, such as "weight's ".
   void quantized(std::string_view owner, const ConstQuantizedView& view) const;
+  // A well-formed vector or matrix of this shape on the device.
+  Indices indices(std::string_view name, const IndexView& view, const Dims& shape) const;
   // Returns it in fp32.
   float eps(double value) const;
   // Refuses an overlap that is certain. Views that interleave are the caller's to keep apart.

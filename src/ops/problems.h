@@ -5,12 +5,16 @@
 #include <optional>
 #include <variant>
 
+#include "core/attention_problem.h"
 #include "core/gemm_problem.h"
+#include "core/rope_problem.h"
 #include "core/row_problem.h"
+#include "samebits/attention.h"
 #include "samebits/matmul.h"
 #include "samebits/norm.h"
 #include "samebits/quantize.h"
 #include "samebits/reduce.h"
+#include "samebits/rope.h"
 
 namespace samebits {
 
@@ -25,10 +29,24 @@ std::optional<GemmProblem> fp8_problem(const View& out, const ConstQuantizedView
 std::optional<GemmProblem> matmul_problem(Device device, const View& out, const ConstView& a,
                                           const ConstView& b, const MatmulOptions& options);
 
+std::optional<AttentionProblem> attention_problem(Device device, const View& out,
+                                                  const ConstView& q, const ConstView& k,
+                                                  const ConstView& v,
+                                                  const AttentionOptions& options);
+
+std::optional<RopeProblem> rope_problem(Device device, const View& q_out, const View& k_out,
+                                        const ConstView& q, const ConstView& k,
+                                        const IndexView& positions, const ConstView& frequencies,
+                                        const RopeOptions& options);
+
 using RowOutput = std::variant<View, QuantizedView>;
 
 std::optional<RowProblem> relu2_problem(Device device, const RowOutput& out, const ConstView& x);
 std::optional<RowProblem> silu_mul_problem(Device device, const RowOutput& out, const ConstView& x);
+std::optional<RowProblem> silu_mul_problem(Device device, const View& out, const ConstView& x,
+                                           const ConstView& up);
+std::optional<RowProblem> add_problem(Device device, const View& out, const ConstView& x,
+                                      const ConstView& residual);
 
 std::optional<RowProblem> rms_norm_problem(Device device, const RowOutput& out, const ConstView& x,
                                            const NormOptions& options);

@@ -85,13 +85,13 @@ void check_output(const Checks& check, const RowOutput& out, const ConstView& x)
 // For a producer whose values have x's shape and type, and are stored or quantized.
 std::optional<RowProblem> fused_problem(const Checks& check, Producer producer,
                                         const RowOutput& out, const ConstView& x,
-                                        Operands others = {}) {
+                                        Operands others = {},
+                                        std::string_view second_name = "residual") {
   check_output(check, out, x);
   for_each_written(out, [&](const View& view) {
     check_same_or_apart(check, view, "x", x);
     if (others.second == nullptr) return;
-    check_same_or_apart(check, view, producer == Producer::kSiluMul ? "x" : "residual",
-                        *others.second);
+    check_same_or_apart(check, view, second_name, *others.second);
   });
   const auto* quantized = std::get_if<QuantizedView>(&out);
   if (quantized == nullptr) {
@@ -113,6 +113,16 @@ std::optional<RowProblem> fused_problem(const Checks& check, Producer producer,
     problem.width = 0;
   }
   return problem;
+}
+
+std::optional<RowProblem> binary_problem(const Checks& check, Producer producer, const View& out,
+                                         const ConstView& x, std::string_view name,
+                                         const ConstView& second) {
+  check_rows(check, x);
+  check.input(name, second);
+  check.shape(name, second, x.shape);
+  check.dtype(name, second, x.dtype);
+  return fused_problem(check, producer, out, x, {.second = &second}, name);
 }
 
 std::optional<RowProblem> norm_problem(const Checks& check, const RowOutput& out,
@@ -189,9 +199,19 @@ std::optional<RowProblem> silu_mul_problem(Device device, const RowOutput& out,
   const std::int64_t width = x.shape[-1] / 2;
   const ConstView up = x.narrow(-1, width, width);
   auto problem =
-      fused_problem(check, Producer::kSiluMul, out, x.narrow(-1, 0, width), {.second = &up});
+      fused_problem(check, Producer::kSiluMul, out, x.narrow(-1, 0, width), {.second = &up}, "x");
   for_each_written(out, [&](const View& view) { check_same_or_apart(check, view, "x", x); });
   return problem;
+}
+
+std::optional<RowProblem> silu_mul_problem(Device device, const View& out, const ConstView& x,
+                                           const ConstView& up) {
+  return binary_problem({"silu_mul", device}, Producer::kSiluMul, out, x, "up", up);
+}
+
+std::optional<RowProblem> add_problem(Device device, const View& out, const ConstView& x,
+                                      const ConstView& residual) {
+  return binary_problem({"add", device}, Producer::kAdd, out, x, "residual", residual);
 }
 
 std::optional<RowProblem> rms_norm_problem(Device device, const RowOutput& out, const ConstView& x,

@@ -28,6 +28,14 @@ void silu_mul(const QuantizedView& out, const ConstView& x, Stream stream) {
   run(x.device, silu_mul_problem(x.device, out, x), stream);
 }
 
+void silu_mul(const View& out, const ConstView& x, const ConstView& up, Stream stream) {
+  run(x.device, silu_mul_problem(x.device, out, x, up), stream);
+}
+
+void add(const View& out, const ConstView& x, const ConstView& residual, Stream stream) {
+  run(x.device, add_problem(x.device, out, x, residual), stream);
+}
+
 void rms_norm(const View& out, const ConstView& x, Stream stream, const NormOptions& options) {
   run(x.device, rms_norm_problem(x.device, out, x, options), stream);
 }

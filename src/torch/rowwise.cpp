@@ -26,6 +26,22 @@ TorchTensor silu_mul_op(const TorchTensor& x) {
   return out.tensor;
 }
 
+TorchTensor silu_mul_apart_op(const TorchTensor& gate, const TorchTensor& up) {
+  const Call call("silu_mul", gate);
+  const ConstView input = call.view("gate", gate);
+  const auto out = call.allocate(input.shape, input.dtype);
+  silu_mul(out.view, input, call.view("up", up), call.stream());
+  return out.tensor;
+}
+
+TorchTensor add_op(const TorchTensor& x, const TorchTensor& residual) {
+  const Call call("add", x);
+  const ConstView input = call.view("x", x);
+  const auto out = call.allocate(input.shape, input.dtype);
+  add(out.view, input, call.view("residual", residual), call.stream());
+  return out.tensor;
+}
+
 TorchTensor rms_norm_op(const TorchTensor& x, const std::optional<TorchTensor>& weight,
                         double eps) {
   const Call call("rms_norm", x);
@@ -121,6 +137,8 @@ TorchTensor reduce_op(const TorchTensor& x, std::optional<ScalarType> out_dtype)
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("relu2", TORCH_BOX(&relu2_op));
   library.impl("silu_mul", TORCH_BOX(&silu_mul_op));
+  library.impl("silu_mul_apart", TORCH_BOX(&silu_mul_apart_op));
+  library.impl("add", TORCH_BOX(&add_op));
   library.impl("rms_norm", TORCH_BOX(&rms_norm_op));
   library.impl("add_rms_norm", TORCH_BOX(&add_rms_norm_op));
   library.impl("softmax", TORCH_BOX(&softmax_op<false>));
@@ -134,6 +152,8 @@ void implement(torch::stable::detail::StableLibrary& library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(samebits, library) {
   library.def("relu2(Tensor x) -> Tensor");
   library.def("silu_mul(Tensor x) -> Tensor");
+  library.def("silu_mul_apart(Tensor gate, Tensor up) -> Tensor");
+  library.def("add(Tensor x, Tensor residual) -> Tensor");
   library.def("rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor");
   library.def(
       "add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps) -> (Tensor, Tensor)");

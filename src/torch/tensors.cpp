@@ -119,6 +119,23 @@ std::optional<ConstView> Call::view(std::string_view name,
   return view(name, *tensor);
 }
 
+IndexView Call::indices(std::string_view name, const TorchTensor& tensor) const {
+  const ScalarType type = tensor.scalar_type();
+  if (type != ScalarType::Int && type != ScalarType::Long) {
+    throw Error(formatted("{}: {} is {}; expected int32 or int64", op_, name, python_name(type)));
+  }
+  const View words = view(name, tensor, DType::kFloat32);
+  IndexView result{static_cast<const std::int32_t*>(words.data), words.device, words.shape,
+                   words.strides};
+  if (type == ScalarType::Long) result.data = static_cast<const std::int64_t*>(words.data);
+  return result;
+}
+
+std::optional<IndexView> Call::indices(std::string_view name, const OptionalTensor& tensor) const {
+  if (!tensor || !tensor->defined()) return std::nullopt;
+  return indices(name, *tensor);
+}
+
 Call::Result Call::allocate(const Dims& shape, DType dtype) const {
   const Dims strides = contiguous_strides(shape);
   const bool on_gpu = device_.type == DeviceType::kCuda;

@@ -9,6 +9,7 @@
 #include <span>
 #include <string_view>
 
+#include "samebits/indices.h"
 #include "samebits/quantize.h"
 #include "samebits/view.h"
 
@@ -54,6 +55,10 @@ class Call {
 
   // That, or float8_e4m3fn, or uint8: whatever a tensor or its scales can be.
   View view_of_any(std::string_view name, const TorchTensor& tensor) const;
+
+  // These refuse a dtype other than int32 and int64.
+  IndexView indices(std::string_view name, const TorchTensor& tensor) const;
+  std::optional<IndexView> indices(std::string_view name, const OptionalTensor& tensor) const;
 
   struct Result {
     TorchTensor tensor;

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 ROOT = Path(__file__).parents[2]
 COMMAND = bridge.BUILD / "bin" / "samebits"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HALVES = [torch.bfloat16, torch.float16]
 FLOATS = [*HALVES, torch.float32]
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}

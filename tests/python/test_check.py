@@ -27,6 +27,14 @@ def expected_digest(op, dtype, m, n, k, shards, exponent):
         if op == "linear":
             return digest_of(reference.linear(a, b, bias, shards))
         return digest_of(reference.addmm(bias, a, b, beta=-1.7, alpha=0.3))
+    if op == "attention":
+        keys, values = (seeded(seed, (n, k), 0) for seed in (2, 3))
+        ends = range(n - m + 1, n + 1)
+        rows = zip(a.split(1), ends, strict=True)
+        return digest_of(*(reference.attention(q, keys[:end], values[:end]) for q, end in rows))
+    if op == "rope":
+        frequencies = (bell(2, k // 2) / 4).float()
+        return digest_of(reference.rope(a[:, None], torch.arange(m) * n, frequencies))
     if op == "dequantize":
         return digest_of(dequantized(quantized(a, *schemes), dtype))
     weight = seeded(3, (k,), -3, 1.0)

@@ -8,6 +8,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from support import (
+    MODEL,
     ROOT,
     assert_refused,
     bell,
@@ -20,7 +21,6 @@ from support import (
 )
 
 DEFAULT_DIGEST = "c00a93b8ded81e646bda814cf45862ea"
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_TENSOR = "model.layers.0.mlp.down_proj.weight"
 MODEL_DIGEST = "85db128cfec564d57048d8553f7bb772"
 

@@ -6,67 +6,10 @@
 #include "core/fail.h"
 #include "cuda/gemm/launchers.h"
 #include "cuda/kernels.h"
+#include "cuda/tensor_map.h"
 
 namespace samebits::gpu {
 namespace {
-
-// Leaves room in an int for a coordinate that overhangs, and for a count of tiles.
-constexpr std::int64_t kLargestExtent = std::int64_t{1} << 30;
-
-// In elements.
-struct Axis {
-  std::int64_t size;
-  std::int64_t stride;
-};
-
-template <std::size_t kRank>
-struct TmaTensor {
-  const void* data;
-  std::int64_t element_bytes;
-  std::array<Axis, kRank> axes;
-
-  bool is_addressable() const {
-    const auto fits = [&](const Axis& axis) {
-      return axis.size == 1 ||
-             (axis.size <= kLargestExtent && axis.stride > 0 &&
-              axis.stride * element_bytes % 16 == 0 && axis.stride < std::int64_t{1} << 39);
-    };
-    return is_aligned(data, 16) && (axes[0].stride == 1 || axes[0].size == 1) &&
-           axes[0].size <= kLargestExtent && std::all_of(axes.begin() + 1, axes.end(), fits);
-  }
-
-  // Boxes are `rows` rows of `columns`, swizzled over the length of a row.
-  CUtensorMap map(int columns, int rows) const {
-    static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
-        driver_function("cuTensorMapEncodeTiled"));
-    std::array<cuuint64_t, kRank> sizes{};
-    std::array<cuuint64_t, kRank> strides{};
-    for (std::size_t i = 0; i < kRank; ++i) {
-      sizes[i] = axes[i].size;
-      strides[i] = axes[i].size == 1 ? 16 : axes[i].stride * element_bytes;
-    }
-    std::array<cuuint32_t, kRank> ones{};
-    ones.fill(1);
-    auto box = ones;
-    box[0] = columns;
-    box[1] = rows;
-    const auto type =
-        element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
-    const std::int64_t row_bytes = columns * element_bytes;
-    const auto swizzle = row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-                         : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                           : CU_TENSOR_MAP_SWIZZLE_32B;
-    CUtensorMap map;
-    const CUresult status =
-        encode(&map, type, kRank, const_cast<void*>(data), sizes.data(), strides.data() + 1,
-               box.data(), ones.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    if (status != CUDA_SUCCESS) {
-      fail("matmul", "the driver refused a tensor map, with error {}", static_cast<int>(status));
-    }
-    return map;
-  }
-};
 
 // Dimension `inward` of the batch, counted from its innermost, for one operand. An operand that is
 // broadcast along it has a size of 1 there.
@@ -205,15 +148,16 @@ void launch(const Gpu& gpu, Params& params, const GemmProblem& problem, const Ge
   params.x_scales = tile_scales(p.x_scales, tile.feed);
   params.w_scales = tile_scales(p.w_scales, tile.feed);
 
-  params.x_map =
-      input_tensor(p, GemmProblem::kX, Major::kK).map(tile.block_k(), x_box_rows(part, plan));
+  params.x_map = input_tensor(p, GemmProblem::kX, Major::kK)
+                     .map("matmul", tile.block_k(), x_box_rows(part, plan));
   const auto w = input_tensor(p, GemmProblem::kW, major);
-  params.w_map = major == Major::kK ? w.map(tile.block_k(), w_box_rows(part, plan))
-                                    : w.map(tile.chunk_columns(), tile.block_k() / plan.cluster_m);
+  params.w_map = major == Major::kK
+                     ? w.map("matmul", tile.block_k(), w_box_rows(part, plan))
+                     : w.map("matmul", tile.chunk_columns(), tile.block_k() / plan.cluster_m);
   if (plan.staged) {
     const auto out = output_tensor(stored);
-    params.out_map = plan.swapped ? out.map(kWarpRows, tile.chunk_columns())
-                                  : out.map(tile.chunk_columns(), kWarpRows);
+    params.out_map = plan.swapped ? out.map("matmul", kWarpRows, tile.chunk_columns())
+                                  : out.map("matmul", tile.chunk_columns(), kWarpRows);
   }
 
   const int cluster = plan.cluster_size();

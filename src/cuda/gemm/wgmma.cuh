@@ -18,16 +18,19 @@ namespace gmma = cute::SM90::GMMA;
 template <int kWidth>
 struct Instructions;
 
-#define SAMEBITS_INSTRUCTIONS(width)                                                    \
-  template <>                                                                           \
-  struct Instructions<width> {                                                          \
-    template <gmma::Major kWMajor>                                                      \
-    using BFloat16 = gmma::MMA_64x##width##x16_F32BF16BF16_SS<gmma::Major::K, kWMajor>; \
-    template <gmma::Major kWMajor>                                                      \
-    using Float16 = gmma::MMA_64x##width##x16_F32F16F16_SS<gmma::Major::K, kWMajor>;    \
-    using E4M3 = gmma::MMA_64x##width##x32_F32E4M3E4M3_SS_TN<>;                         \
-    using FromRegisters =                                                               \
-        gmma::MMA_64x##width##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K>;       \
+#define SAMEBITS_INSTRUCTIONS(width)                                                              \
+  template <>                                                                                     \
+  struct Instructions<width> {                                                                    \
+    template <gmma::Major kWMajor>                                                                \
+    using BFloat16 = gmma::MMA_64x##width##x16_F32BF16BF16_SS<gmma::Major::K, kWMajor>;           \
+    template <gmma::Major kWMajor>                                                                \
+    using Float16 = gmma::MMA_64x##width##x16_F32F16F16_SS<gmma::Major::K, kWMajor>;              \
+    using E4M3 = gmma::MMA_64x##width##x32_F32E4M3E4M3_SS_TN<>;                                   \
+    template <gmma::Major kWMajor>                                                                \
+    using BFloat16FromRegisters =                                                                 \
+        gmma::MMA_64x##width##x16_F32BF16BF16_RS<gmma::Major::K, kWMajor>;                        \
+    template <gmma::Major kWMajor>                                                                \
+    using Float16FromRegisters = gmma::MMA_64x##width##x16_F32F16F16_RS<gmma::Major::K, kWMajor>; \
   }
 SAMEBITS_INSTRUCTIONS(16);
 SAMEBITS_INSTRUCTIONS(32);

@@ -68,7 +68,8 @@ class WideningChain {
         const auto w = w_ + offset + step / kBlockSteps * Config::kWBlockBytes +
                        step % kBlockSteps * kStepBytes;
         const std::uint32_t* x = wide + 4 * i;
-        start_step<typename Instructions<Config::kWidth>::FromRegisters>(
+        start_step<
+            typename Instructions<Config::kWidth>::template BFloat16FromRegisters<gmma::Major::K>>(
             values, resume || step > 0, x[0], x[1], x[2], x[3], w.bits());
       }
       cute::warpgroup_commit_batch();

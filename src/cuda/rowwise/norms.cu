@@ -7,7 +7,7 @@ template <class T, class Team>
 using Norm = RmsNorm<Elementwise<T, Team>>;
 
 template <class T, class Team>
-using AddNorm = RmsNorm<Elementwise<T, Team, RowProblem::Producer::kAddRmsNorm>>;
+using AddNorm = RmsNorm<Elementwise<T, Team, RowProblem::Producer::kAdd>>;
 
 }  // namespace
 

@@ -94,7 +94,7 @@ class Elementwise : public Held<T, Team> {
 
  private:
   using Formula = RowProblem::Producer;
-  static constexpr bool kAdds = kFormula == Formula::kAddRmsNorm;
+  static constexpr bool kAdds = kFormula == Formula::kAdd;
 };
 
 template <class T, class Team>

@@ -1,0 +1,102 @@
+"""Attention's gradients. They recompute the weights, a block of queries at a time.
+
+PyTorch's fused backward kernels would be faster, but they sum with atomics and so do not repeat.
+This is one operator to the compiler, since its loops follow the lengths.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _library as ops
+from ._attention_steps import Gather, Keys, by_key_head, product, scale_of, weights
+
+_MOST_SCORES = 1 << 27  # at a time
+
+Three = tuple[Tensor, Tensor, Tensor]
+
+
+def _add_padded(totals: Three, gradient: Tensor, qkv: Three, keys: Keys, scale: float) -> None:
+    q, k, v = qkv
+    if q.numel() == 0 or k.numel() == 0:
+        return
+    gather = Gather(q, k, keys)
+    k, v = gather(k), gather(v)
+    is_blind = gather.seen[:, None, :, None] == 0
+    q, gradient = q.masked_fill(is_blind, 0), gradient.masked_fill(is_blind, 0)
+    of_k, of_v = (k.new_zeros(k.shape, dtype=torch.float32) for _ in range(2))
+    batch, heads, queries, _ = q.shape
+    step = max(_MOST_SCORES // max(batch * heads * gather.slots, 1), 1)
+    for first in range(0, queries, step):
+        block = slice(first, first + step)
+        end = gather.slots - (max(queries - block.stop, 0) if keys.causal else 0)
+        if end <= 0:
+            continue
+        own_q, own_k, own_v = q[:, :, block], k[:, :, :end], v[:, :, :end]
+        of_result = by_key_head(gradient[:, :, block], k)
+        p = weights(own_q, own_k, gather.seen[:, block], scale)
+        of_v[:, :, :end] += product(p.to(q.dtype).mT, of_result)
+        of_p = product(of_result, own_v.mT)
+        of_scores = torch.ops.aten._softmax_backward_data(of_p, p, -1, p.dtype).to(q.dtype)
+        totals[0][:, :, block] = product(of_scores, own_k, scale).view(own_q.shape)
+        of_k[:, :, :end] += product(of_scores.mT, by_key_head(own_q, k), scale)
+    gather.add_back(totals[1], of_k)
+    gather.add_back(totals[2], of_v)
+
+
+def _add_packed(totals: Three, gradient: Tensor, qkv: Three, keys: Keys, scale: float) -> None:
+    """A row at a time, which waits for the device."""
+    of_q, of_k = (None if t is None else t.tolist() for t in (keys.cu_seqlens_q, keys.cu_seqlens_k))
+
+    def own(x: Tensor, offsets: list[int] | None, row: int) -> Tensor:
+        if offsets is None:
+            return x[row : row + 1]
+        return x[offsets[row] : offsets[row + 1]].transpose(0, 1)[None]
+
+    def cut(tensors: Three, row: int) -> Three:
+        k, v = (x if keys.block_table is not None else own(x, of_k, row) for x in tensors[1:])
+        return own(tensors[0], of_q, row), k, v
+
+    for row in range(len(of_q or of_k or ()) - 1):
+        if of_q is not None and of_q[row] == of_q[row + 1]:
+            continue
+        start, end, _, _, table = (None if t is None else t[row : row + 1] for t in keys[:5])
+        if end is None and keys.cu_seqlens_k is not None:
+            end = keys.cu_seqlens_k[row : row + 2].diff()
+        padded = Keys(start, end, block_table=table, causal=keys.causal)
+        _add_padded(cut(totals, row), own(gradient, of_q, row), cut(qkv, row), padded, scale)
+
+
+def _gradients(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Three:
+    keys, scale = Keys(*settings[:-1]), scale_of(q, settings[-1])
+    of_k, of_v = (x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v))
+    of_q = q.new_zeros(q.shape)
+    add = _add_padded if keys.cu_seqlens_q is None and keys.cu_seqlens_k is None else _add_packed
+    add((of_q, of_k, of_v), gradient, (q, k, v), keys, scale)
+    return of_q, of_k.to(k.dtype), of_v.to(v.dtype)
+
+
+_GRADIENTS = torch.library.custom_op(
+    "samebits::attention_gradients",
+    _gradients,
+    mutates_args=(),
+    schema="(Tensor gradient, Tensor q, Tensor k, Tensor v, "
+    + "".join(f"Tensor? {name}, " for name in Keys._fields[:-1])
+    + "bool causal, float? scale) -> (Tensor, Tensor, Tensor)",
+)
+_GRADIENTS.register_fake(lambda _, *inputs: tuple(x.new_empty(x.shape) for x in inputs[:3]))
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:-3])
+    *ctx.settings, ctx.tokens_first = inputs[-3:]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    gradient = gradient.transpose(1, 2) if ctx.tokens_first else gradient
+    of_inputs = _GRADIENTS(gradient, *ctx.saved_tensors, *ctx.settings)
+    return *of_inputs, *(None,) * (len(ctx.needs_input_grad) - 3)
+
+
+torch.library.register_autograd(ops.ATTENTION, _backward, setup_context=_keep)

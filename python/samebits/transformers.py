@@ -1,0 +1,28 @@
+"""Whole models from Hugging Face's transformers, with the same logits on any batch, world size and
+device."""
+
+from typing import TypeVar as _TypeVar
+
+import torch as _torch
+
+from ._group import Group as _Group
+
+__all__ = ["convert"]
+
+_Model = _TypeVar("_Model", bound=_torch.nn.Module)
+
+
+def convert(model: _Model, group: _Group | None = None, *, shards: int | None = None) -> _Model:
+    """Makes a Llama, Qwen2 or Qwen3 model run on samebits' kernels, in place, and returns it.
+
+    With a `group`, each rank converts its own copy and keeps its part of the heads and of the MLP,
+    on the group's device. `shards` is that of `o_proj` and `down_proj`: it is required with a
+    group, and otherwise 1. Models with equal `shards` have equal logits.
+
+    Parameters keep their names, and `load_state_dict` takes the whole model's or this rank's. What
+    cannot keep the laws is refused, and the model is then left as it was.
+    """
+    from . import _model_conversion  # only this needs transformers
+
+    _model_conversion.convert(model, group, shards)
+    return model

@@ -1,0 +1,102 @@
+// What attention computes for one query, around its chains.
+//
+// Keys are counted from the first that the query's row has. They go through an online softmax a
+// tile at a time, which starts afresh with each segment; the segments are then merged in order. So
+// decode can give segments to different multiprocessors, and prefill still gets its bits. A key
+// that the query does not see has a weight of exactly 0, and changes nothing.
+#pragma once
+
+#include <cmath>
+
+#include "arith/formats.h"
+
+namespace samebits::arith {
+
+inline constexpr int kTileKeys = 128;
+inline constexpr int kSegmentTiles = 4;
+inline constexpr int kSegmentKeys = kSegmentTiles * kTileKeys;
+// A segment's weights go to this many running sums in turn, which the tree then joins.
+inline constexpr int kWeightSums = 8;
+
+// A scale times this, rounded to fp32, is the `rate` below: log2(e) / 128.
+inline constexpr double kRatePerScale = 0x1.71547652b82fep-7;
+
+// A NaN wins. It then makes every weight 0, and so the result NaN.
+SAMEBITS_HD float top_score(float a, float b) {
+#ifdef __CUDA_ARCH__
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return b > a || is_nan(b) ? b : a;
+#endif
+}
+
+// exp(scale * (score - top)) for a score of at most `top`, within 1.1e-4: finer than the 16 bits
+// that it is rounded to. It is 1 at the top, and 0 from 2^-127 down and for a NaN.
+//
+// Prefill spends as long here as in the tensor cores. The exponent is counted in 128ths, so that
+// the saturation which the GPU's FMA has for free is the clamp.
+SAMEBITS_HD float attention_weight(float score, float top, float rate) {
+  constexpr float kBias = 127.0F / 128;
+  constexpr float kRounder = 0x1.8p16F - kBias;  // leaves the power of two in the last places
+#ifdef __CUDA_ARCH__
+  float biased;
+  asm("fma.rn.sat.f32 %0, %1, %2, %3;" : "=f"(biased) : "f"(score - top), "f"(rate), "f"(kBias));
+#else
+  const float unclamped = fmaf(score - top, rate, kBias);
+  const float biased = unclamped > 0.0F ? unclamped : 0.0F;
+#endif
+  const float shifted = biased + kRounder;
+  const float rest = biased - (shifted - kRounder);
+  float p = fmaf(0x1.c2a222p+16F, rest, 0x1.f00c54p+11F);
+  p = fmaf(p, rest, 0x1.62f5fap+6F);
+  p = fmaf(p, rest, 1.0F);
+  return from_bits(to_bits(p) + (to_bits(shifted) << 23));
+}
+
+// Of some keys: their top score, and the sum of their weights below it.
+struct alignas(8) Weights {
+  float top = -INFINITY;
+  float sum = 0.0F;
+};
+
+// Joins a segment to those before it: their weights at once, and then each weighted sum of values.
+class SegmentMerge {
+ public:
+  SegmentMerge() = default;
+  SAMEBITS_HD SegmentMerge(Weights& total, const Weights& segment, float rate) {
+    const float top = top_score(total.top, segment.top);
+    of_total_ = attention_weight(total.top, top, rate);
+    of_segment_ = attention_weight(segment.top, top, rate);
+    total = {top, (*this)(total.sum, segment.sum)};
+  }
+
+  SAMEBITS_HD float operator()(float total, float segment) const {
+    return fmaf(segment, of_segment_, total * of_total_);
+  }
+
+ private:
+  float of_total_;
+  float of_segment_;
+};
+
+// A query's results, from its weighted sums of values.
+class AttentionResult {
+ public:
+  // For a query that has `seen` so many keys: zeros for none, and NaN for a negative count.
+  SAMEBITS_HD AttentionResult(const Weights& total, int seen)
+      : inverse_(seen > 0    ? 1.0F / total.sum
+                 : seen == 0 ? 0.0F
+                             : NAN) {}
+
+  // The addend makes -0 into +0 and an infinity into NaN. Which of each it was could depend on
+  // keys that the query does not see.
+  SAMEBITS_HD float operator()(float total) const {
+    return fmaf(total, inverse_, fmaf(total, 0.0F, 0.0F));
+  }
+
+ private:
+  float inverse_;
+};
+
+}  // namespace samebits::arith

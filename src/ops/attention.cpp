@@ -1,0 +1,235 @@
+#include "samebits/attention.h"
+
+#include <cmath>
+#include <string>
+
+#include "arith/attention.h"
+#include "core/attention_problem.h"
+#include "core/float_environment.h"
+#include "ops/backends.h"
+#include "ops/problems.h"
+#include "ops/workspace.h"
+
+namespace samebits {
+namespace {
+
+constexpr std::string_view kOp = "attention";
+
+// Which dimension of a tensor is which, or kAbsent.
+struct Layout {
+  static constexpr int kAbsent = -1;
+
+  std::string_view name;
+  int rank;
+  int batch;
+  int token;
+  int head;
+  int page;
+
+  template <class Void>
+  Heads<Void> heads(const BasicView<Void>& view) const {
+    const auto stride = [&](int dim) { return dim == kAbsent ? 0 : view.strides[dim]; };
+    return {view.data, stride(batch), stride(token), stride(head), view.strides[-1], stride(page)};
+  }
+};
+
+constexpr Layout kPadded{"[batch, heads, tokens, dim]", 4, 0, 2, 1, Layout::kAbsent};
+constexpr Layout kPacked{"[tokens, heads, dim]", 3, Layout::kAbsent, 0, 1, Layout::kAbsent};
+constexpr Layout kPaged{"[pages, page size, heads, dim]", 4, Layout::kAbsent, 1, 2, 0};
+
+const Layout& query_layout(const AttentionOptions& options) {
+  return options.cu_seqlens_q ? kPacked : kPadded;
+}
+
+const Layout& key_layout(const AttentionOptions& options) {
+  if (options.block_table) return kPaged;
+  return options.cu_seqlens_k ? kPacked : kPadded;
+}
+
+int counted(std::string_view what, std::int64_t count, std::int64_t each = 1) {
+  if (each > 0 && count > AttentionProblem::kLargestCount / each) {
+    fail(kOp, "there are more than {} {}; split the call", AttentionProblem::kLargestCount, what);
+  }
+  return static_cast<int>(count * each);
+}
+
+void check_tensors(const Checks& check, const ConstView& q, const ConstView& k, const ConstView& v,
+                   const AttentionOptions& options) {
+  const auto laid_out = [&](std::string_view name, const ConstView& view, const Layout& layout) {
+    check.input(name, view);
+    if (view.rank() != layout.rank) {
+      fail(kOp, "{} has shape {}; expected {}", name, to_string(view.shape), layout.name);
+    }
+  };
+  laid_out("q", q, query_layout(options));
+  laid_out("k", k, key_layout(options));
+  check.input("v", v);
+  check.shape("v", v, k.shape);
+  if (q.dtype != DType::kBFloat16 && q.dtype != DType::kFloat16) {
+    fail(kOp, "q is {}; expected bf16 or fp16", to_string(q.dtype));
+  }
+  check.dtype("k", k, q.dtype);
+  check.dtype("v", v, q.dtype);
+  if ((q.shape[-1] != 64 && q.shape[-1] != 128) || k.shape[-1] != q.shape[-1]) {
+    fail(kOp, "q has a head size of {} and k of {}; expected 64 for both, or 128", q.shape[-1],
+         k.shape[-1]);
+  }
+  const std::int64_t kv_heads = k.shape[key_layout(options).head];
+  if (kv_heads == 0 ? q.shape[1] != 0 : q.shape[1] % kv_heads != 0) {
+    fail(kOp, "k's {} heads do not divide q's {}; k is taken as {}", kv_heads, q.shape[1],
+         key_layout(options).name);
+  }
+}
+
+float rate_of(std::optional<double> scale, std::int64_t head_size) {
+  const FloatEnvironment environment;
+  const volatile double wide = scale ? *scale : static_cast<double>(head_size);
+  const volatile double factor = scale ? wide : 1 / std::sqrt(wide);
+  const volatile auto rate = static_cast<float>(factor * arith::kRatePerScale);
+  if (factor < 0 || !std::isfinite(rate)) {
+    fail(kOp, "scale={}; it must be at least 0, and finite in fp32", *scale);
+  }
+  return rate;
+}
+
+// The last size of `shape` is left to the argument if it is kAny.
+constexpr std::int64_t kAny = -1;
+
+Indices indices(const Checks& check, std::string_view name, const std::optional<IndexView>& view,
+                Dims shape) {
+  if (!view) return {};
+  if (shape[-1] == kAny) shape[-1] = view->shape.size() > 0 ? view->shape[-1] : 1;
+  return check.indices(name, *view, shape);
+}
+
+void describe_slots(AttentionProblem& p, const Checks& check, const ConstView& k,
+                    const AttentionOptions& options) {
+  const Layout& layout = key_layout(options);
+  if (&layout == &kPadded && k.shape[0] != p.batch) {
+    fail(kOp, "k has shape {}, but the batch has {} rows", to_string(k.shape), p.batch);
+  }
+  p.slots = counted("keys", k.shape[layout.token]);
+  if (options.block_table) {
+    p.table = indices(check, "block_table", options.block_table, {p.batch, kAny});
+    p.pages = counted("pages", k.shape[0]);
+    p.is_paged = true;
+    p.page_size = p.slots;
+    p.slots = counted("keys", options.block_table->shape[1], p.page_size);
+  } else if (options.key_order) {
+    p.table = indices(check, "key_order", options.key_order, {p.batch, kAny});
+    p.pages = p.slots;
+    p.slots = counted("keys", options.key_order->shape[1]);
+    p.k.page_stride = p.k.token_stride;
+    p.v.page_stride = p.v.token_stride;
+  }
+}
+
+// All but `out`. There may be no queries.
+AttentionProblem describe(const Checks& check, const ConstView& q, const ConstView& k,
+                          const ConstView& v, const AttentionOptions& options) {
+  const Layout& of_q = query_layout(options);
+  const Layout& of_k = key_layout(options);
+  if ((options.key_order || options.keys_seen) && (&of_q != &kPadded || &of_k != &kPadded)) {
+    fail(kOp, "key_order and keys_seen need tensors that are neither packed nor paged");
+  }
+  check_tensors(check, q, k, v, options);
+  AttentionProblem p;
+  p.dtype = q.dtype;
+  p.head_size = static_cast<int>(q.shape[-1]);
+  p.kv_heads = counted("heads", k.shape[of_k.head]);
+  p.group = p.kv_heads == 0 ? 0 : counted("heads", q.shape[1]) / p.kv_heads;
+  counted("queries", q.count() / p.head_size);
+  p.queries = counted("queries", q.shape[of_q.token]);
+  p.query_offsets = indices(check, "cu_seqlens_q", options.cu_seqlens_q, {kAny});
+  const std::int64_t batch = options.cu_seqlens_q ? options.cu_seqlens_q->shape[0] - 1 : q.shape[0];
+  if (batch < 0) fail(kOp, "cu_seqlens_q is empty; expected [batch + 1], rising from 0");
+  p.batch = counted("rows", batch);
+  p.causal = options.causal;
+  p.rate = rate_of(options.scale, p.head_size);
+  p.q = of_q.heads(q);
+  p.k = of_k.heads(k);
+  p.v = of_k.heads(v);
+  p.key_start = indices(check, "key_start", options.key_start, {batch});
+  p.key_end = indices(check, "key_end", options.key_end, {batch});
+  p.key_offsets = indices(check, "cu_seqlens_k", options.cu_seqlens_k, {batch + 1});
+  p.keys_seen = indices(check, "keys_seen", options.keys_seen, {batch, p.queries});
+  describe_slots(p, check, k, options);
+  return p;
+}
+
+[[noreturn]] void refuse_row(const AttentionProblem& p, int row) {
+  std::string values;
+  const auto show = [&](std::string_view name, const Indices& of, bool with_next) {
+    if (!of.exists()) return;
+    values += formatted("{}{} gives {}", values.empty() ? "" : "; ", name, of.at(row));
+    if (with_next) values += formatted(" to {}", of.at(row + 1));
+  };
+  show("cu_seqlens_q", p.query_offsets, row < p.batch);
+  if (row < p.batch) {
+    show("cu_seqlens_k", p.key_offsets, true);
+    show("key_start", p.key_start, false);
+    show("key_end", p.key_end, false);
+  }
+  fail(kOp,
+       "row {} is out of range or runs backward: {}. There are {} queries and {} slots for keys, "
+       "counted from 0",
+       row, values, p.queries, p.slots);
+}
+
+// Where the host can read them.
+void check_index_values(const AttentionProblem& p) {
+  for (int row = 0; row < p.sequences(); ++row) {
+    const Sequence s = p.sequence(row);
+    if (!s.is_valid) refuse_row(p, row);
+    for (int query = 0; p.keys_seen.exists() && query < s.queries; ++query) {
+      if (p.seen(s, query) >= 0) continue;
+      fail(kOp, "keys_seen[{}, {}] is {}, but the row has {} keys", row, query,
+           p.keys_seen.at(row, query), s.keys);
+    }
+    if (!p.table.exists() || s.keys == 0) continue;
+    for (int i = s.first_slot / p.page_size; i * p.page_size < s.first_slot + s.keys; ++i) {
+      const std::int64_t page = p.table.at(row, i);
+      if (page >= 0 && page < p.pages) continue;
+      fail(kOp, "{}[{}, {}] is {}, but k has {} to choose from",
+           p.is_paged ? "block_table" : "key_order", row, i, page, p.pages);
+    }
+  }
+}
+
+}  // namespace
+
+std::int64_t attention_workspace_bytes(const ConstView& q, const ConstView& k, const ConstView& v,
+                                       const AttentionOptions& options) {
+  const AttentionProblem problem = describe({kOp, q.device}, q, k, v, options);
+  return q.count() == 0 ? 0 : backend_for(q.device).attention_workspace_bytes(problem);
+}
+
+std::optional<AttentionProblem> attention_problem(Device device, const View& out,
+                                                  const ConstView& q, const ConstView& k,
+                                                  const ConstView& v,
+                                                  const AttentionOptions& options) {
+  const Checks check(kOp, device);
+  AttentionProblem problem = describe(check, q, k, v, options);
+  check.output("out", out, q.shape);
+  check.dtype("out", out, q.dtype);
+  check.apart(out, "q", q);
+  check.apart(out, "k", k);
+  check.apart(out, "v", v);
+  if (q.count() == 0) return std::nullopt;
+  problem.out = query_layout(options).heads(out);
+  if (device.type == DeviceType::kCpu) check_index_values(problem);
+  return problem;
+}
+
+void attention(const View& out, const ConstView& q, const ConstView& k, const ConstView& v,
+               Stream stream, const AttentionOptions& options) {
+  const auto problem = attention_problem(q.device, out, q, k, v, options);
+  if (!problem) return;
+  Backend& backend = backend_for(q.device);
+  const ConstView tensors[] = {out, q, k, v};
+  Workspace::checked({kOp, q.device}, options.workspace,
+                     backend.attention_workspace_bytes(*problem), tensors);
+  backend.attention(*problem, options.workspace.data(), stream);
+}
+
+}  // namespace samebits

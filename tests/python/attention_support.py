@@ -1,0 +1,65 @@
+import math
+
+import torch
+from support import values
+
+import samebits as sb
+
+
+def sequence(tokens, heads=4, kv_heads=2, dim=64, dtype=torch.bfloat16, seed=0, device="cpu"):
+    """q, k and v, as [heads, tokens, dim]. The scores spread as a trained model's do."""
+    q, k, v = (
+        values((n, tokens, dim), dtype, seed=3 * seed + i).to(device)
+        for i, n in enumerate((heads, kv_heads, kv_heads))
+    )
+    return 2 * q, k, v
+
+
+def alone(q, k, v, **options):
+    return sb.attention(q[None], k[None], v[None], **options)[0]
+
+
+def indices(numbers, device, dtype=torch.int32):
+    return torch.tensor(numbers, dtype=dtype, device=device)
+
+
+def padded(rows, slots, starts):
+    """[batch, heads, slots, dim], with NaN around each row."""
+    batch = rows[0].new_full((len(rows), len(rows[0]), slots, rows[0].shape[2]), torch.nan)
+    for i, (row, start) in enumerate(zip(rows, starts, strict=True)):
+        batch[i, :, start : start + row.shape[1]] = row
+    return batch
+
+
+def packed(rows):
+    """[tokens, heads, dim], and where each row begins."""
+    offsets = indices([0, *(row.shape[1] for row in rows)], rows[0].device).cumsum(0)
+    return torch.cat(rows, 1).transpose(0, 1).contiguous(), offsets
+
+
+def paged(rows, page_size, starts):
+    """Shuffled pages with NaN in the unused slots, and a table with -1 for the unused pages."""
+    ends = [start + row.shape[1] for start, row in zip(starts, rows, strict=True)]
+    width = max(ends) // page_size + 2
+    pages = padded(rows, width * page_size, starts).transpose(1, 2)
+    pages = pages.reshape(-1, page_size, *pages.shape[2:])
+    table = torch.randperm(len(pages), generator=torch.Generator().manual_seed(0))
+    cache = pages[table.argsort()]
+    table = table.view(len(rows), width)
+    for entries, start, end in zip(table, starts, ends, strict=True):
+        entries[: start // page_size] = entries[-(-end // page_size) :] = -1
+    return cache, table.to(cache.device)
+
+
+def exact(q, k, v, causal=True, scale=None):
+    """In float64, for [..., heads, tokens, dim]."""
+    k, v = (x.double().repeat_interleave(q.shape[-3] // k.shape[-3], -3) for x in (k, v))
+    scores = q.double() @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
+    sees = torch.ones_like(scores, dtype=torch.bool)
+    if causal:
+        sees = sees.tril(k.shape[-2] - q.shape[-2])
+    return (scores.masked_fill(~sees, -1e300).softmax(-1) * sees) @ v
+
+
+def error(got, wanted):
+    return ((got.double() - wanted.double()).norm() / wanted.double().norm()).item()

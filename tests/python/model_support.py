@@ -1,0 +1,100 @@
+import copy
+import functools
+
+import torch
+import transformers
+from support import values
+
+import samebits as sb
+
+VOCABULARY = 300
+# Between them: tied and untied heads, biases, both head sizes and types, three kinds of RoPE, and
+# fewer heads of keys than ranks.
+FAMILIES = {
+    "llama": {
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 5e5,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "qwen2": {"num_key_value_heads": 1, "hidden_size": 256, "tie_word_embeddings": True},
+    "qwen3": {
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "dtype": torch.float16,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e6,
+            "factor": 4.0,
+            "original_max_position_embeddings": 256,
+        },
+    },
+}
+
+
+def stock(family, seed=0, **changes):
+    """Two layers, with no parameter left at 0 or 1."""
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 128,
+        "intermediate_size": 192,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 1024,
+        "pad_token_id": 0,
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "dtype": torch.bfloat16,
+    }
+    settings |= copy.deepcopy(FAMILIES.get(family, {})) | changes
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **settings)
+    )
+    with torch.no_grad():
+        for i, (name, parameter) in enumerate(sorted(model.named_parameters())):
+            drawn = values(parameter.shape, torch.float32, seed=100 * seed + i)
+            parameter.copy_(1 + drawn / 8 if "norm" in name else drawn / 10)
+    return model.eval()
+
+
+def converted(family, device="cpu", **changes):
+    return sb.transformers.convert(stock(family, **changes), shards=4).to(device)
+
+
+def on_ranks(model, world_size, device, body, shards=4):
+    """body(g, this rank's converted copy)"""
+    copies = [copy.deepcopy(model) for _ in range(world_size)]
+
+    def run(g):
+        return body(g, sb.transformers.convert(copies[g.rank], g, shards=shards))
+
+    return sb.launch(run, world_size, device=device, timeout=100.0)
+
+
+def tokens(length, seed=0):
+    return torch.randint(1, VOCABULARY, (length,), generator=torch.Generator().manual_seed(seed))
+
+
+ROWS = [tokens(length, seed) for seed, length in enumerate((140, 9, 33))]
+
+
+@functools.cache
+@torch.no_grad()
+def expected(family):
+    """Each of ROWS' logits: alone, in one pass, on one rank and on the CPU."""
+    model = converted(family)
+    return [model(row[None]).logits[0] for row in ROWS]
+
+
+def batch_of(rows, side, device):
+    """The tokens, and the mask."""
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side).to(device)
+    return ids, (ids != 0).long()
