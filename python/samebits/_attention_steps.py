@@ -81,7 +81,7 @@ def product(a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
 
 def by_key_head(x: Tensor, k: Tensor) -> Tensor:
     """Stacks the queries that share one of k's heads."""
-    return x.unflatten(1, (k.shape[1], -1)).flatten(2, 3)
+    return x.reshape(len(x), k.shape[1], -1, x.shape[3])
 
 
 def weights(q: Tensor, k: Tensor, seen: Tensor, scale: float | None) -> Tensor:

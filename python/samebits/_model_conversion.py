@@ -8,6 +8,7 @@ from . import _model_inputs, _model_layers
 from ._attention import HEAD_SIZES
 from ._group import Group
 from ._heap import shards_per_rank
+from ._launch import launched_group
 from ._model_layers import LAYERS, Attention, Mlp
 from ._model_rope import Rope
 
@@ -92,5 +93,8 @@ def convert(model: Any, group: Group | None, shards: int | None) -> None:
     if peers is not None:
         model._get_static_cache_init_shape = _no_shape
         model.save_pretrained = _refuse_to_save
+    if group is not None and group is launched_group() and hasattr(model, "generation_config"):
+        # The CUDA graphs that `generate` would have the compiler make work on one thread only.
+        model.generation_config.disable_compile = True
     if group is not None and device.type != "meta":
         model.to(group.device)

@@ -4,8 +4,12 @@ import pytest
 import torch
 from attention_support import error
 from model_support import FAMILIES, ROWS, batch_of, converted, expected, on_ranks, stock
+from ranks import arrange, arrangements
 from support import same
 from transformers import DynamicCache, StaticCache
+
+import samebits as sb
+
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 every_world = pytest.mark.parametrize("world", [1, 2, 4])
@@ -124,32 +128,45 @@ def test_logits_are_the_same_compiled(device, family, world):
         on_ranks(stock(family), world, device, body)
 
 
+def generated(model, **options):
+    ids, mask = batch_of(ROWS, "left", model.device)
+    wanted = {"max_new_tokens": STEPS, "output_logits": True, "return_dict_in_generate": True}
+    result = model.generate(ids, attention_mask=mask, **wanted, **options)
+    return result.sequences[:, -STEPS:].tolist(), torch.stack(result.logits, 1).cpu().numpy()
+
+
+def assert_one_pass_agrees(family, results):
+    scorer = converted(family)
+    for new, logits in results:
+        for row, own_new, own_logits in zip(ROWS, new, logits, strict=True):
+            text = torch.cat([row, torch.tensor(own_new[:-1])])
+            scored = scorer(text[None], logits_to_keep=STEPS).logits[0]
+            assert same(torch.from_numpy(own_logits), scored.float())
+
+
 @pytest.mark.parametrize(
     ("family", "world", "options"),
     [
         ("llama", 4, {}),
         ("qwen2", 1, {"use_cache": False}),
-        ("qwen3", 1, {"cache_implementation": "static"}),
-        ("llama", 2, {"cache_implementation": "static", "prefill_chunk_size": 100}),
+        ("qwen3", 2, {"cache_implementation": "static", "prefill_chunk_size": 100}),
     ],
     ids=str,
 )
 def test_generate_gives_the_logits_of_one_pass(device, family, world, options):
-    torch.compiler.reset()
+    results = on_ranks(stock(family), world, device, lambda _, model: generated(model, **options))
+    assert_one_pass_agrees(family, results)
 
-    def body(g, model):
-        ids, mask = batch_of(ROWS, "left", g.device)
-        wanted = {"max_new_tokens": STEPS, "output_logits": True, "return_dict_in_generate": True}
-        result = model.generate(
-            ids, attention_mask=mask, disable_compile=world > 1, **wanted, **options
-        )
-        return result.sequences[:, -STEPS:].cpu(), torch.stack(result.logits, 1).cpu()
 
-    scorer = converted(family)
-    for new, logits in on_ranks(stock(family), world, device, body):
-        for row, own_new, own_logits in zip(ROWS, new, logits, strict=True):
-            scored = scorer(torch.cat([row, own_new[:-1]])[None], logits_to_keep=STEPS).logits
-            assert same(own_logits, scored[0].float())
+def generated_by_a_process(g):
+    model = sb.transformers.convert(stock("qwen2"), g, shards=4)
+    return generated(model, cache_implementation="static")  # on a GPU, compiled and graphed
+
+
+@pytest.mark.parametrize("name", arrangements("gloo", "gpu-processes"))
+def test_processes_generate_the_logits_of_one_pass(name):
+    with arrange(name, 2) as processes:
+        assert_one_pass_agrees("qwen2", processes.run(generated_by_a_process))
 
 
 def test_rank_whose_heads_straddle_two_heads_of_keys():
