@@ -11,7 +11,8 @@
 namespace samebits {
 
 /// Every index is on the operation's device. The CPU refuses one that is out of range. A GPU cannot
-/// without a wait, so there the queries that depend on it give NaN.
+/// without a wait, so there the queries that depend on it give NaN, or anything if `cu_seqlens_q`
+/// runs backward. No memory outside the tensors is touched.
 struct AttentionOptions {
   /// A row's last query lines up with its last key, and each query sees the keys up to its own.
   bool causal = true;

@@ -22,6 +22,14 @@ def _place(device: Device, group: Group) -> Device:
     return "meta" if torch.get_default_device().type == "meta" else group.device
 
 
+def replicated(x: Tensor, group: Group | None) -> Tensor:
+    """For what every rank has and uses for its own part of a layer: its gradient is their sum."""
+    if group is None or not (x.requires_grad and torch.is_grad_enabled()):
+        return x
+    result: Tensor = collectives.REPLICATED(x, group._number, group.world_size)
+    return result
+
+
 class _Layer(torch.nn.Module):
     """It holds one of `parts` equal slices of the weight, along `dim`."""
 
@@ -235,8 +243,8 @@ class ColumnParallelLinear(_Layer):
         group = self.group
         if self.sequence_parallel:
             x = self._gathered(x) if isinstance(x, Quantized) else group.all_gather(x)
-        elif isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
-            x = collectives.REPLICATED(x, group._number, group.world_size)
+        elif isinstance(x, Tensor):
+            x = replicated(x, group)
         return _functional.linear(x, self._operand(), self.bias, shards=self.shards)
 
     def _gathered(self, x: Quantized) -> Quantized:

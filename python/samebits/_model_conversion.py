@@ -37,6 +37,8 @@ def _check_architecture(model: Any) -> None:
     for name, module in model.named_modules():
         if name.endswith(("_proj", "lm_head")) and type(module) is not torch.nn.Linear:
             _refuse(f"{name} is a {type(module).__name__}; expected a plain torch.nn.Linear")
+        if "layers." in name and "forward" in vars(module):
+            _refuse(f"{name} has a patched forward, as offloading and a device_map give it")
 
 
 def _check_shards(config: Any, shards: int, ranks: int) -> None:

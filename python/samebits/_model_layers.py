@@ -11,24 +11,15 @@ from transformers.models.llama import modeling_llama
 from transformers.models.qwen2 import modeling_qwen2
 from transformers.models.qwen3 import modeling_qwen3
 
-from . import _collective_ops as collectives
 from . import _functional
 from . import _library as ops
 from ._attention import attend
 from ._attention_steps import Keys
 from ._group import Group
-from ._linear_layers import Linear, RowParallelLinear
+from ._linear_layers import Linear, RowParallelLinear, replicated
 from ._model_inputs import cache_in
 from ._model_rope import Angles
 from .nn import RMSNorm
-
-
-def _replicated(x: Tensor, group: Group | None) -> Tensor:
-    """For what every rank has and uses for its own heads or features: its gradient is their sum."""
-    if group is None or not (x.requires_grad and torch.is_grad_enabled()):
-        return x
-    result: Tensor = collectives.REPLICATED(x, group._number, group.world_size)
-    return result
 
 
 def whole_linear(stock: torch.nn.Linear, shards: int = 1) -> Linear:
@@ -63,15 +54,11 @@ class OutputSlice(Linear):
         return part.clone(memory_format=torch.contiguous_format)
 
     def _shared(self, own: Any) -> Any:
-        if (
-            self._sharers is None
-            or own is None
-            or not (own.requires_grad and torch.is_grad_enabled())
-        ):
+        if self._sharers is None or own is None or not torch.is_grad_enabled():
             return own
         margins = self._features.start, self.out_features - self._features.stop
         whole = F.pad(own, (0, 0) * (own.dim() - 1) + margins)
-        return self._own(_replicated(whole, self._sharers))
+        return self._own(replicated(whole, self._sharers))
 
     def forward(self, x: Any) -> Tensor:
         return _functional.linear(x, self._shared(self.weight), self._shared(self.bias))
@@ -126,10 +113,10 @@ class Attention(torch.nn.Module):
         x = x.unflatten(-1, (-1, self.head_dim))
         if of_each is None or of_each.weight is None:
             return x
-        return _functional.rms_norm(x, _replicated(of_each.weight, self.group), of_each.eps)
+        return _functional.rms_norm(x, replicated(of_each.weight, self.group), of_each.eps)
 
     def forward(self, x: Tensor, angles: Angles, keys: Keys, cache: Any) -> Tensor:
-        x = _replicated(x, self.group)
+        x = replicated(x, self.group)
         q = self._heads(self.q_proj(x), self.q_norm)
         k = self._heads(self.k_proj(x), self.k_norm)
         v = self._heads(self.v_proj(x))
@@ -157,7 +144,7 @@ class Mlp(torch.nn.Module):
         self.down_proj = _inputs(stock.down_proj, group, shards)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = _replicated(x, self.group)
+        x = replicated(x, self.group)
         result: Tensor = self.down_proj(
             ops.call(ops.SILU_MUL_APART, self.gate_proj(x), self.up_proj(x))
         )

@@ -58,6 +58,8 @@ def scaled_dot_product_attention(
     leading = _leading_shape(q, k, v, enable_gqa) if min(q.dim(), k.dim(), v.dim()) > 1 else None
     if leading is None or 0 in (q.numel(), k.numel(), v.numel()):
         return NotImplemented
+    if attn_mask is not None and attn_mask.dtype not in (torch.bool, torch.float32, q.dtype):
+        return NotImplemented
     if dropout_p != 0:
         raise RuntimeError(f"{_OP}: dropout_p={dropout_p}; random bits cannot be the same bits")
 

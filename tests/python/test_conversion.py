@@ -138,7 +138,12 @@ def test_refusal_names_the_cause_and_changes_nothing(family, changes, shards, wo
 
 def test_other_refusals():
     model = converted("llama", attention_dropout=0.1)
+    patched, adapted = stock("llama"), stock("llama")
+    patched.model.layers[1].forward = patched.model.layers[1].forward
+    adapted.lm_head = torch.nn.Sequential(adapted.lm_head)
     for words, call in [
+        ("model.layers.1 has a patched forward", lambda: sb.transformers.convert(patched)),
+        ("lm_head is a Sequential", lambda: sb.transformers.convert(adapted)),
         ("converted already", lambda: sb.transformers.convert(model)),
         ("architecture is Linear", lambda: sb.transformers.convert(torch.nn.Linear(2, 2))),
         ("give shards", lambda: on_ranks(stock("llama"), 2, "cpu", None, shards=None)),

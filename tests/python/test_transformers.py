@@ -1,5 +1,7 @@
 """A converted model's logits are those of its rows alone, on one rank and on the CPU."""
 
+import copy
+
 import pytest
 import torch
 from attention_support import error
@@ -169,17 +171,25 @@ def test_processes_generate_the_logits_of_one_pass(name):
         assert_one_pass_agrees("qwen2", processes.run(generated_by_a_process))
 
 
-def test_rank_whose_heads_straddle_two_heads_of_keys():
-    model = stock("qwen3", num_attention_heads=6)
+@pytest.mark.parametrize(("kv_heads", "world"), [(2, 3), (3, 2)])
+@torch.enable_grad()
+def test_rank_whose_heads_straddle_two_heads_of_keys(kv_heads, world):
+    model = stock("qwen3", num_attention_heads=6, num_key_value_heads=kv_heads)
+
+    def step(model):
+        result = model(ROWS[2][None], labels=ROWS[2][None])
+        (100 * result.loss).backward()
+        return result.logits.detach(), {name: p.grad for name, p in model.named_parameters()}
+
+    logits, gradients = step(sb.transformers.convert(copy.deepcopy(model), shards=world))
 
     def body(g, own):
-        return own(ROWS[2][None]).logits
+        own_logits, found = step(own)
+        assert same(own_logits, logits)
+        own.load_state_dict(gradients)
+        assert max(error(found[name], wanted) for name, wanted in own.named_parameters()) < 1e-2
 
-    (alone,), spread = (on_ranks(model, world, "cpu", body, shards=6) for world in (1, 3))
-    assert all(same(logits, alone) for logits in spread)
-    model = stock("qwen3", num_attention_heads=6, num_key_value_heads=3)
-    (alone,), spread = (on_ranks(model, world, "cpu", body, shards=2) for world in (1, 2))
-    assert all(same(logits, alone) for logits in spread)
+    on_ranks(model, world, "cpu", body, shards=world)
 
 
 @every_family
@@ -209,5 +219,4 @@ def test_training_step_has_the_gradients_of_the_stock_model(device, family, worl
         for name, wanted in model.named_parameters():
             assert error(found[name], wanted) < 2.5 * error(rounded[name], exact[name]), name
 
-    with torch.enable_grad():
-        on_ranks(stock(family), world, device, body)
+    on_ranks(stock(family), world, device, body)

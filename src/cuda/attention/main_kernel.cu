@@ -1,6 +1,7 @@
-// Attention on Hopper: persistent blocks, in which one warpgroup loads tiles and two run wgmma and
-// the softmax on them. Prefill and decode are this one kernel. They differ in how many of a block's
-// rows are real, and in whether a query's segments are merged here or by merge_kernel.cu.
+// Attention on Hopper: persistent blocks, in which one warpgroup finds works and loads their tiles,
+// and two run wgmma and the softmax on them. Prefill and decode are this one kernel. They differ in
+// how many of a block's rows are real, and in whether a query's segments are merged here or by
+// merge_kernel.cu.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "core/dispatch.h"
