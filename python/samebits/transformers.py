@@ -22,7 +22,13 @@ def convert(model: _Model, group: _Group | None = None, *, shards: int | None = 
     Parameters keep their names, and `load_state_dict` takes the whole model's or this rank's. What
     cannot keep the laws is refused, and the model is then left as it was.
     """
-    from . import _model_conversion  # only this needs transformers
+    import transformers  # only this needs it
+
+    # Earlier static caches were told where to write by the attention that is replaced.
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):
+        raise RuntimeError(f"convert: transformers is {transformers.__version__}; it needs 5.17")
+
+    from . import _model_conversion
 
     _model_conversion.convert(model, group, shards)
     return model

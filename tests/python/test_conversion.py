@@ -157,6 +157,12 @@ def test_other_refusals():
             call()
 
 
+def test_older_transformers_is_refused(monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "4.57.1")
+    with pytest.raises(RuntimeError, match=r"transformers is 4\.57\.1; it needs 5\.17"):
+        converted("llama")
+
+
 def test_importing_samebits_needs_no_transformers():
     code = "import sys, samebits; samebits.transformers; assert 'transformers' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=100)

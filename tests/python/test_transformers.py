@@ -12,7 +12,6 @@ from transformers import DynamicCache, StaticCache
 
 import samebits as sb
 
-
 every_family = pytest.mark.parametrize("family", FAMILIES)
 every_world = pytest.mark.parametrize("world", [1, 2, 4])
 STEPS = 4
