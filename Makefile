@@ -82,7 +82,7 @@ benchmark: tests
 	.venv/bin/python -m pip install --quiet cmake
 
 .venv/packages: tests/requirements.txt | .venv/bin/python
-	.venv/bin/python -m pip install --quiet -r $<
+	.venv/bin/python -m pip install --quiet --no-compile -r $<
 	@touch $@
 
 clean:

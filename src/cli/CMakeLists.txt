@@ -19,7 +19,7 @@ target_link_libraries(samebits_cli PUBLIC samebits_format dependency::json depen
 
 add_executable(samebits_command
   arguments.cpp check_command.cpp info_command.cpp main.cpp reduce_norm_command.cpp run_command.cpp)
-# These only parse flags, and optimizing the parser would take most of the build.
-target_compile_options(samebits_command PRIVATE -O0)
+# These only parse flags, and optimizing or sanitizing the parser would take most of the build.
+target_compile_options(samebits_command PRIVATE -O0 -fno-sanitize=all)
 set_target_properties(samebits_command PROPERTIES OUTPUT_NAME samebits)
 target_link_libraries(samebits_command PRIVATE samebits_cli samebits dependency::cli11)

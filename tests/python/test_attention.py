@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import pytest
 import reference
@@ -185,6 +186,39 @@ def test_ragged_decode_in_a_large_cache_gives_the_bits_of_the_cpu(longest):
         return sb.attention(q, k.repeat(40, 1, 1, 1), v.repeat(40, 1, 1, 1), key_end=end)
 
     assert same(decode(*to("cuda", q, k, v, end)), decode(q, k, v, end))
+
+
+@pytest.mark.gpu
+@given(
+    rows=st.sampled_from([1, 3, 20, 70]),
+    most_queries=st.sampled_from([1, 4, 150]),
+    most_keys=st.sampled_from([100, 700, 5000]),
+    group=st.sampled_from([1, 4, 7]),
+    page_size=st.sampled_from([1, 8, 48, 256]),
+    form=st.sampled_from(FORMS),
+    causal=st.booleans(),
+    seed=SEEDS,
+)
+def test_any_mixed_batch_gives_the_bits_of_the_cpu(
+    rows, most_queries, most_keys, group, page_size, form, causal, seed
+):
+    dtype, dim = form
+    draw = partial(torch.randint, generator=torch.Generator().manual_seed(seed))
+    offsets = torch.cat([torch.zeros(1, dtype=torch.long), draw(most_queries + 1, (rows,))]).cumsum(
+        0
+    )
+    end = draw(most_keys, (rows,))
+    start = draw(40, (rows,)).minimum(end) * (seed % 2)
+    table = draw(1024 // page_size, (rows, most_keys // page_size + 1))
+    q = values((int(offsets[-1]) + seed % 3, 2 * group, dim), dtype, seed=seed)
+    k, v = (values((1024 // page_size, page_size, 2, dim), dtype, seed=seed + i) for i in (1, 2))
+
+    def on(device):
+        where = {"cu_seqlens_q": offsets, "key_start": start, "key_end": end, "block_table": table}
+        options = {name: index.to(device) for name, index in where.items()}
+        return sb.attention(*to(device, q, k, v), causal=causal, **options)
+
+    assert same(on("cuda"), on("cpu"))
 
 
 @pytest.mark.gpu

@@ -40,7 +40,7 @@ class Consumer {
       if (seldom(place.is_edge())) mask(place);
       softmax_.raise_top(scores_);
       // As a branch this also keeps ptxas from moving the next wait ahead of the maximum.
-      if (seldom(place.is_last())) shared_.q_rings[index()].release(0);
+      if (seldom(place.is_last())) shared_.q_rings[index()].release(place.work);
 
       cute::warpgroup_wait<0>();
       pin(values_);
@@ -107,8 +107,8 @@ class Consumer {
                  "n"(2 * kWarpgroupThreads));
   }
 
-  // After the last tile this multiplies whatever is there, and so does the next before the first.
-  // Neither result is used, and wgmma cannot be left in flight across a branch that skips it.
+  // The first entry has no v and the last no k. Their products run on whatever is there, unused,
+  // which keeps branches out of the loop.
   SAMEBITS_DEVICE void start_scores(unsigned entry) {
     const Descriptor<kBlockRowBytes> queries(
         shared_.q.bytes + index() * kConsumerRows * kBlockRowBytes, 0);

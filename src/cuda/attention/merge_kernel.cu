@@ -1,6 +1,7 @@
 // Merges, in order, the segments that the main kernel has spread over thread blocks.
 #include "core/dispatch.h"
 #include "cuda/attention/params.h"
+#include "cuda/attention/warp.cuh"
 #include "cuda/pack.cuh"
 
 namespace samebits::gpu::attention {
@@ -9,19 +10,13 @@ namespace {
 // Segments whose loads are in flight together. Empty ones fill the last batch, and change nothing.
 constexpr int kBatch = 16;
 
-SAMEBITS_DEVICE arith::SegmentMerge of_lane(arith::SegmentMerge merge, int lane) {
-  const auto bits = __shfl_sync(~0U, arith::reinterpret<std::uint64_t>(merge), lane);
-  return arith::reinterpret<arith::SegmentMerge>(bits);
-}
-
 template <class T, int kHeadSize>
 __global__ void __launch_bounds__(kMergeWarps * 32)
     merge(const AttentionProblem p, const Partials partials) {
   constexpr int kColumns = kHeadSize / 32;
   using Values = Pack<float, kColumns>;
   const int query = blockIdx.x * kMergeWarps + threadIdx.x / 32;
-  const int lane = threadIdx.x % 32;
-  const int column = lane * kColumns;
+  const int column = lane() * kColumns;
   const int token = query / p.heads();
   const int head = query % p.heads();
   cudaGridDependencySynchronize();
@@ -41,7 +36,7 @@ __global__ void __launch_bounds__(kMergeWarps * 32)
   for (int done = 0; done < segments; done += kBatch) {
     const std::int64_t first = std::int64_t{query} * partials.segments + done;
     const int count = min(segments - done, kBatch);
-    const arith::Weights own = lane < count ? partials.weights[first + lane] : arith::Weights{};
+    const arith::Weights own = lane() < count ? partials.weights[first + lane()] : arith::Weights{};
     Values values[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -50,7 +45,7 @@ __global__ void __launch_bounds__(kMergeWarps * 32)
             Values::load_aligned(partials.values + first * kHeadSize + column + i * kHeadSize);
     }
     const float neighbour = __shfl_up_sync(~0U, own.top, 1);
-    arith::Weights before{lane == 0 ? total.top : neighbour};
+    arith::Weights before{lane() == 0 ? total.top : neighbour};
 #pragma unroll
     for (int distance = 1; distance < kBatch; distance *= 2) {
       before.top = arith::top_score(before.top, __shfl_up_sync(~0U, before.top, distance));

@@ -88,13 +88,12 @@ class Results {
     }
     __syncwarp();
     const int rows = uniform(min(work.rows - first_row_, kWarpRows));
-    const auto own = reinterpret_cast<std::uintptr_t>(
-        p.query<T>(p.out, work.sequence, work.head, work.first_row + first_row_ + lane()));
+    T* own = p.query<T>(p.out, work.sequence, work.head, work.first_row + first_row_ + lane());
     const int chunk = lane() % kChunks;
 #pragma unroll 2
     for (int done = 0; done < rows; done += 32 / kChunks) {
       const int row = done + lane() / kChunks;
-      T* to = reinterpret_cast<T*>(__shfl_sync(~0U, own, row));
+      T* to = of_lane(own, row);
       if (row >= rows) continue;
       Pack<T>::load_aligned(staged(row, chunk))
           .store(to + chunk * Pack<T>::kSize * p.out.stride, p.out.stride, Pack<T>::kSize);

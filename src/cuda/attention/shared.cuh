@@ -13,17 +13,6 @@ namespace samebits::gpu::attention {
 
 inline constexpr int kProducers = 3;
 
-SAMEBITS_DEVICE int lane() { return threadIdx.x % 32; }
-
-// Tells the compiler that the whole warp has this value, so that it takes no thread's register.
-template <class Word>
-SAMEBITS_DEVICE Word uniform(Word value) {
-  return __shfl_sync(~0U, value, 0);
-}
-
-// For the branches that the compiler should move out of the loop's way.
-SAMEBITS_DEVICE bool seldom(bool condition) { return __builtin_expect(condition, 0); }
-
 using FullBarrier = cutlass::arch::ClusterTransactionBarrier;
 
 // Whole warps call these, with the number of the entry: how many have gone through before it.
@@ -90,8 +79,8 @@ struct Assignment {
 template <int kHeadSize>
 struct Shared {
   static constexpr int kSlots = 256 / kHeadSize;
-  // The consumers do not release these. When they have given up one work's q, they have at most
-  // its results and those of the work before to store, and the scheduler writes up to two more.
+  // The consumers need not release these. Until they give up a work's q they may still read its
+  // assignment and the two before it, and the scheduler gets no further than the next.
   static constexpr int kAssignments = 4;
 
   Tile<kHeadSize> q;

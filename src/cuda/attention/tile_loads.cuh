@@ -28,8 +28,7 @@ SAMEBITS_DEVICE void gather(Tile<kHeadSize>& tile, int first, int end, std::int6
 #pragma unroll
     for (int done = 0; done < 32; done += 4) {  // eight threads take a row
       const int row = done + lane() / 8;
-      const T* vector =
-          reinterpret_cast<const T*>(__shfl_sync(~0U, reinterpret_cast<std::uintptr_t>(own), row));
+      const T* vector = of_lane(own, row);
       const auto to = cute::cast_smem_ptr_to_uint(tile.chunk(row, lane() % 8));
 #pragma unroll
       for (int panel = 0; panel < Tile<kHeadSize>::kPanels; ++panel) {

@@ -1,8 +1,8 @@
 // How attention is cut into works, from lengths that only the device knows.
 #pragma once
 
-#include "arith/pairs.cuh"
 #include "cuda/attention/params.h"
+#include "cuda/attention/warp.cuh"
 
 namespace samebits::gpu::attention {
 
@@ -64,7 +64,7 @@ struct Work {
     most = seen(p, kBlockRows);
     if (p.keys_seen.exists()) {
 #pragma unroll 1
-      for (int row = threadIdx.x % 32; row < rows; row += 32) {
+      for (int row = lane(); row < rows; row += 32) {
         const int count = seen(p, row);
         least = min(least, count);
         most = max(most, count);
