@@ -10,11 +10,27 @@ import torch
 from torch import Tensor
 
 from . import _library as ops
-from ._attention_steps import Gather, Keys, by_key_head, product, scale_of, weights
+from ._attention_steps import Gather, Keys, by_key_head, scale_of, weights
 
 _MOST_SCORES = 1 << 27  # at a time
 
 Three = tuple[Tensor, Tensor, Tensor]
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """In fp32. The fast kernel wants a's rows contiguous."""
+    result: Tensor = ops.call(ops.MATMUL, a.contiguous(), b, 1, torch.float32)
+    return result
+
+
+def _of_block(gradient: Tensor, qkv: Three, p: Tensor) -> Three:
+    """Without the scale, for queries `by_key_head`. It overwrites their weights."""
+    q, k, v = qkv
+    of_v = _product(gradient.mT, p).mT
+    mean = (gradient * _product(p, v)).sum(-1, keepdim=True)
+    wide = torch.float32 if q.dtype == torch.float16 else None  # for its range
+    of_scores = p.mul_(ops.call(ops.ADDMM, mean, gradient, v.mT, -1.0, 1.0, wide))
+    return _product(of_scores, k), _product(q.mT, of_scores).mT, of_v
 
 
 def _add_padded(totals: Three, gradient: Tensor, qkv: Three, keys: Keys, scale: float) -> None:
@@ -27,20 +43,20 @@ def _add_padded(totals: Three, gradient: Tensor, qkv: Three, keys: Keys, scale: 
     q, gradient = q.masked_fill(is_blind, 0), gradient.masked_fill(is_blind, 0)
     of_k, of_v = (k.new_zeros(k.shape, dtype=torch.float32) for _ in range(2))
     batch, heads, queries, _ = q.shape
-    step = max(_MOST_SCORES // max(batch * heads * gather.slots, 1), 1)
+    step = max(_MOST_SCORES // max(batch * heads * gather.slots, 1) // 8 * 8, 8)
     for first in range(0, queries, step):
         block = slice(first, first + step)
         end = gather.slots - (max(queries - block.stop, 0) if keys.causal else 0)
         if end <= 0:
             continue
         own_q, own_k, own_v = q[:, :, block], k[:, :, :end], v[:, :, :end]
-        of_result = by_key_head(gradient[:, :, block], k)
-        p = weights(own_q, own_k, gather.seen[:, block], scale)
-        of_v[:, :, :end] += product(p.to(q.dtype).mT, of_result)
-        of_p = product(of_result, own_v.mT)
-        of_scores = torch.ops.aten._softmax_backward_data(of_p, p, -1, p.dtype).to(q.dtype)
-        totals[0][:, :, block] = product(of_scores, own_k, scale).view(own_q.shape)
-        of_k[:, :, :end] += product(of_scores.mT, by_key_head(own_q, k), scale)
+        least = max(end - own_q.shape[2] * keys.causal, 0) if keys.is_plain else 0
+        p = weights(own_q, own_k, gather.seen[:, block], scale, least)
+        stacked = by_key_head(own_q, k), own_k, own_v
+        parts = _of_block(by_key_head(gradient[:, :, block], k), stacked, p)
+        totals[0][:, :, block] = parts[0].view(own_q.shape) * scale
+        of_k[:, :, :end].add_(parts[1], alpha=scale)
+        of_v[:, :, :end].add_(parts[2])
     gather.add_back(totals[1], of_k)
     gather.add_back(totals[2], of_v)
 

@@ -23,6 +23,10 @@ class Keys(NamedTuple):
     keys_seen: Tensor | None = None
     causal: bool = True
 
+    @property
+    def is_plain(self) -> bool:
+        return all(index is None for index in self[:-1])
+
 
 class Gather:
     """Brings each row's real keys to the front of a [batch, heads, slots, dim], with zeros behind
@@ -46,7 +50,7 @@ class Gather:
             self.seen = (count - torch.arange(queries - 1, -1, -1, device=q.device)).clamp(min=0)
 
         self._index: tuple[Tensor, Tensor] | None = None
-        if any(index is not None for index in keys[:-1]):
+        if not keys.is_plain:
             places = torch.arange(self.slots, device=q.device)
             self._is_unseen = places >= self.seen.amax(1, keepdim=True)
             slot = (start + places).masked_fill(self._is_unseen, 0)
@@ -73,23 +77,19 @@ class Gather:
             self._tokens_first(total).index_put_(self._index, tokens, accumulate=True)
 
 
-def product(a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
-    """alpha * a @ b, in fp32."""
-    result: Tensor = ops.call(ops.ADDMM, a.new_zeros(()), a, b, 0.0, alpha, torch.float32)
-    return result
-
-
 def by_key_head(x: Tensor, k: Tensor) -> Tensor:
     """Stacks the queries that share one of k's heads."""
     return x.reshape(len(x), k.shape[1], -1, x.shape[3])
 
 
-def weights(q: Tensor, k: Tensor, seen: Tensor, scale: float | None) -> Tensor:
-    """In fp32, `by_key_head`. They are of no use for a query that sees no key."""
-    scores = product(by_key_head(q, k), k.mT, scale_of(q, scale))
-    hidden = torch.arange(k.shape[2], device=q.device) >= seen.clamp(min=1)[..., None]
-    scores = scores.view(*q.shape[:3], -1).masked_fill_(hidden[:, None], -math.inf)
-    return by_key_head(ops.call(ops.SOFTMAX, scores, -1, None), k)
+def weights(q: Tensor, k: Tensor, seen: Tensor, scale: float | None, least: int = 0) -> Tensor:
+    """In q's type, `by_key_head`. Every query is known to see the first `least` keys. The weights
+    of one that sees none are of no use."""
+    factors = by_key_head(q, k), k.mT, 0.0, scale_of(q, scale)
+    scores = ops.call(ops.ADDMM, q.new_zeros(()), *factors, torch.float32).view(*q.shape[:3], -1)
+    hidden = torch.arange(least, k.shape[2], device=q.device) >= seen.clamp(min=1)[..., None]
+    scores[..., least:].masked_fill_(hidden[:, None], -math.inf)
+    return by_key_head(ops.call(ops.SOFTMAX, scores, -1, None).to(q.dtype), k)
 
 
 def scale_of(q: Tensor, scale: float | None) -> float:
@@ -106,7 +106,7 @@ def attention_in_steps(q: Tensor, k: Tensor, v: Tensor, keys: Keys, scale: float
     places = torch.arange(gather.slots, device=q.device)[:, None]
     first_spoiled = places.where(~finite, gather.slots).amin(2, keepdim=True)
     spoiled = first_spoiled.repeat_interleave(q.shape[1] // k.shape[1], 1) < seen
-    rounded = weights(q, k, gather.seen, scale).to(v.dtype)
+    rounded = weights(q, k, gather.seen, scale)
     result = ops.call(ops.MATMUL, rounded, v.where(finite, 0), 1, None)
     the_nan: Tensor = ops.call(
         ops.RELU2, v.new_full((1,), math.nan)

@@ -50,23 +50,17 @@ class OnlineSoftmax {
     }
   }
 
-  // Left alone, ptxas starts every weight at once, runs out of registers, and finishes them one at
-  // a time. So each group is made to wait for the one before last, by adding 0 times its sum.
   template <class T>
   SAMEBITS_DEVICE void weigh(RoundedWeights& weights, const Scores& scores) {
-    constexpr int kGroupPairs = 4;
-    float tops[2][2] = {{top_[0], top_[1]}, {top_[0], top_[1]}};
     rescale(sums_);
 #pragma unroll
     for (int pair = 0; pair < kTileKeys / 4; ++pair) {
       const int row = pair % 2;
-      float& top = tops[pair / kGroupPairs % 2][row];
-      const float low = arith::attention_weight(scores[2 * pair], top, rate_);
-      const float high = arith::attention_weight(scores[2 * pair + 1], top, rate_);
+      const float low = arith::attention_weight(scores[2 * pair], top_[row], rate_);
+      const float high = arith::attention_weight(scores[2 * pair + 1], top_[row], rate_);
       weights[pair] = arith::narrow_pair<T>(low, high).bits;
       sums_[2 * row] += low;
       sums_[2 * row + 1] += high;
-      if (pair % kGroupPairs >= kGroupPairs - 2) top = fmaf(sums_[2 * row + 1], 0.0F, top);
     }
   }
 
