@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from timing import cpu_microseconds, gpu_microseconds
+from timing import gpu_microseconds
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import samebits as sb
@@ -62,9 +62,8 @@ def measure_training(tokens: int = 4096) -> str:
 
     def step(attend: Callable[..., torch.Tensor]) -> None:
         torch.autograd.grad(attend(q, k, v), (q, k, v), q)
-        torch.cuda.synchronize()
 
-    times = cpu_microseconds({f.__name__: [partial(step, f)] * 4 for f in (cudnn, sb.attention)})
+    times = gpu_microseconds({f.__name__: [partial(step, f)] for f in (cudnn, sb.attention)})
     theirs, ours = times.values()
     return f"With the backward, 1 x {tokens}: cuDNN {theirs:.0f}, {ours:.0f} ({theirs / ours:.2f})"
 
