@@ -31,6 +31,7 @@ class Progress(NamedTuple):
 class _Peer:
     waits_in: tuple[int, float] = (0, 0.0)  # a call, and when it last said so
     asked_for: str | None = None
+    requests: list[int] | None = None  # the digests that it saw differ
     fault: str | None = None
     stopped_at: float = 0.0
     finished: int = 0  # when it left
@@ -111,7 +112,7 @@ class Monitor:
         if news is not None and "waits_in" in news:
             peer.waits_in = news["waits_in"], now
         elif news is not None and "asked_for" in news:
-            peer.asked_for = news["asked_for"]
+            peer.asked_for, peer.requests = news["asked_for"], news["requests"]
         elif peer.fault is None:
             peer.stopped_at = now
             if news is None:
@@ -124,8 +125,12 @@ class Monitor:
         stopped = [peer for peer in self._peers.values() if peer.fault and peer.finished < call]
         if stopped:
             first = min(stopped, key=lambda p: (DIED not in (p.fault or ""), p.stopped_at))
-            if min(waited, now - first.stopped_at) > _GRACE or waited > self._timeout:
+            if min(waited, now - first.stopped_at) <= _GRACE and waited <= self._timeout:
+                return
+            if first.requests is None:
                 self.declare(first.fault or "")
+            else:  # it gave up before the digests had reached this rank
+                self._explain_disagreement(first.requests, now)
         elif waited > self._timeout and self._peers:
             late = min(self._peers, key=lambda rank: self._peers[rank].waits_in)
             self.declare(f"rank {late} did not arrive within {self._timeout:g} s")
@@ -134,7 +139,7 @@ class Monitor:
         ours = self.requests.get(digests[self._rank], "something else")
         if self._disagreed_at is None:
             self._disagreed_at = now
-            self._mesh.tell({"asked_for": ours})
+            self._mesh.tell({"asked_for": ours, "requests": digests})
         other = next(rank for rank in self._peers if digests[rank] != digests[self._rank])
         theirs = self._peers[other].asked_for
         if theirs is not None or now - self._disagreed_at > _PATIENCE:

@@ -1,19 +1,24 @@
 """A fault never hangs a rank, and never passes for a result."""
 
+import contextlib
 import itertools
 import os
+import queue
 import random
+import re
 import signal
 import stat
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from ranks import ON_GPU, PROCESSES, arrange, arrangements, error_of
 
 import samebits as sb
+from samebits._monitor import Monitor, Progress
 
 # Far less than the group's timeout, and far more than it takes.
 PROMPTLY = 20
@@ -57,9 +62,35 @@ def disagreeing(g, what):
 )
 def test_a_rank_that_asks_for_something_else_is_named(ranks, what, theirs):
     errors = ranks.run_on_new_group(disagreeing, what)
-    assert "rank 0 asked for all_reduce of fp32 [8, 2]" in errors.pop(1)
+    # It names whichever of the others it heard from first.
+    assert re.search(r"rank [023] asked for all_reduce of fp32 \[8, 2\]", errors.pop(1))
     for error in errors:
         assert f"rank 1 asked for {theirs}" in error
+
+
+def test_a_disagreement_is_explained_to_a_rank_that_the_digests_never_reach():
+    inboxes = [queue.SimpleQueue() for _ in range(2)]
+    gave_up = [threading.Event() for _ in range(2)]
+
+    def monitor(rank, digests):
+        def listen(seconds):
+            with contextlib.suppress(queue.Empty):
+                yield 1 - rank, inboxes[rank].get(timeout=seconds)
+
+        mesh = SimpleNamespace(
+            listen=listen, tell=lambda news, **_: inboxes[1 - rank].put(news), close=lambda: None
+        )
+        progress = Progress(entered=1, finished=0, is_broken=False, requests=digests)
+        return Monitor(mesh, rank, 2, 60, lambda: progress, gave_up[rank].set)
+
+    unreached = monitor(0, [0, 0])
+    unreached.requests[10] = "a sum"
+    reached = monitor(1, [10, 11])
+    explained = gave_up[0].wait(30)
+    unreached.stop()
+    reached.stop()
+    assert explained
+    assert unreached.fault == "rank 1 asked for something else, but rank 0 for a sum"
 
 
 def leaving(g):
