@@ -82,8 +82,9 @@ TEST_P(Faults, InterruptedRankIsNamed) {
   on_threads(3, [&](int rank, const Rendezvous& rendezvous) {
     Group group(rank, 3, rendezvous,
                 {.device = device(), .interrupted = [&] { return rank == 1; }});
-    // The last comes only when the interruption has ended a wait for it.
-    while (rank == 2 && told == 0) std::this_thread::yield();
+    // The last comes only when the interruption has ended both waits for it. Any sooner, and rank 0
+    // could still get a whole result.
+    while (rank == 2 && told < 2) std::this_thread::yield();
     EXPECT_TRUE(refuses([&] { gather(group); }, "rank 1 was interrupted"));
     ++told;
   });
