@@ -33,6 +33,7 @@ class Epilogue {
 
   SAMEBITS_DEVICE void store(const Tile& tile, const Chunk<Config>& chunk, int index) {
     if (!is_staged()) return store_from_registers(tile, chunk, index);
+    if (is_past_edge(tile)) return;  // the wait below counts on a store for each buffer taken
     std::byte* buffer = staging_ + buffer_offset_;
     buffer_offset_ += kChunkBytes;
     if (buffer_offset_ == kStagingBytes) buffer_offset_ = 0;
@@ -45,6 +46,7 @@ class Epilogue {
   // buffer of its own: this warp's rows of x in the ring, which nothing reads or fills any more.
   SAMEBITS_DEVICE void store_last(const Tile& tile, const Chunk<Config>& chunk, int index) {
     if (!is_staged() || !Config::kTraits.stores_through_ring()) return store(tile, chunk, index);
+    if (is_past_edge(tile)) return;
     constexpr int kOwnBytes = kWarpRows * kBlockRowBytes;
     static_assert(Config::kChunks * kChunkBytes <= kProducers * kOwnBytes ||
                   !Config::kTraits.can_stage_output());
@@ -65,6 +67,10 @@ class Epilogue {
   static constexpr int kStagingBytes = Config::kTraits.staging_bytes_per_warp();
   static constexpr int kChunkBytes = Config::kTraits.chunk_bytes();
   static constexpr int kChunkPairs = Chunk<Config>::kSize / 2;
+
+  SAMEBITS_DEVICE bool is_past_edge(const Tile& tile) const {
+    return tile.row + first_row_ >= p_.m;
+  }
 
   // Places past the edges read the nearest value within them, and are never stored.
   template <class T>
@@ -116,7 +122,6 @@ class Epilogue {
                                      const Chunk<Config>& chunk, int index) const {
     const int row = tile.row + first_row_;
     const int column = tile.column + index * Config::kChunkColumns;
-    if (row >= p_.m) return;
     stage(buffer, chunk);
     cute::tma_store_fence();
     __syncwarp();

@@ -32,22 +32,21 @@ class Pipeline {
       cutlass::arch::fence_view_async_shared();
     }
     __syncthreads();
-    if (!in_cluster()) return;
+    if (sharers_ == 1 && !is_split_) return;
     __cluster_barrier_arrive_relaxed();
     __cluster_barrier_wait();
   }
 
-  // The whole block calls these two when it has finished with the ring. Its barriers must outlive
-  // the cluster's last arrival, and the blocks of a split must see what they have sent one another.
-  SAMEBITS_DEVICE void leave() const {
-    if (is_split_) {
-      __cluster_barrier_arrive();
-    } else if (in_cluster()) {
-      __cluster_barrier_arrive_relaxed();
-    }
-  }
-  SAMEBITS_DEVICE void wait_until_all_have_left() const {
-    if (in_cluster()) __cluster_barrier_wait();
+  // Keeps the block alive until every release of its stages has landed, since an arrival at a block
+  // that has exited is a fault. A cluster barrier without a fence can overtake those arrivals.
+  //
+  // It is for the producer warp that filled the last stage, and has since gone `ahead` past the
+  // end. Only that one knows that no barrier is still a whole lap behind.
+  SAMEBITS_DEVICE void wait_until_drained(int ahead) {
+    static_assert(kMaxStages <= 32, "a lane waits for each stage");
+    skip(stages_ - ahead);  // to the end, and a lap on
+    const int stage = threadIdx.x % 32;
+    if (stage < stages_) empty(stage).wait(stage < stage_ ? phase_ ^ 1 : phase_);
   }
 
   // For a producer warp: waits for the stage to be empty, and has one of its threads call
@@ -121,8 +120,6 @@ class Pipeline {
   SAMEBITS_DEVICE EmptyBarrier& empty(int stage) const {
     return reinterpret_cast<EmptyBarrier*>(barriers_)[kMaxStages + stage];
   }
-
-  SAMEBITS_DEVICE bool in_cluster() const { return sharers_ > 1 || is_split_; }
 
   std::byte* barriers_;
   int stages_;

@@ -59,6 +59,13 @@ class Schedule {
   SAMEBITS_DEVICE Iterator begin() const { return {*this, __clusterIdx().x * steps()}; }
   SAMEBITS_DEVICE unsigned end() const { return params_.tiling.count; }
 
+  // How many stages this block fills, modulo 2^32.
+  SAMEBITS_DEVICE unsigned stages() const {
+    const unsigned rounds = ceil_div(end() - __clusterIdx().x, __clusterGridDimInClusters().x);
+    return rounds * (peers_ != nullptr ? peers_->tiles_per_round : 1) * params_.shards *
+           params_.stages_per_shard;
+  }
+
   // This block's place in its cluster, whose ranks run down first.
   SAMEBITS_DEVICE int rank_m() const {
     return __clusterRelativeBlockRank() & (params_.tiling.cluster_m - 1);

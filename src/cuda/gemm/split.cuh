@@ -27,6 +27,13 @@ class Split {
     for (int i = 0; i < kVectors; ++i) static_cast<uint4*>(inbox)[i * 32] = vectors.of[i];
   }
 
+  // The whole block calls this between sending and summing. Its fence also keeps an owner alive
+  // until all that was sent to it has landed.
+  SAMEBITS_DEVICE static void meet() {
+    __cluster_barrier_arrive();
+    __cluster_barrier_wait();
+  }
+
   SAMEBITS_DEVICE Chunk<Config> sum(int index) const {
     Chunk<Config> parts[kMaxSplit];
 #pragma unroll

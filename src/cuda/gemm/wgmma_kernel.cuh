@@ -102,6 +102,9 @@ SAMEBITS_DEVICE void produce(const typename Config::Params& params, Pipeline& pi
       pipeline.fill(load, has_copies);
     }
   }
+  // The producers are a power of two.
+  if (((schedule.stages() - 1) & (producers - 1)) == producer)
+    pipeline.wait_until_drained(producers - 1);
 }
 
 // These threads touch global memory only after a stage has arrived, and its producer has by then
@@ -166,17 +169,14 @@ SAMEBITS_DEVICE void consume(const typename Config::Params& params, Pipeline& pi
   if (split.is_active()) {
     while (!tree.is_settled())
       tree.settle_chunk([&](const auto& chunk, int index) { split.send(chunk, index); });
-    pipeline.leave();
-    pipeline.wait_until_all_have_left();
+    split.meet();
     for (int index = 0; split.owns_rows() && index < Config::kChunks; ++index) {
       store_last(split.sum(index), index);
     }
   } else {
-    pipeline.leave();
     while (!tree.is_settled()) tree.settle_chunk(store_last);
   }
   epilogue.finish(settling, !split.is_active() || split.owns_rows());
-  if (!split.is_active()) pipeline.wait_until_all_have_left();
 }
 
 template <class Config>
@@ -198,8 +198,7 @@ __global__ void __launch_bounds__((kMaxConsumers + 1) * kWarpgroupThreads, 1)
       cutlass::arch::warpgroup_reg_dealloc<kTraits.producer_registers()>();
     }
     produce<Config>(params, pipeline, shared, producer);
-    pipeline.leave();
-    pipeline.wait_until_all_have_left();
+    if (params.tiling.split > 1) Split<Config>::meet();
   } else {
     if constexpr (kTraits.trades_registers()) {
       cutlass::arch::warpgroup_reg_alloc<kTraits.consumer_registers()>();
