@@ -34,7 +34,8 @@ struct AttentionOptions {
   /// These two express a mask with holes, and need tensors that are neither packed nor paged.
   /// [batch, slots]: the token of k and v that each of a row's slots stands for.
   std::optional<IndexView> key_order = std::nullopt;
-  /// [batch, queries]: how many of its row's real keys each query sees, in place of `causal`.
+  /// [batch, queries]: how many of its row's real keys each query sees, in place of `causal`. For
+  /// packed queries it is [1, tokens].
   std::optional<IndexView> keys_seen = std::nullopt;
 
   /// `attention_workspace_bytes` on the device, aligned to 16 bytes, that nothing else uses until

@@ -41,8 +41,8 @@ struct AttentionProblem {
   Indices key_end;
   Indices query_offsets;
   Indices key_offsets;
-  Indices keys_seen;
-  Indices table;  // of pages; a key_order is one whose pages hold a key each
+  Indices keys_seen;  // with a row stride of 0 if the queries are packed
+  Indices table;      // of pages; a key_order is one whose pages hold a key each
   bool is_paged = false;
   int page_size = 1;
   int pages = 0;
@@ -91,7 +91,7 @@ struct AttentionProblem {
   SAMEBITS_HD int seen(const Sequence& s, int query) const {
     if (!s.is_valid) return -1;
     if (!keys_seen.exists()) return causal ? greater(s.keys - (s.queries - 1 - query), 0) : s.keys;
-    const std::int64_t count = keys_seen.at(s.index, query);
+    const std::int64_t count = keys_seen.at(s.index, s.first_query + query);
     return count >= 0 && count <= s.keys ? static_cast<int>(count) : -1;
   }
 

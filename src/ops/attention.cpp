@@ -129,8 +129,8 @@ AttentionProblem describe(const Checks& check, const ConstView& q, const ConstVi
                           const ConstView& v, const AttentionOptions& options) {
   const Layout& of_q = query_layout(options);
   const Layout& of_k = key_layout(options);
-  if ((options.key_order || options.keys_seen) && (&of_q != &kPadded || &of_k != &kPadded)) {
-    fail(kOp, "key_order and keys_seen need tensors that are neither packed nor paged");
+  if (options.key_order && (&of_q != &kPadded || &of_k != &kPadded)) {
+    fail(kOp, "key_order needs tensors that are neither packed nor paged");
   }
   check_tensors(check, q, k, v, options);
   AttentionProblem p;
@@ -152,7 +152,9 @@ AttentionProblem describe(const Checks& check, const ConstView& q, const ConstVi
   p.key_start = indices(check, "key_start", options.key_start, {batch});
   p.key_end = indices(check, "key_end", options.key_end, {batch});
   p.key_offsets = indices(check, "cu_seqlens_k", options.cu_seqlens_k, {batch + 1});
-  p.keys_seen = indices(check, "keys_seen", options.keys_seen, {batch, p.queries});
+  p.keys_seen =
+      indices(check, "keys_seen", options.keys_seen, {p.is_packed() ? 1 : batch, p.queries});
+  if (p.is_packed()) p.keys_seen.row_stride = 0;
   describe_slots(p, check, k, options);
   return p;
 }
@@ -183,8 +185,8 @@ void check_index_values(const AttentionProblem& p) {
     if (!s.is_valid) refuse_row(p, row);
     for (int query = 0; p.keys_seen.exists() && query < s.queries; ++query) {
       if (p.seen(s, query) >= 0) continue;
-      fail(kOp, "keys_seen[{}, {}] is {}, but the row has {} keys", row, query,
-           p.keys_seen.at(row, query), s.keys);
+      fail(kOp, "keys_seen is {} for query {} of row {}, which has {} keys",
+           p.keys_seen.at(row, s.first_query + query), query, row, s.keys);
     }
     if (!p.table.exists() || s.keys == 0) continue;
     for (int i = s.first_slot / p.page_size; i * p.page_size < s.first_slot + s.keys; ++i) {

@@ -4,6 +4,10 @@
 #include "core/format.h"
 #include "cpp/support.h"
 
+#ifdef SAMEBITS_WITH_CUDA
+#include "cuda/attention/params.h"
+#endif
+
 namespace samebits::test {
 namespace {
 
@@ -93,6 +97,10 @@ TEST_P(Attention, EveryLayoutEqualsTheScalarArithmetic) {
   expect_scalar_bits({1, 2, 4, 64}, {1, 1, 300, 64}, kType, Values::kSpecial,
                      {{&Options::key_order, shuffled(300), {1, 300}},
                       {&Options::keys_seen, {290, 0, 3, 129}, {1, 4}}});
+  expect_scalar_bits({5, 2, 64}, {700, 1, 64}, kType, kValues,
+                     {queries,
+                      {&Options::cu_seqlens_k, {0, 520, 530, 700}, {4}},
+                      {&Options::keys_seen, {515, 0, 10, 170, 3}, {1, 5}}});
 }
 
 TEST_P(Attention, RopeEqualsTheScalarArithmetic) {
@@ -127,16 +135,25 @@ TEST_P(AttentionArguments, AreRefusedByName) {
   EXPECT_TRUE(refuses([&] { attention(q, q, k, k, {}); }, "overlaps q"));
   EXPECT_TRUE(refuses([&] { attention(out, q, k, k, {}, {.scale = -1}); }, "scale=-1"));
   EXPECT_TRUE(
-      refuses([&] { attention(out, q, k, k, {}, {.block_table = many, .keys_seen = many}); },
+      refuses([&] { attention(out, q, k, k, {}, {.block_table = many, .key_order = many}); },
               "neither packed nor paged"));
   EXPECT_TRUE(refuses([&] { attention(out, q, k, k, {}, {.keys_seen = many}); },
-                      device() == Device::cpu() ? "keys_seen[0, 0] is 2001" : "workspace has 0"));
+                      device() == Device::cpu() ? "keys_seen is 2001" : "workspace has 0"));
   const Tensor frequencies({32}, DType::kFloat32, device());
   EXPECT_TRUE(refuses([&] { rope(out, out, q, q, many, frequencies, {}); },
                       "positions has shape [1, 1]; expected [1, 2]"));
 }
 
 SAMEBITS_RUN_ON(AttentionArguments, both_devices());
+
+#ifdef SAMEBITS_WITH_CUDA
+TEST(AttentionKernels, ExistOnlyForTheirHeadSizes) {
+  for (const int size : {32, 96, 256}) {
+    EXPECT_TRUE(refuses([&] { gpu::attention::main_kernel(DType::kFloat16, size); }, "head size"));
+    EXPECT_TRUE(refuses([&] { gpu::attention::merge_kernel(DType::kFloat16, size); }, "head size"));
+  }
+}
+#endif
 
 }  // namespace
 }  // namespace samebits::test

@@ -50,8 +50,9 @@ Kernel kernel() {
 }  // namespace
 
 Kernel main_kernel(DType dtype, int head_size) {
-  return with_half(
-      dtype, [&]<class T>(T) { return head_size == 64 ? kernel<T, 64>() : kernel<T, 128>(); });
+  return with_half(dtype, [&]<class T>(T) {
+    return with_head_size(head_size, [](auto size) { return kernel<T, decltype(size)::value>(); });
+  });
 }
 
 }  // namespace samebits::gpu::attention

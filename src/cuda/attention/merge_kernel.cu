@@ -71,7 +71,9 @@ __global__ void __launch_bounds__(kMergeWarps * 32)
 
 const void* merge_kernel(DType dtype, int head_size) {
   return with_half(dtype, [&]<class T>(T) {
-    return reinterpret_cast<const void*>(head_size == 64 ? merge<T, 64> : merge<T, 128>);
+    return with_head_size(head_size, [](auto size) {
+      return reinterpret_cast<const void*>(merge<T, decltype(size)::value>);
+    });
   });
 }
 

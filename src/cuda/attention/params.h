@@ -4,9 +4,12 @@
 #include <cuda.h>
 
 #include <cstddef>
+#include <string>
+#include <type_traits>
 
 #include "arith/attention.h"
 #include "core/attention_problem.h"
+#include "samebits/error.h"
 
 namespace samebits::gpu::attention {
 
@@ -70,6 +73,14 @@ SAMEBITS_HD int find_sequence(const AttentionProblem& p, int value, Starts start
     }
   }
   return index;
+}
+
+// Calls `body` with the head size as a constant.
+template <class Body>
+auto with_head_size(int head_size, Body body) {
+  if (head_size == 64) return body(std::integral_constant<int, 64>{});
+  if (head_size == 128) return body(std::integral_constant<int, 128>{});
+  throw Error("attention: there is no GPU kernel for a head size of " + std::to_string(head_size));
 }
 
 struct Kernel {
