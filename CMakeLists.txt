@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(samebits VERSION 0.1.0 LANGUAGES CXX)
+project(samebits VERSION 0.2.0 LANGUAGES CXX)
 
 set(SAMEBITS_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO if there is an nvcc")
 set(SAMEBITS_SANITIZE "" CACHE STRING "Sanitizers for host code: address,undefined or thread")
@@ -111,6 +111,7 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/gemm/mma_sync.cu
     src/cuda/rowwise/activations.cu
     src/cuda/rowwise/conversions.cu
+    src/cuda/rowwise/copy.cu
     src/cuda/rowwise/norms.cu
     src/cuda/rowwise/reductions.cu
     src/cuda/rowwise/softmax.cu)

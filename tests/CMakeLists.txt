@@ -5,6 +5,7 @@ add_executable(samebits_tests
   cpp/command_test.cpp
   cpp/environment_test.cpp
   cpp/faults_test.cpp
+  cpp/join_test.cpp
   cpp/linear_test.cpp
   cpp/main.cpp
   cpp/parallel_linear_test.cpp
@@ -20,5 +21,4 @@ target_link_libraries(samebits_tests PRIVATE samebits_cli samebits_internal depe
 add_test(NAME samebits_tests COMMAND samebits_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 
 add_library(samebits_bridge MODULE bridge/bridge.cpp)
-target_link_libraries(samebits_bridge PRIVATE samebits_internal)
-target_link_options(samebits_bridge PRIVATE LINKER:--exclude-libs,ALL)
+target_link_libraries(samebits_bridge PRIVATE samebits samebits_format)

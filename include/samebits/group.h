@@ -126,8 +126,8 @@ class SAMEBITS_API Group {
                                                    bool gather) const;
 
   /// The sum over ranks of x[..., K] @ weight[N, K]^T, where each has its slice of K. `shards` is
-  /// that of the whole layer, and the result has the bits of one rank's `linear` with it. The
-  /// ranks' operands have to be alike in their strides and in their alignment to 16 bytes.
+  /// that of the whole layer, and the result has the bits of one rank's `linear` with it. Strides
+  /// and alignment may differ between ranks.
   void linear_all_reduce(const View& out, const Operand& x, const Operand& weight,
                          std::int64_t shards, Stream stream,
                          const ParallelLinearOptions& options = {});
@@ -137,8 +137,8 @@ class SAMEBITS_API Group {
                              std::int64_t shards, Stream stream,
                              const ParallelLinearOptions& options = {});
 
-  /// What `linear` needs for x, and where no one kernel does it all, partial sums that are no
-  /// larger than the heap.
+  /// What `linear` needs for x, and copies of any tensors whose strides or addresses the one kernel
+  /// cannot take. Where no one kernel does it all, partial sums that are no larger than the heap.
   std::int64_t linear_all_reduce_workspace_bytes(const View& out, const Operand& x,
                                                  const Operand& weight, std::int64_t shards,
                                                  const ParallelLinearOptions& options = {}) const;
@@ -167,10 +167,15 @@ constexpr std::int64_t rows_per_rank(std::int64_t rows, int world_size) {
 }
 
 /// Calls `body` on `world_size` threads, one for each rank, and waits for them. If a rank throws,
-/// the others are released and the first exception is thrown here. These ranks compare their calls
-/// before they start them, so they can go on after they have disagreed.
+/// the others' calls of the group throw too, and once all have returned the first exception is
+/// thrown here. These ranks compare their calls before they start them, so they can go on after
+/// they have disagreed.
 SAMEBITS_API void launch(const std::function<void(Group&)>& body, int world_size,
                          const GroupOptions& options = {});
+
+/// `launch`, with a rank on each of `devices` in place of `options.device`. One may be named twice.
+SAMEBITS_API void launch_on(const std::function<void(Group&)>& body,
+                            std::span<const Device> devices, const GroupOptions& options = {});
 
 /// What `all_reduce` would give if rank r had parts[r], for any number of parts: for programs that
 /// move the bytes themselves. Both are contiguous.

@@ -1,6 +1,8 @@
 # All of the command but its flags, which the tests link too. It calls the public API only.
 add_library(samebits_cli STATIC
   cases.cpp
+  check.cpp
+  checkpoint.cpp
   digest.cpp
   job.cpp
   laws.cpp

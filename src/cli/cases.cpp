@@ -258,7 +258,8 @@ bool Case::mixes_rows() const {
   return scheme_of(op, 1) == Scheme::kTensor || scheme_of(op, 1) == Scheme::kBlock;
 }
 
-bool Case::needs_fp8_product() const {
+bool Case::needs_hopper() const {
+  if (op == "attention") return true;
   return part_of(op, 0) == "linear" && scheme_of(op, 1).value_or(Scheme::kMxfp8) != Scheme::kMxfp8;
 }
 

@@ -30,8 +30,8 @@ struct Case {
   bool is_fused() const;
   // Whether rows share a scale that is computed, and so depend on one another.
   bool mixes_rows() const;
-  // Which only the devices that match the CPU have.
-  bool needs_fp8_product() const;
+  // Whether it is attention or an FP8 product, which GPUs other than Hopper refuse.
+  bool needs_hopper() const;
 };
 
 std::span<const Case> stored_cases();

@@ -84,12 +84,19 @@ std::vector<double> time_passes(Group& group, Rank& rank, const Repeats& repeats
 
 JobResult run_job(const Layer& layer, const Inputs& inputs, int world_size,
                   const Repeats& repeats) {
+  return run_job(layer, inputs, std::vector(world_size, inputs.x.view().device), repeats);
+}
+
+JobResult run_job(const Layer& layer, const Inputs& inputs, std::span<const Device> devices,
+                  const Repeats& repeats) {
   JobResult result{.output = Output(layer, layer.m), .digest = ""};
   std::vector<double> passes(repeats.timed, INFINITY);
   std::mutex mutex;
-  launch(
+  launch_on(
       [&](Group& group) {
-        Rank rank(group, layer, inputs);
+        std::optional<Inputs> moved;
+        if (inputs.x.view().device != group.device()) moved = inputs.on(group.device());
+        Rank rank(group, layer, moved ? *moved : inputs);
         const std::vector<double> own_passes = time_passes(group, rank, repeats);
         const std::lock_guard lock(mutex);
         // The rank that was ready last waited for nobody.
@@ -100,7 +107,7 @@ JobResult run_job(const Layer& layer, const Inputs& inputs, int world_size,
         result.ranks_agree &= result.digest.empty() || result.digest == digest;
         result.digest = digest;
       },
-      world_size, {.device = inputs.x.view().device, .heap_size = kHeapSize});
+      devices, {.heap_size = kHeapSize});
   if (!layer.all_gather) result.digest = result.output.digest();
   std::ranges::sort(passes);
   result.milliseconds = passes[passes.size() / 2];

@@ -1,6 +1,8 @@
 // The layer on a world of ranks: linear with its reduce-scatter, RMSNorm, quantize, all-gather.
 #pragma once
 
+#include <span>
+
 #include "cli/footprint.h"
 #include "cli/layer.h"
 
@@ -18,7 +20,10 @@ struct JobResult {
   double milliseconds = 0;  // the median pass
 };
 
-// Runs on the device that the inputs are on.
+// A rank runs on each of the devices, and copies the inputs there if they are elsewhere.
+JobResult run_job(const Layer& layer, const Inputs& inputs, std::span<const Device> devices,
+                  const Repeats& repeats);
+// On the device that the inputs are on.
 JobResult run_job(const Layer& layer, const Inputs& inputs, int world_size, const Repeats& repeats);
 
 // In floating point, since the sizes have yet to be shown to be sane.

@@ -16,9 +16,17 @@ struct Verdict {
 
 using Devices = std::span<const Device>;
 
+// The devices that a world's ranks are dealt to in turn.
+using Placement = std::vector<Device>;
+
+// Each device alone, and then together the GPUs of each kind of which there are several.
+std::vector<Placement> placements(std::span<const DeviceInfo> devices);
+// "cuda:0", or "cuda:0+cuda:1".
+std::string to_string(const Placement& placement);
+
 Verdict try_batch_law(std::span<const Case> cases, Devices devices);
-Verdict try_rank_law(Devices devices);
-Verdict try_split_law(Devices devices);
+Verdict try_rank_law(std::span<const Placement> placements);
+Verdict try_split_law(std::span<const Placement> placements);
 Verdict try_fusion_law(std::span<const Case> cases, Devices devices);
 // These two are for devices that match the CPU.
 Verdict try_device_law(std::span<const Case> cases, Devices devices);

@@ -23,7 +23,7 @@ MappedFile::MappedFile(const std::string& path) {
   if (descriptor < 0 || fstat(descriptor, &status) != 0) {
     problem = reason();
   } else if (S_ISDIR(status.st_mode)) {
-    problem = "it is a directory; name a file in it";
+    problem = "it is a directory";
   } else if (!S_ISREG(status.st_mode)) {
     problem = "it is not a regular file, so it cannot be mapped";
   } else if (status.st_size > 0) {

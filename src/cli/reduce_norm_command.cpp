@@ -76,24 +76,27 @@ void add_reduce_norm_command(CLI::App& app) {
   };
   constexpr int kMostPasses = std::numeric_limits<int>::max();
   add_device(command, options.device);
-  add("--num_rows,--m", "Rows of each rank's partial sum", pipeline.m);
-  add("--num_cols,--n", "Columns", pipeline.n);
-  add("--num_ranks,--world_size", "Ranks, which share the device", pipeline.world_size,
-      kMaxWorldSize);
+  add("--num_rows,--num-rows,--m", "Rows of each rank's partial sum", pipeline.m);
+  add("--num_cols,--num-cols,--n", "Columns", pipeline.n);
+  add("--num_ranks,--num-ranks,--world_size,--world-size", "Ranks, which share the device",
+      pipeline.world_size, kMaxWorldSize);
   add_value(command, "--dtype,--datatype", "fp16|bf16|fp32", "The type of the partial sums",
             [&](const std::string& text) { pipeline.dtype = parse_any_float(text); })
       ->default_str(std::string(to_string(pipeline.dtype)));
   add_eps(command, pipeline.eps);
   add_seed(command, pipeline.seed);
-  command.add_flag("--fp8_out", pipeline.fp8_out, "Quantize to e4m3, with a scale for each rank");
-  command.add_flag("--all_gather", pipeline.all_gather, "Gather all rows on every rank");
-  add("--heap_size", "The most bytes that a rank sets aside for its peers", pipeline.heap_size);
+  command.add_flag("--fp8_out,--fp8-out", pipeline.fp8_out,
+                   "Quantize to e4m3, with a scale for each rank");
+  command.add_flag("--all_gather,--all-gather", pipeline.all_gather,
+                   "Gather all rows on every rank");
+  add("--heap_size,--heap-size", "The most bytes that a rank sets aside for its peers",
+      pipeline.heap_size);
   command.add_flag("--verify,--validate", options.verify,
                    "Compare the bits with the tree, and the values with float64");
   command.add_flag("--benchmark", options.benchmark, "Warm up, and time many passes");
   add("--warmup", "Passes before those", options.warmup, kMostPasses, 0);
   add("--iters", "Timed passes", options.iterations, kMostPasses);
-  add_value(command, "--output_file", "FILE", "Write the report there, as JSON",
+  add_value(command, "--output_file,--output-file", "FILE", "Write the report there, as JSON",
             [&](const std::string& path) { options.output_file = path; });
   command.add_flag("--json", options.json, "Print JSON and nothing else");
   command.callback([owner] { run(*owner); });

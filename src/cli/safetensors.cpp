@@ -119,14 +119,16 @@ class HeaderReader final : public nlohmann::json_sax<nlohmann::json> {
   std::string problem_;
 };
 
-std::string quoted_list(const std::vector<std::string>& names) {
-  std::vector<std::string> shown;
-  shown.reserve(names.size());
-  for (const std::string& name : names) shown.push_back(in_quotes(name));
-  return formatted("{}", fmt::join(shown, ", "));
+}  // namespace
+
+void refuse_file(const std::string& path, const std::string& reason) {
+  throw Error(formatted("cannot use {}: {}", in_quotes(path), reason));
 }
 
-}  // namespace
+void refuse_lfs_pointer(const std::string& path, std::string_view contents) {
+  if (contents.substr(0, 64).find("version https://git-lfs") == std::string_view::npos) return;
+  refuse_file(path, "it is a Git LFS pointer, not the weights; fetch them with `git lfs pull`");
+}
 
 Safetensors::Safetensors(std::string path) : path_(std::move(path)), file_(path_) {
   const std::string_view text = header();
@@ -151,9 +153,7 @@ Safetensors::Safetensors(std::string path) : path_(std::move(path)), file_(path_
 std::string_view Safetensors::header() const {
   const std::string_view bytes = file_.bytes();
   if (bytes.empty()) refuse("it is empty");
-  if (bytes.substr(0, 64).find("version https://git-lfs") != std::string_view::npos) {
-    refuse("it is a Git LFS pointer, not the weights; fetch them with `git lfs pull`");
-  }
+  refuse_lfs_pointer(path_, bytes);
   if (bytes.size() < kLengthBytes) refuse(formatted("it is cut short, at {} bytes", bytes.size()));
   std::uint64_t length = 0;
   std::memcpy(&length, bytes.data(), kLengthBytes);
@@ -168,21 +168,8 @@ std::string_view Safetensors::header() const {
   return rest.substr(0, length);
 }
 
-std::vector<std::string> Safetensors::names() const {
-  std::vector<std::string> names;
-  names.reserve(entries_.size());
-  for (const auto& [name, entry] : entries_) names.push_back(name);
-  return names;
-}
-
 ConstView Safetensors::tensor(const std::string& name) const {
-  const auto found = entries_.find(name);
-  if (found == entries_.end()) {
-    if (entries_.empty()) refuse("it has no tensors");
-    refuse(formatted("it has no tensor {}; the nearest names are {}", in_quotes(name),
-                     quoted_list(nearest_names(name, names()))));
-  }
-  const Entry& entry = found->second;
+  const Entry& entry = entries_.at(name);
   static const std::map<std::string, DType> kDTypes = {{"BF16", DType::kBFloat16},
                                                        {"F16", DType::kFloat16},
                                                        {"F32", DType::kFloat32},
@@ -207,8 +194,6 @@ ConstView Safetensors::tensor(const std::string& name) const {
   return {data_.data() + entry.offsets[0], dtype->second, Device::cpu(), shape};
 }
 
-void Safetensors::refuse(const std::string& reason) const {
-  throw Error(formatted("cannot use {}: {}", in_quotes(path_), reason));
-}
+void Safetensors::refuse(const std::string& reason) const { refuse_file(path_, reason); }
 
 }  // namespace samebits::cli

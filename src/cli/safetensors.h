@@ -10,6 +10,10 @@
 
 namespace samebits::cli {
 
+// Throws "cannot use <path>: <reason>".
+[[noreturn]] void refuse_file(const std::string& path, const std::string& reason);
+void refuse_lfs_pointer(const std::string& path, std::string_view contents);
+
 // A safetensors file: 8 bytes that give the length of a JSON header, the header, then the data.
 // Nothing in it is trusted.
 class Safetensors {
@@ -22,9 +26,9 @@ class Safetensors {
 
   explicit Safetensors(std::string path);
 
-  std::vector<std::string> names() const;
+  const std::map<std::string, Entry>& entries() const { return entries_; }
 
-  // A tensor of bf16, fp16, fp32 or e4m3. It points into the file, and may be unaligned.
+  // One of those, of bf16, fp16, fp32 or e4m3. It points into the file, and may be unaligned.
   ConstView tensor(const std::string& name) const;
 
  private:

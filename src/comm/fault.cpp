@@ -17,8 +17,8 @@ std::string what_it_did(Cause cause, const Status& status, int rank, double seco
       }
       if (to_string(status.theirs) == to_string(status.ours)) {
         return formatted(
-            "asked for {} as rank {} did, but with other shards, or operands of another shape, "
-            "type or alignment",
+            "asked for {} as rank {} did, but with other shards, operands of another shape or "
+            "type, or less workspace than they need",
             to_string(status.ours), rank);
       }
       return formatted("asked for {}, but rank {} for {}", to_string(status.theirs), rank,

@@ -47,6 +47,7 @@ class Steps {
   std::vector<Result> run(Step step) const {
     struct Message {
       std::array<char, 256> error{};
+      ErrorCode code = ErrorCode::kOther;
       Result result{};
     };
     static_assert(std::is_trivially_copyable_v<Message>);
@@ -56,14 +57,15 @@ class Steps {
       own.result = step();
     } catch (const std::exception& error) {
       std::string_view(error.what()).copy(own.error.data(), own.error.size() - 1);
+      if (const auto* ours = dynamic_cast<const Error*>(&error)) own.code = ours->code();
     }
     rendezvous_(std::as_bytes(std::span(&own, 1)),
                 std::as_writable_bytes(std::span(messages).first(world_size_)));
     std::vector<Result> results;
     for (int rank = 0; rank < world_size_; ++rank) {
-      auto& [error, result] = messages[rank];
+      auto& [error, code, result] = messages[rank];
       error.back() = '\0';
-      if (error[0] != '\0') fail(op_, "on rank {}, {}", rank, error.data());
+      if (error[0] != '\0') fail(code, op_, "on rank {}, {}", rank, error.data());
       results.push_back(result);
     }
     return results;
@@ -75,15 +77,17 @@ class Steps {
   const Rendezvous& rendezvous_;
 };
 
-// The Python package knows this wording, to try another transport.
 template <class Open>
-void reach_peer(int peer, Open open) {
+void reach_peer(int peer, ErrorCode code, Open open) {
   try {
     open();
   } catch (const Error& error) {
-    throw Error(formatted("the heap of rank {} is out of reach: {}", peer, error.what()));
+    throw Error(code, formatted("the heap of rank {} is out of reach: {}", peer, error.what()));
   }
 }
+
+// It differs between blocks, and is neither what fresh memory holds nor what a failed read gives.
+std::uint32_t challenge_of(const Block::Name& name) { return (name.token[0] & 0x7FFFFFFFU) | 1U; }
 
 void check_alike(std::string_view op, const std::vector<Card>& cards) {
   const Card& first = cards.front();
@@ -157,6 +161,18 @@ void free_when_unmapped(std::shared_ptr<Block> block, Board board) {
 Heap::Heap(std::string_view op, int rank, int world_size, const Rendezvous& rendezvous,
            const GroupOptions& options, Backend& (*backend_for)(Device))
     : device_(options.device), blocks_(world_size) {
+  try {
+    join(op, rank, world_size, rendezvous, options, backend_for);
+  } catch (...) {
+    leave();
+    throw;
+  }
+}
+
+Heap::~Heap() { leave(); }
+
+void Heap::join(std::string_view op, int rank, int world_size, const Rendezvous& rendezvous,
+                const GroupOptions& options, Backend& (*backend_for)(Device)) {
   const Steps steps(op, world_size, rendezvous);
   std::shared_ptr<Block> new_board;
   const std::vector<Card> cards = steps.run([&] {
@@ -178,12 +194,12 @@ Heap::Heap(std::string_view op, int rank, int world_size, const Rendezvous& rend
     return card;
   });
   check_alike(op, cards);
+  const bool is_gpu = device_.type == DeviceType::kCuda;
   for (int peer = 0; peer < world_size; ++peer) {
     elsewhere_[peer] = !cards[rank].shares_process(cards[peer]);
     companions_[peer] = !elsewhere_[peer] && cards[rank].shares_gpu(cards[peer]);
     for (int other = 0; other < peer; ++other) {
-      has_companions_ |=
-          cards[peer].shares_process(cards[other]) && cards[peer].shares_gpu(cards[other]);
+      has_gpu_threads_ |= is_gpu && cards[peer].shares_process(cards[other]);
     }
   }
   // Anything longer would overflow a count of nanoseconds.
@@ -196,43 +212,78 @@ Heap::Heap(std::string_view op, int rank, int world_size, const Rendezvous& rend
       .status = &port_->status()};
 
   const std::vector<Block::Name> names = steps.run([&] {
-    reach_peer(0, [&] { board_.emplace(cards[0].board, rank, world_size, elsewhere_); });
+    reach_peer(0, ErrorCode::kOutOfReach,
+               [&] { board_.emplace(cards[0].board, rank, world_size, elsewhere_); });
     auto block = port_->allocate(handle_.layout, elsewhere_.any());
     if (!block) {
-      throw Error(formatted(
-          "out of memory on {}: a heap of {} MiB does not fit in the {} MiB that are free; "
-          "give a smaller heap_size",
-          to_string(device_), handle_.layout.block_bytes() >> 20,
-          backend_->info().free_memory >> 20));
+      throw Error(
+          ErrorCode::kOutOfMemory,
+          formatted(
+              "out of memory on {}: a heap of {} MiB does not fit in the {} MiB that are free; "
+              "give a smaller heap_size",
+              to_string(device_), handle_.layout.block_bytes() >> 20,
+              backend_->info().free_memory >> 20));
     }
     blocks_[rank] = find_block(block->name().token, [&] { return block; });
+    handle_.blocks[rank] = block->data();
+    const std::uint32_t challenge = challenge_of(block->name());
+    backend_->copy(&handle_.header().challenge, &challenge, sizeof(challenge), port_->stream());
     return block->name();
   });
 
   steps.run([&] {
     for (int peer = 0; peer < world_size; ++peer) {
-      reach_peer(peer, [&] {
+      reach_peer(peer, is_gpu ? ErrorCode::kNoPeerAccess : ErrorCode::kOutOfReach, [&] {
+        port_->reach(cards[peer].site, !elsewhere_[peer]);
         if (elsewhere_[peer]) {
           blocks_[peer] = port_->open(names[peer]);
           return;
         }
-        port_->reach(cards[peer].device);
         blocks_[peer] = find_block(names[peer].token,
                                    []() -> std::shared_ptr<Block> { throw Error("it is gone"); });
       });
       handle_.blocks[peer] = blocks_[peer]->data();
     }
+    answer_challenges();
+    return true;
+  });
+
+  steps.run([&] {
+    check_answers(challenge_of(names[rank]));
     return true;
   });
 }
 
-Heap::~Heap() {
+// Some hosts advertise peer access, and then drop what a kernel writes.
+void Heap::answer_challenges() const {
+  for (int peer = 0; peer < handle_.world_size; ++peer) {
+    BlockHeader& header = handle_.header(peer);
+    const ConstView word{&header.challenge, DType::kFloat32, device_, {}};
+    backend_->make_contiguous({&header.answers[handle_.rank], word}, port_->stream());
+  }
+  backend_->synchronize(port_->stream());
+}
+
+void Heap::check_answers(std::uint32_t challenge) const {
+  BlockHeader header{};
+  backend_->copy(&header, &handle_.header(), sizeof(header), port_->stream());
+  for (int peer = 0; peer < handle_.world_size; ++peer) {
+    if (header.answers[peer] == challenge) continue;
+    throw Error(
+        ErrorCode::kNoPeerAccess,
+        formatted("what rank {} wrote to the heap did not arrive, though it could map it", peer));
+  }
+}
+
+// Also after a failed join, in which peers may have mapped this rank's block.
+void Heap::leave() {
+  if (!board_) return;
   std::shared_ptr<Block> own = blocks_[handle_.rank];
   // Before a block goes, since freeing one may wait for a peer's kernel that waits for this rank.
   board_->declare(fault_of(Cause::kLeft, handle_.rank));
   blocks_.clear();
   board_->leave();
-  if (device_.type == DeviceType::kCuda && spans_processes()) {
+  if (own && device_.type == DeviceType::kCuda && spans_processes()) {
     free_when_unmapped(std::move(own), *board_);
   }
 }
@@ -244,7 +295,7 @@ Tensor Heap::take(const Dims& shape, DType dtype) {
   if (layout.tensor_bytes == 0) fail("empty", "the group was made without holds_tensors");
   if (view.bytes() > layout.tensor_bytes - taken_) {
     fail(
-        "empty",
+        ErrorCode::kOutOfMemory, "empty",
         "{} {} needs {} bytes, and the heap has {} left of {} for tensors; give a larger heap_size",
         to_string(dtype), to_string(shape), view.bytes(), layout.tensor_bytes - taken_,
         layout.tensor_bytes);

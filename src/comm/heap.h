@@ -29,14 +29,20 @@ class Heap {
 
   // The ranks that have this one's process and GPU, itself included; none on the CPU.
   Board::Ranks companions() const { return companions_; }
-  // Whether any two ranks do.
-  bool has_companions() const { return has_companions_; }
+  // Whether any two ranks are threads of one process on GPUs, be those the same or not.
+  bool has_gpu_threads() const { return has_gpu_threads_; }
   bool spans_processes() const { return elsewhere_.any(); }
 
   // The next of the room for tensors.
   Tensor take(const Dims& shape, DType dtype);
 
  private:
+  void join(std::string_view op, int rank, int world_size, const Rendezvous& rendezvous,
+            const GroupOptions& options, Backend& (*backend_for)(Device));
+  void answer_challenges() const;
+  void check_answers(std::uint32_t challenge) const;
+  void leave();
+
   Device device_;
   Backend* backend_ = nullptr;
   std::unique_ptr<Port> port_;
@@ -45,7 +51,7 @@ class Heap {
   HeapHandle handle_;
   Board::Ranks elsewhere_;
   Board::Ranks companions_;
-  bool has_companions_ = false;
+  bool has_gpu_threads_ = false;
   std::int64_t taken_ = 0;
 };
 

@@ -20,6 +20,9 @@ inline constexpr std::int64_t kHeapAlignment = 256;
 
 struct alignas(64) BlockHeader {
   Fault fault;  // the first that any channel met
+  // While they join, each rank reads the first and writes it back to its own place in the second.
+  std::uint32_t challenge;
+  std::uint32_t answers[kMaxWorldSize];
 };
 
 // What a peer writes to a rank in a round.
@@ -65,7 +68,10 @@ struct HeapHandle {
   std::int64_t timeout_ns = 0;
   Status* status = nullptr;
 
-  SAMEBITS_HD BlockHeader& header() const { return *reinterpret_cast<BlockHeader*>(blocks[rank]); }
+  SAMEBITS_HD BlockHeader& header(int owner) const {
+    return *reinterpret_cast<BlockHeader*>(blocks[owner]);
+  }
+  SAMEBITS_HD BlockHeader& header() const { return header(rank); }
 
   SAMEBITS_HD ChannelFlags& flags(int owner, int channel) const {
     return reinterpret_cast<ChannelFlags*>(blocks[owner] + sizeof(BlockHeader))[channel];

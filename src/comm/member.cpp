@@ -27,7 +27,7 @@ Group::Member::Member(Origin origin, int rank, int world_size, const Rendezvous&
       device_(options.device),
       interrupted_(options.interrupted),
       heap_(name_of(origin), rank, world_size, rendezvous, options, backend_for),
-      meets_on_host_(origin == Origin::kLaunched || heap_.has_companions()),
+      meets_on_host_(origin == Origin::kLaunched || heap_.has_gpu_threads()),
       meeting_place_(heap_.board().meeting_place()) {
   meeting_place_.timeout_ns = heap().timeout_ns;
   meeting_place_.status = &meeting_status_;
@@ -63,10 +63,10 @@ void Group::Member::run_in_turn(Request request, Stream stream, bool is_gated, S
   const bool is_captured = port.follow(stream);
   if (is_captured) request.serial = captured_calls_ = captured_calls_ % 0xFFFF + 1;
 
-  // The kernels of one process wait for one another on one GPU. Meeting before and after a launch
-  // keeps them from queueing behind anything that waits for them: another rank's next kernel, a
-  // lazy module load, a cudaFree.
-  const bool meets_after = heap_.has_companions() && !is_captured;
+  // Meeting before and after a launch keeps one process's kernels, which wait for one another, from
+  // queueing behind anything that waits for them: another rank's next kernel, a lazy module load, a
+  // cudaFree. The last waits for peer GPUs too.
+  const bool meets_after = heap_.has_gpu_threads() && !is_captured;
   if (meets_on_host_ && !is_captured) meet_on_host(request, stream);
   if (is_gated) {
     Collective gate;
@@ -205,7 +205,7 @@ void Group::Member::raise_fault(std::string_view op) {
   if (fault == Fault::kNone) return;
   has_raised_fault_ = true;
   const bool is_kernels = fault == shared::acquire(heap().status->fault);
-  fail(op, "{}; the group cannot be used again",
+  fail(ErrorCode::kGroupFault, op, "{}; the group cannot be used again",
        describe(fault, is_kernels ? *heap().status : meeting_status_, heap().rank,
                 static_cast<double>(heap().timeout_ns) * 1e-9));
 }

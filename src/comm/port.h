@@ -35,8 +35,9 @@ class Port {
   virtual std::shared_ptr<Block> allocate(const HeapLayout& layout, bool for_other_processes) = 0;
   // A block of another process.
   virtual std::shared_ptr<Block> open(const Block::Name& name) = 0;
-  // Lets this device read the blocks that the same process has on another.
-  virtual void reach(Device other) = 0;
+  // Throws if flags cannot be shared with a rank there. If that is of this process, it also lets
+  // this device address that rank's block.
+  virtual void reach(const Site& other, bool is_in_process) = 0;
 
   virtual Stream stream() const = 0;
   // A rank's collectives share its flags, so they have to follow one another whatever their

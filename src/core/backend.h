@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "core/attention_problem.h"
+#include "core/copy_problem.h"
 #include "core/gemm_problem.h"
 #include "core/rope_problem.h"
 #include "core/row_problem.h"
@@ -31,6 +32,9 @@ class Backend {
   virtual void release(void* data) noexcept = 0;
   // Between this device and the host, or within either. Returns when the copy is finished.
   virtual void copy(void* to, const void* from, std::int64_t bytes, Stream stream) = 0;
+
+  // By a kernel, and so along the path that a collective's data takes.
+  virtual void make_contiguous(const CopyProblem& problem, Stream stream) = 0;
 
   virtual void synchronize(Stream stream) = 0;
 

@@ -1,5 +1,6 @@
 #include "cpu/backend.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 
@@ -36,6 +37,16 @@ class CpuBackend final : public Backend {
 
   void copy(void* to, const void* from, std::int64_t bytes, Stream) override {
     std::memmove(to, from, bytes);
+  }
+
+  void make_contiguous(const CopyProblem& p, Stream) override {
+    const std::int64_t size = size_of(p.dtype);
+    auto* to = static_cast<std::byte*>(p.to);
+    for (std::int64_t row = 0; row < p.rows.count; ++row) {
+      const auto* from = static_cast<const std::byte*>(p.from) + p.rows.offsets(row).of[0] * size;
+      for (std::int64_t i = 0; i < p.width; ++i)
+        to = std::copy_n(from + i * p.stride * size, size, to);
+    }
   }
 
   void synchronize(Stream) override {}

@@ -46,7 +46,7 @@ class CpuPort final : public Port {
     return std::make_shared<SharedMemory>(name);
   }
 
-  void reach(Device) override {}
+  void reach(const Site&, bool) override {}
   Stream stream() const override { return {}; }
   bool follow(Stream) override { return false; }
   void lead(Stream) override {}

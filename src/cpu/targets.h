@@ -8,16 +8,20 @@
 #include <string_view>
 #include <vector>
 
+#include "samebits/error.h"
+
 namespace samebits::cpu {
 
+// The two that are exported are no part of the API. They let tests switch the library that ships.
+
 // The instruction sets that this build has kernels for and this processor runs, best first.
-std::vector<std::string> instruction_sets();
+SAMEBITS_API std::vector<std::string> instruction_sets();
 
 // The one that the kernels run.
 std::string instruction_set();
 
 // For tests: makes the kernels run one of instruction_sets(), or the best again if `name` is empty.
 // No kernel may be running.
-void force_instruction_set(std::string_view name);
+SAMEBITS_API void force_instruction_set(std::string_view name);
 
 }  // namespace samebits::cpu

@@ -40,6 +40,13 @@ class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(int index) : gpu_(describe(index)) {}
 
+  void force_portable(bool is_forced) {
+    gpu_ = describe(gpu_.index);
+    if (!is_forced) return;
+    gpu_.major = kOldestMajor;
+    gpu_.resident_clusters = {};
+  }
+
   DeviceInfo info() override {
     const DeviceScope scope(gpu_.index);
     std::size_t free = 0;
@@ -69,6 +76,11 @@ class CudaBackend final : public Backend {
     const DeviceScope scope(gpu_.index);
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "copy");
     check(cudaStreamSynchronize(native(stream)), "copy");
+  }
+
+  void make_contiguous(const CopyProblem& problem, Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    gpu::make_contiguous(gpu_, problem, stream);
   }
 
   void synchronize(Stream stream) override {
@@ -150,6 +162,10 @@ Backend& backend(int index) {
   Registry::Entry& entry = entries[index];
   std::call_once(entry.made, [&] { entry.backend = std::make_unique<CudaBackend>(index); });
   return *entry.backend;
+}
+
+void force_portable(int index, bool is_forced) {
+  static_cast<CudaBackend&>(backend(index)).force_portable(is_forced);
 }
 
 std::vector<int> usable_devices() {

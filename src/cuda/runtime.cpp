@@ -59,7 +59,8 @@ class Configuration {
 void check(cudaError_t status, std::string_view op) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // so that the next call does not report it again
-  fail(op, "CUDA says: {}", cudaGetErrorString(status));
+  fail(status == cudaErrorMemoryAllocation ? ErrorCode::kOutOfMemory : ErrorCode::kOther, op,
+       "CUDA says: {}", cudaGetErrorString(status));
 }
 
 void* driver_function(const char* name) {

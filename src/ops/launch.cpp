@@ -11,12 +11,25 @@
 #include "samebits/group.h"
 
 namespace samebits {
+namespace {
 
-void launch(const std::function<void(Group&)>& body, int world_size, const GroupOptions& options) {
+int checked_world(std::int64_t world_size) {
   if (world_size < 1 || world_size > kMaxWorldSize) {
     fail("launch", "world_size={}; use 1 to {}", world_size, kMaxWorldSize);
   }
-  backend_for(options.device);
+  return static_cast<int>(world_size);
+}
+
+}  // namespace
+
+void launch(const std::function<void(Group&)>& body, int world_size, const GroupOptions& options) {
+  launch_on(body, std::vector(checked_world(world_size), options.device), options);
+}
+
+void launch_on(const std::function<void(Group&)>& body, std::span<const Device> devices,
+               const GroupOptions& options) {
+  const int world_size = checked_world(std::ssize(devices));
+  for (const Device device : devices) backend_for(device);
   ThreadRendezvous rendezvous(world_size);
   std::atomic_flag failed;
   std::exception_ptr first_error;
@@ -24,8 +37,10 @@ void launch(const std::function<void(Group&)>& body, int world_size, const Group
     std::optional<Group> group;
     try {
       const auto meet = [&](auto own, auto all) { rendezvous.all_gather(rank, own, all); };
+      GroupOptions own = options;
+      own.device = devices[rank];
       auto joining = std::make_unique<Group::Member>(Group::Member::Origin::kLaunched, rank,
-                                                     world_size, meet, options, backend_for);
+                                                     world_size, meet, own, backend_for);
       const Group::Member& member = *joining;
       body(group.emplace(std::move(joining)));
       // A fault that the body has not seen must not pass for a result.

@@ -1,7 +1,11 @@
 // Group::linear_all_reduce and linear_reduce_scatter: in one kernel where the device has one, and
 // otherwise as `linear` and the collective.
+#include <array>
+#include <bitset>
+
 #include "comm/member.h"
 #include "core/fail.h"
+#include "ops/backends.h"
 #include "ops/collectives.h"
 #include "ops/product.h"
 #include "ops/shards.h"
@@ -16,6 +20,41 @@ Operand rows_of(const Operand& x, std::int64_t first, std::int64_t count) {
 std::optional<Scheme> scheme_of(const Operand& operand) {
   const auto* quantized = std::get_if<ConstQuantizedView>(&operand);
   return quantized != nullptr ? std::optional(quantized->scheme) : std::nullopt;
+}
+
+// A call's tensors, any of which a dense copy can stand in for.
+struct Tensors {
+  static constexpr int kCount = 6;
+  static constexpr int kOut = 2;
+
+  // The costliest to copy come first. One that is absent is null.
+  std::array<ConstView*, kCount> all() {
+    const auto scale = [](Operand& operand) {
+      auto* quantized = std::get_if<ConstQuantizedView>(&operand);
+      return quantized != nullptr ? &quantized->scale : nullptr;
+    };
+    const auto data = [](Operand& operand) { return const_cast<ConstView*>(&data_of(operand)); };
+    return {data(weight), data(x), &out, scale(weight), scale(x), bias ? &*bias : nullptr};
+  }
+
+  View writable_out() const {
+    return {const_cast<void*>(out.data), out.dtype, out.device, out.shape};
+  }
+
+  Operand weight;
+  Operand x;
+  ConstView out;
+  std::optional<ConstView> bias;
+};
+
+bool is_dense(const ConstView& view) {
+  return is_aligned(view.data, 16) && view.strides == contiguous_strides(view.shape);
+}
+
+// For planning only: nothing is there.
+ConstView as_if_dense(const ConstView& view) {
+  alignas(16) static constexpr std::byte kNowhere{};
+  return {&kNowhere, view.dtype, view.device, view.shape};
 }
 
 class ParallelLinear {
@@ -47,23 +86,24 @@ class ParallelLinear {
   std::int64_t workspace_bytes() const { return choose_route().workspace_bytes; }
 
   void run(Stream stream) {
-    const Route route = choose_route();
-    std::vector<ConstView> tensors = tensors_of(out_, x_, weight_, options_);
-    Workspace workspace =
-        Workspace::checked(check_, options_.workspace, route.workspace_bytes, tensors);
-    if (!route.is_fused) return run(Stages(*this, workspace), stream);
-
-    const SummedProduct product = *summed_product(workspace);
-    const Fusion fusion = *member_.fuse(product);
-    request_.mix(fusion.signature);
-    member_.run(request_, fusion, stream);
-    if (has_all_ && fusion.scatters) gather(stream);
+    Route route = choose_route();
+    // Ranks that all lack the room for their copies still agree on the stages.
+    const auto has_room = [&](const Route& it) {
+      return it.workspace_bytes <= std::ssize(options_.workspace);
+    };
+    if (route.copies.any() && !has_room(route) && has_room(staged_route())) route = staged_route();
+    Workspace workspace = Workspace::checked(check_, options_.workspace, route.workspace_bytes,
+                                             tensors_of(out_, x_, weight_, options_));
+    if (route.is_fused) return run_fused(route, workspace, stream);
+    run(Stages(*this, workspace), stream);
   }
 
  private:
   struct Route {
     bool is_fused;
     std::int64_t workspace_bytes;
+    std::bitset<Tensors::kCount> copies =
+        {};  // those of Tensors::all that go through the workspace
   };
 
   // A reduce-scatter takes `step` of each rank's rows at a time, so that its partial sums are no
@@ -91,14 +131,72 @@ class ParallelLinear {
     View of_linear;
   };
 
+  // Strides and addresses differ between ranks, so all plan as if their tensors were dense. A rank
+  // then copies those of its own with which it would come to another plan.
   Route choose_route() const {
-    Workspace counted(check_.device());
-    if (const auto product = summed_product(counted); product && member_.fuse(*product)) {
-      return {.is_fused = true, .workspace_bytes = counted.used()};
+    if (world_size_ == 1) return staged_route();
+    Tensors own = tensors();
+    Tensors planned = own;
+    const auto given = own.all();
+    const auto assumed = planned.all();
+    for (ConstView* view : assumed) {
+      if (view != nullptr && !is_dense(*view)) *view = as_if_dense(*view);
     }
-    Workspace for_stages(check_.device());
-    const Stages unplaced(*this, for_stages);
-    return {.is_fused = false, .workspace_bytes = for_stages.used()};
+    const std::optional<Plan> plan = plan_for(planned);
+    if (!plan) return staged_route();
+    Workspace copies(check_.device());
+    Route route{.is_fused = true, .workspace_bytes = 0};
+    for (int i = 0; i < Tensors::kCount; ++i) {
+      if (given[i] == nullptr || is_dense(*given[i])) continue;
+      *assumed[i] = *given[i];
+      if (plan_for(planned) == plan) continue;
+      *assumed[i] = as_if_dense(*given[i]);
+      copies.take(given[i]->shape, given[i]->dtype);
+      route.copies.set(i);
+    }
+    route.workspace_bytes = copies.used() + plan->workspace_bytes;
+    return route;
+  }
+
+  Route staged_route() const {
+    Workspace counted(check_.device());
+    const Stages unplaced(*this, counted);
+    return {.is_fused = false, .workspace_bytes = counted.used()};
+  }
+
+  struct Plan {
+    std::uint64_t signature;
+    std::int64_t workspace_bytes;
+
+    friend bool operator==(const Plan&, const Plan&) = default;
+  };
+
+  // Empty if no one kernel is to run it.
+  std::optional<Plan> plan_for(const Tensors& tensors) const {
+    Workspace counted(check_.device());
+    const auto product = summed_product(tensors, counted);
+    const auto fusion = product ? member_.fuse(*product) : std::nullopt;
+    return fusion ? std::optional(Plan{fusion->signature, counted.used()}) : std::nullopt;
+  }
+
+  Tensors tensors() const { return {weight_, x_, out_, options_.bias}; }
+
+  void run_fused(const Route& route, Workspace& workspace, Stream stream) {
+    Backend& backend = backend_for(check_.device());
+    Tensors used = tensors();
+    const auto views = used.all();
+    for (int i = 0; i < Tensors::kCount; ++i) {
+      if (!route.copies[i]) continue;
+      const View copy = workspace.take(views[i]->shape, views[i]->dtype);
+      if (i != Tensors::kOut) backend.make_contiguous({copy.data, *views[i]}, stream);
+      *views[i] = copy;
+    }
+    const SummedProduct product = *summed_product(used, workspace);
+    const Fusion fusion = *member_.fuse(product);
+    request_.mix(fusion.signature);
+    member_.run(request_, fusion, stream);
+    if (has_all_ && fusion.scatters) gather(product.out, stream);
+    if (route.copies[Tensors::kOut]) backend.make_contiguous({out_.data, used.out}, stream);
   }
 
   bool scatters() const { return !has_all_ && world_size_ > 1; }
@@ -120,21 +218,23 @@ class ParallelLinear {
     }
   }
 
-  std::optional<SummedProduct> summed_product(Workspace& workspace) const {
-    if (world_size_ == 1) return std::nullopt;
-    const View whole{out_.data, out_.dtype, out_.device, whole_};
-    const LinearProblem problem = linear_problem(whole, x_, weight_, options_, workspace);
+  std::optional<SummedProduct> summed_product(const Tensors& tensors, Workspace& workspace) const {
+    const View out = tensors.writable_out();
+    const View whole{out.data, out.dtype, out.device, whole_};
+    const LinearProblem problem =
+        linear_problem(whole, tensors.x, tensors.weight,
+                       {.bias = tensors.bias, .shards = options_.shards}, workspace);
     if (!problem.gemm) return std::nullopt;
     const std::int64_t rows = problem.gemm->m;
     return SummedProduct{*problem.gemm, problem.prepare,
                          has_all_ ? rows_per_rank(rows, world_size_) : out_.count() / whole_[-1],
-                         has_all_, out_};
+                         has_all_, out};
   }
 
   // The second shot of an all-reduce.
-  void gather(Stream stream) const {
+  void gather(const View& out, Stream stream) const {
     const std::int64_t columns = whole_[-1];
-    const View all{out_.data, out_.dtype, out_.device, {out_.count() / columns, columns}};
+    const View all{out.data, out.dtype, out.device, {out.count() / columns, columns}};
     const std::int64_t own = rows_per_rank(all.shape[0], world_size_);
     Collective call = gathering(
         request_, all, all.narrow(0, rank_ * own, std::min(own, all.shape[0] - rank_ * own)));

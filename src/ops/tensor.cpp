@@ -12,9 +12,9 @@ Tensor::Tensor(const Dims& shape, DType dtype, Device device)
   if (view_.count() == 0) return;
   view_.data = backend.allocate(view_.bytes());
   if (view_.data == nullptr) {
-    fail("Tensor", "out of memory on {}: {} {} needs {} MiB, and {} MiB are free",
-         to_string(device), to_string(dtype), to_string(shape), view_.bytes() >> 20,
-         backend.info().free_memory >> 20);
+    fail(ErrorCode::kOutOfMemory, "Tensor",
+         "out of memory on {}: {} {} needs {} MiB, and {} MiB are free", to_string(device),
+         to_string(dtype), to_string(shape), view_.bytes() >> 20, backend.info().free_memory >> 20);
   }
   memory_.reset(view_.data, [&backend](void* data) { backend.release(data); });
 }

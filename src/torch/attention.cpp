@@ -49,8 +49,8 @@ std::tuple<TorchTensor, TorchTensor> rope_op(const TorchTensor& q, const TorchTe
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
-  library.impl("attention", TORCH_BOX(&attention_op));
-  library.impl("rope", TORCH_BOX(&rope_op));
+  library.impl("attention", boxed<attention_op>);
+  library.impl("rope", boxed<rope_op>);
 }
 
 }  // namespace

@@ -95,12 +95,12 @@ void sum_parts_op(const TorchTensor& out, const TorchTensor& parts, bool widens)
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
-  library.impl("heap_all_reduce", TORCH_BOX(&all_reduce_op));
-  library.impl("heap_reduce_scatter", TORCH_BOX(&reduce_scatter_op));
-  library.impl("heap_all_gather", TORCH_BOX(&all_gather_op));
-  library.impl("heap_reduce_scatter_norm", TORCH_BOX(&reduce_scatter_norm_op));
-  library.impl("heap_linear", TORCH_BOX(&linear_op));
-  library.impl("sum_parts", TORCH_BOX(&sum_parts_op));
+  library.impl("heap_all_reduce", boxed<all_reduce_op>);
+  library.impl("heap_reduce_scatter", boxed<reduce_scatter_op>);
+  library.impl("heap_all_gather", boxed<all_gather_op>);
+  library.impl("heap_reduce_scatter_norm", boxed<reduce_scatter_norm_op>);
+  library.impl("heap_linear", boxed<linear_op>);
+  library.impl("sum_parts", boxed<sum_parts_op>);
 }
 
 }  // namespace

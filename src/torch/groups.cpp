@@ -12,6 +12,7 @@
 
 #include "core/attempt.h"
 #include "core/format.h"
+#include "errors.h"
 #include "samebits/matmul.h"
 
 namespace samebits::binding {
@@ -25,6 +26,11 @@ struct Groups {
 Groups& groups() {
   static auto* const instance = new Groups;  // Python closes them, while CUDA is still there
   return *instance;
+}
+
+template <class Call>
+const char* reported(Call call) {
+  return attempt([&] { keeping_errors(call); });
 }
 
 // Python runs a signal's handler only between its own instructions, so a wait has to ask. Its
@@ -76,7 +82,7 @@ const char* samebits_join(std::int64_t number, int rank, int world_size, int cud
   const auto rendezvous = [=](std::span<const std::byte> own, std::span<std::byte> all) {
     if (!all_gather(own.data(), all.data(), std::ssize(own))) throw Error("Group: no rendezvous");
   };
-  return attempt([&] {
+  return reported([&] {
     const auto group = std::make_shared<Group>(
         rank, world_size, rendezvous,
         GroupOptions{.device = cuda_index < 0 ? Device::cpu() : Device::cuda(cuda_index),
@@ -90,7 +96,7 @@ const char* samebits_join(std::int64_t number, int rank, int world_size, int cud
 }
 
 const char* samebits_close(std::int64_t number) {
-  return attempt([&] {
+  return reported([&] {
     const auto outlives_the_lock = find_group("close", number);
     const std::lock_guard lock(groups().mutex);
     groups().by_number.erase(number);
@@ -98,21 +104,21 @@ const char* samebits_close(std::int64_t number) {
 }
 
 const char* samebits_abandon(std::int64_t number) {
-  return attempt([&] { find_group("abandon", number)->abandon(); });
+  return reported([&] { find_group("abandon", number)->abandon(); });
 }
 
 const char* samebits_synchronize(std::int64_t number, void* stream) {
-  return attempt([&] { find_group("synchronize", number)->synchronize({stream}); });
+  return reported([&] { find_group("synchronize", number)->synchronize({stream}); });
 }
 
 const char* samebits_barrier(std::int64_t number) {
-  return attempt([&] { find_group("barrier", number)->barrier(); });
+  return reported([&] { find_group("barrier", number)->barrier(); });
 }
 
 // `dtype` is a DType's value. The memory is the owner's until samebits_release.
 const char* samebits_empty(std::int64_t number, const std::int64_t* sizes, int dimensions,
                            int dtype, void** data, Tensor** owner) {
-  return attempt([&] {
+  return reported([&] {
     const Dims shape(std::span(sizes, dimensions));
     *owner = new Tensor(find_group("empty", number)->empty(shape, static_cast<DType>(dtype)));
     *data = (*owner)->view().data;
@@ -120,11 +126,11 @@ const char* samebits_empty(std::int64_t number, const std::int64_t* sizes, int d
 }
 
 const char* samebits_release(Tensor* owner) {
-  return attempt([&] { delete owner; });
+  return reported([&] { delete owner; });
 }
 
 const char* samebits_check_shards(std::int64_t k, std::int64_t shards, int world_size) {
-  return attempt([&] { shards_per_rank(k, shards, world_size); });
+  return reported([&] { shards_per_rank(k, shards, world_size); });
 }
 
 void samebits_raise_signal() { Signals::raise_again(); }

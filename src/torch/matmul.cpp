@@ -7,13 +7,17 @@ namespace {
 
 // The fastest kernel needs the left operand's K contiguous. Where each value is used this many
 // times, as in a weight's gradient, a copy costs far less than the other kernel would.
-TorchTensor with_contiguous_rows(const TorchTensor& a, std::int64_t uses) {
+TorchTensor with_contiguous_rows(const Call& call, std::string_view name, const TorchTensor& a,
+                                 std::int64_t uses) {
   constexpr std::int64_t kWorthACopy = 256;
   if (uses < kWorthACopy || a.dim() < 2 || a.strides().back() <= 1 || !a.is_cuda() ||
       a.scalar_type() == ScalarType::Float || std::ranges::count(a.strides(), 0) > 0) {
     return a;
   }
-  return torch::stable::contiguous(a);
+  const ConstView view = call.view(name, a);
+  TorchTensor copy = call.allocate(view.shape, view.dtype).tensor;
+  torch::stable::copy_(copy, a);
+  return copy;
 }
 
 // Whether the ranges of memory that two views span have anything in common.
@@ -33,7 +37,7 @@ bool may_overlap(const ConstView& a, const ConstView& b) {
 struct Product {
   Product(const Call& call, const TorchTensor& left, const TorchTensor& right)
       : b(call.view("b", right)),
-        kept(with_contiguous_rows(left, b.rank() > 1 ? b.shape[-1] : 1)),
+        kept(with_contiguous_rows(call, "a", left, b.rank() > 1 ? b.shape[-1] : 1)),
         a(call.view("a", kept)),
         shape(matmul_shape(a.shape, b.shape)) {}
 
@@ -84,7 +88,7 @@ TorchTensor linear_op(const TorchTensor& x, const TorchTensor& weight,
   const ConstView w = call.view("weight", weight);
   // If the ranks are wrong, `linear` says so before it looks at the output.
   const std::int64_t n = w.rank() == 2 ? w.shape[0] : 0;
-  const TorchTensor kept = with_contiguous_rows(x, n);
+  const TorchTensor kept = with_contiguous_rows(call, "x", x, n);
   const ConstView input = call.view("x", kept);
   Dims shape = input.shape;
   if (input.rank() > 0) shape[-1] = n;
@@ -94,10 +98,10 @@ TorchTensor linear_op(const TorchTensor& x, const TorchTensor& weight,
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
-  library.impl("matmul", TORCH_BOX(&matmul_op));
-  library.impl("matmul_out", TORCH_BOX(&matmul_out_op));
-  library.impl("addmm", TORCH_BOX(&addmm_op));
-  library.impl("linear", TORCH_BOX(&linear_op));
+  library.impl("matmul", boxed<matmul_op>);
+  library.impl("matmul_out", boxed<matmul_out_op>);
+  library.impl("addmm", boxed<addmm_op>);
+  library.impl("linear", boxed<linear_op>);
 }
 
 }  // namespace

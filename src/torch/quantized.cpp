@@ -91,13 +91,13 @@ TorchTensor linear_op(const TorchTensor& x, const OptionalTensor& x_scale, std::
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
-  library.impl("quantize", TORCH_BOX(&quantize_op));
-  library.impl("relu2_quantized", TORCH_BOX(&relu2_op));
-  library.impl("silu_mul_quantized", TORCH_BOX(&silu_mul_op));
-  library.impl("rms_norm_quantized", TORCH_BOX(&rms_norm_op));
-  library.impl("add_rms_norm_quantized", TORCH_BOX(&add_rms_norm_op));
-  library.impl("dequantize", TORCH_BOX(&dequantize_op));
-  library.impl("linear_quantized", TORCH_BOX(&linear_op));
+  library.impl("quantize", boxed<quantize_op>);
+  library.impl("relu2_quantized", boxed<relu2_op>);
+  library.impl("silu_mul_quantized", boxed<silu_mul_op>);
+  library.impl("rms_norm_quantized", boxed<rms_norm_op>);
+  library.impl("add_rms_norm_quantized", boxed<add_rms_norm_op>);
+  library.impl("dequantize", boxed<dequantize_op>);
+  library.impl("linear_quantized", boxed<linear_op>);
 }
 
 }  // namespace

@@ -135,16 +135,16 @@ TorchTensor reduce_op(const TorchTensor& x, std::optional<ScalarType> out_dtype)
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
-  library.impl("relu2", TORCH_BOX(&relu2_op));
-  library.impl("silu_mul", TORCH_BOX(&silu_mul_op));
-  library.impl("silu_mul_apart", TORCH_BOX(&silu_mul_apart_op));
-  library.impl("add", TORCH_BOX(&add_op));
-  library.impl("rms_norm", TORCH_BOX(&rms_norm_op));
-  library.impl("add_rms_norm", TORCH_BOX(&add_rms_norm_op));
-  library.impl("softmax", TORCH_BOX(&softmax_op<false>));
-  library.impl("log_softmax", TORCH_BOX(&softmax_op<true>));
-  library.impl("sum", TORCH_BOX(&reduce_op<false>));
-  library.impl("mean", TORCH_BOX(&reduce_op<true>));
+  library.impl("relu2", boxed<relu2_op>);
+  library.impl("silu_mul", boxed<silu_mul_op>);
+  library.impl("silu_mul_apart", boxed<silu_mul_apart_op>);
+  library.impl("add", boxed<add_op>);
+  library.impl("rms_norm", boxed<rms_norm_op>);
+  library.impl("add_rms_norm", boxed<add_rms_norm_op>);
+  library.impl("softmax", boxed<softmax_op<false>>);
+  library.impl("log_softmax", boxed<softmax_op<true>>);
+  library.impl("sum", boxed<reduce_op<false>>);
+  library.impl("mean", boxed<reduce_op<true>>);
 }
 
 }  // namespace

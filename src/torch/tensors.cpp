@@ -144,8 +144,10 @@ Call::Result Call::allocate(const Dims& shape, DType dtype) const {
           shape.size(), shape.begin(), strides.begin(), torch_dtype(dtype),
           on_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
           on_gpu ? device_.index : -1, &handle) != AOTI_TORCH_SUCCESS) {
-    throw Error(formatted("{}: out of memory on {} for a result of {} {}", op_, to_string(device_),
-                          to_string(dtype), to_string(shape)));
+    // Tools that shrink a batch until it fits look for " out of memory.".
+    throw Error(ErrorCode::kOutOfMemory,
+                formatted("{}: out of memory. A tensor of {} {} does not fit on {}", op_,
+                          to_string(dtype), to_string(shape), to_string(device_)));
   }
   const TorchTensor tensor(handle);
   return {tensor, {tensor.mutable_data_ptr(), dtype, device_, shape, strides}};

@@ -9,6 +9,7 @@
 #include <span>
 #include <string_view>
 
+#include "errors.h"
 #include "samebits/indices.h"
 #include "samebits/quantize.h"
 #include "samebits/view.h"

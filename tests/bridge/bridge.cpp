@@ -1,4 +1,4 @@
-// A C face on the library for bridge.py, with the switches that the public API leaves out.
+// A C face on the shared library for bridge.py, with the switches that the public API leaves out.
 #include <fmt/ranges.h>
 
 #include <string>
@@ -39,6 +39,13 @@ extern "C" {
 const char* bridge_instruction_sets() {
   static const std::string names = formatted("{}", fmt::join(cpu::instruction_sets(), " "));
   return names.c_str();
+}
+
+int bridge_gpu_count() { return static_cast<int>(devices().size()) - 1; }
+
+const char* bridge_instruction_set() {
+  static std::string name;
+  return (name = device_info(Device::cpu()).instruction_set).c_str();
 }
 
 const char* bridge_force_instruction_set(const char* name) {

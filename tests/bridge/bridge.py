@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 BUILD = Path(os.environ.get("SAMEBITS_BUILD", Path(__file__).parents[2] / "build" / "release"))
-_LIBRARY = ctypes.CDLL(str(BUILD / "lib" / "libsamebits_bridge.so"))
+PATH = str(BUILD / "lib" / "libsamebits_bridge.so")
+_LIBRARY = ctypes.CDLL(PATH)
 _DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn]
 _Dims = ctypes.c_int64 * 16
 
@@ -48,8 +49,16 @@ def _stream(x):
     return ctypes.c_void_p(torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else 0)
 
 
+def gpu_count():
+    return _LIBRARY.bridge_gpu_count()
+
+
 def instruction_sets():
     return _invoke("instruction_sets").decode().split()
+
+
+def instruction_set():
+    return _invoke("instruction_set").decode()
 
 
 def force_instruction_set(name):

@@ -1,10 +1,15 @@
 // The command's own checks can fail. The kernels never give them cause, so here they are given it.
+#include "cli/check.h"
 #include "cli/laws.h"
 #include "cli/oracle.h"
 #include "cli/pipeline_report.h"
 #include "cli/report.h"
 #include "cli/text.h"
 #include "cpp/support.h"
+
+#ifdef SAMEBITS_WITH_CUDA
+#include "cuda/backend.h"
+#endif
 
 namespace samebits::test {
 namespace {
@@ -64,6 +69,40 @@ TEST(Command, CheckNamesACaseWhoseDigestHasChanged) {
   changed.digest = "0";
   EXPECT_EQ(cli::try_release_law({&changed, 1}, devices).broken_by, changed.name() + " on cpu");
 }
+
+TEST(Command, CheckPutsARankOnEachGpuOfAKind) {
+  std::vector<DeviceInfo> infos(5);
+  for (int i = 0; i < 4; ++i) {
+    infos[i + 1].device = Device::cuda(i);
+    infos[i + 1].instruction_set = i == 2 ? "sm_80 mma.sync" : "sm_90a wgmma";
+  }
+  std::string all;
+  for (const cli::Placement& placement : cli::placements(infos))
+    all += cli::to_string(placement) + " ";
+  EXPECT_EQ(all, "cpu cuda:0 cuda:1 cuda:2 cuda:3 cuda:0+cuda:1+cuda:3 ");
+
+  const cli::Placement five(5, Device::cpu());
+  const cli::Verdict verdict = cli::try_rank_law({&five, 1});
+  EXPECT_EQ(verdict.broken_by, "");
+  EXPECT_EQ(verdict.comparisons, 3 * 5 * (1 + 3 + 32));
+}
+
+#ifdef SAMEBITS_WITH_CUDA
+class GpuCommand : public OnTarget {};
+
+TEST_P(GpuCommand, CheckReportsWhatHoldsOnAGpuOtherThanHopper) {
+  std::string said;
+  gpu::force_portable(0, true);
+  EXPECT_NO_THROW(cli::check_laws({device()}, [&](std::string_view line) { said += line; }));
+  gpu::force_portable(0, false);
+  for (const char* words : {"batch    holds", "rank     holds", "split    holds", "fusion   holds",
+                            "device   not promised", "not tried on cuda:0: attention"}) {
+    EXPECT_NE(said.find(words), std::string::npos) << said;
+  }
+}
+
+SAMEBITS_RUN_ON(GpuCommand, std::vector<std::string>{"cuda"});
+#endif
 
 TEST(Command, ShowsControlCharactersAndKeepsText) {
   EXPECT_EQ(cli::printable("a\x1B[2J\n\xC2\x9B\xFF"), "a\\x1b[2J\\x0a\\xc2\\x9b\\xff");

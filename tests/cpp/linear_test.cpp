@@ -53,7 +53,7 @@ class Linear : public OnTarget {
 TEST_P(Linear, ReproducesTheHardwareVectors) {
   const cli::Safetensors file("tests/data/hopper_vectors.safetensors");
   int cases = 0;
-  for (const std::string& name : file.names()) {
+  for (const auto& [name, entry] : file.entries()) {
     if (!name.ends_with(".y") || name.starts_with("e4m3")) continue;
     const std::string stem = name.substr(0, name.size() - 1);
     const Tensor x = upload(file.tensor(stem + "x"));

@@ -1,8 +1,10 @@
 // A product over ranks, against one rank's `linear` on the same device.
 #include <cmath>
+#include <deque>
 
 #include "core/format.h"
 #include "cpp/ranks.h"
+#include "cpu/backend.h"
 
 #ifdef SAMEBITS_WITH_CUDA
 #include "cuda/gemm/peer_plan.h"
@@ -155,6 +157,84 @@ TEST_P(ParallelLinear, RunsInStagesWhatNoOneKernelTakes) {
   check({{3, 5, 256}, 16, 2, 2, kBlock, kBlock}, 0);
   for (const Dims& x : {Dims{0, 64}, {5, 0}}) check({x, 16, 2, 2}, 0);
   check({{5, 64}, 0, 2, 2}, 0);
+}
+
+// A dense tensor on the CPU, in one of five layouts. Only the first and third suit TMA.
+Placed in_layout(const ConstView& source, int layout, Device device) {
+  Dims strides = contiguous_strides(source.shape);
+  if (source.rank() == 0) return place(source, strides, layout % 2, device);
+  const std::int64_t width = source.shape[-1];
+  const std::int64_t padded = layout == 2 ? width + 16 : width + 1;
+  for (int dim = 0; layout > 1 && dim + 1 < source.rank(); ++dim)
+    strides[dim] = strides[dim] / width * padded;
+  if (layout == 4) {
+    for (std::int64_t dim = 0, stride = 2; dim < source.rank(); stride *= source.shape[dim++])
+      strides[dim] = stride;
+  }
+  return place(source, strides, layout == 1 ? 1 : 0, device);
+}
+
+TEST_P(ParallelLinear, RanksMayDifferInStridesAndAlignment) {
+  for (const Case& c :
+       {Case{{37, 512}, 200, 2, 4}, Case{{3, 5, 512}, 40, 2, 2}, Case{{37, 290}, 200, 2, 2},
+        Case{{300, 512}, 72, 2, 4, kToken, kToken}, Case{{3, 5, 512}, 40, 2, 2, kGroup, kToken},
+        Case{{13, 512}, 136, 2, 2, {}, kBlock}, Case{{70, 512}, 264, 2, 2, {}, kMxfp8}}) {
+    const Factor x(random_tensor(random_, c.x, c.dtype), c.x_scheme, Device::cpu());
+    const Factor w(random_tensor(random_, {c.n, c.x[-1]}, c.dtype), c.w_scheme, Device::cpu());
+    const Tensor bias = random_tensor(random_, {c.n}, c.out);
+    const Tensor expected = alone(c, Factor(x.plain, c.x_scheme, device()),
+                                  Factor(w.plain, c.w_scheme, device()), upload(bias));
+    const std::int64_t own = expected.view().shape[0] / c.world_size;
+    const auto body = [&](Group& group) {
+      // Rank 0 has all dense. Rank 1 has one tensor, or all, in another layout.
+      for (int trial = 0; trial < 4 * 7; ++trial) {
+        std::deque<Placed> kept;
+        const auto put = [&](int tensor, const ConstView& view) -> ConstView {
+          Tensor dense(view.shape, view.dtype);
+          cpu::backend().make_contiguous({dense.view().data, view}, {});
+          const bool differs = group.rank() == 1 && (trial % 7 == tensor || trial % 7 == 6);
+          const int layout = tensor == 5 ? 1 : 1 + trial / 7;  // an output is contiguous
+          return kept.emplace_back(in_layout(dense, differs ? layout : 0, device())).view;
+        };
+        const auto operand = [&](int tensor, const Factor& factor) -> Operand {
+          const Operand slice = factor.slice(group.rank(), c.world_size);
+          const auto* q = std::get_if<ConstQuantizedView>(&slice);
+          if (q == nullptr) return put(tensor, std::get<ConstView>(slice));
+          return ConstQuantizedView{put(tensor, q->data), put(tensor + 1, q->scale), q->scheme};
+        };
+        const Operand left = operand(0, x);
+        const Operand right = operand(2, w);
+        ParallelLinearOptions with{.bias = put(4, bias)};
+        const bool scatters = trial % 2 == 0;
+        const ConstView rows = scatters ? expected.view().narrow(0, group.rank() * own, own)
+                                        : expected.view().narrow(0, 0, c.x[0]);
+        put(5, poisoned(rows.shape, c.out));
+        const View out = kept.back().view;
+        const auto bytes = scatters ? &Group::linear_reduce_scatter_workspace_bytes
+                                    : &Group::linear_all_reduce_workspace_bytes;
+        Tensor workspace({(group.*bytes)(out, left, right, c.shards, with)}, DType::kFloat8E4M3,
+                         device());
+        with.workspace = workspace.bytes();
+        const auto run = scatters ? &Group::linear_reduce_scatter : &Group::linear_all_reduce;
+        (group.*run)(out, left, right, c.shards, group.stream(), with);
+        group.synchronize();
+        EXPECT_TRUE(same_bits(out, rows)) << to_string(c.x) << ", trial " << trial;
+      }
+    };
+    join(body, c.world_size, {.device = device()});
+  }
+}
+
+TEST_P(ParallelLinear, RanksThatAreAllUnalignedNeedNoWorkspaceToAllReduce) {
+  const Tensor ones = tensor_of(std::vector(16 * 64, 1.0F), {16, 64}, DType::kBFloat16);
+  const Placed x = in_layout(ones, 1, device());
+  const auto body = [&](Group& group) {
+    Tensor out({16, 16}, DType::kBFloat16, device());
+    group.linear_all_reduce(out, x.view, x.view, 2, group.stream());
+    group.synchronize();
+    EXPECT_EQ(floats_of(out), std::vector(16 * 16, 128.0F));
+  };
+  launch(body, 2, {.device = device()});
 }
 
 TEST_P(ParallelLinear, TakesMoreRowsThanTheHeapHolds) {

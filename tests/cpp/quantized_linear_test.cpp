@@ -80,7 +80,7 @@ TEST_P(QuantizedLinear, ReproducesTheHardwareVectors) {
   const cli::Safetensors file("tests/data/hopper_vectors.safetensors");
   const Tensor one = upload(tensor_of({1}, {}, DType::kFloat32));
   int cases = 0;
-  for (const std::string& name : file.names()) {
+  for (const auto& [name, entry] : file.entries()) {
     if (!name.starts_with("e4m3") || !name.ends_with(".x")) continue;
     const std::string stem = name.substr(0, name.size() - 1);
     const Tensor x = upload(file.tensor(name));

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 # Ranks that share a GPU need a queue each, and CUDA reads this when it starts.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
@@ -7,7 +8,7 @@ import bridge
 import pytest
 from hypothesis import HealthCheck, settings
 from ranks import EVERY, arrange
-from support import has_gpu
+from support import MODEL, has_gpu
 
 settings.register_profile(
     "seeded",
@@ -20,6 +21,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Starting a process on a GPU is slow, and a GPU has queues for only so many. So under xdist
+    tests that share their ranks' processes share a worker, and so do those of the command."""
+    for item in items:
+        if item.get_closest_marker("processes") and "ranks" in item.fixturenames:
+            item.add_marker(
+                pytest.mark.xdist_group(f"{item.path.stem}-{item.callspec.params['ranks']}")
+            )
+        elif item.path.stem in ("test_check", "test_reduce_norm_command", "test_run"):
+            item.add_marker(pytest.mark.xdist_group("command"))
 
 
 def pytest_runtest_setup(item):
@@ -39,8 +53,24 @@ def target(request):
         yield "cuda"
         return
     bridge.force_instruction_set(request.param)
+    assert bridge.instruction_set() == request.param
     yield "cpu"
     bridge.force_instruction_set("")
+
+
+@pytest.fixture(scope="session")
+def model_folder():
+    """SmolLM2-135M-Instruct."""
+    if path := os.environ.get("SAMEBITS_TEST_MODEL"):
+        return Path(path) if Path(path).is_dir() else Path(path).parent
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
+    except OSError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"{MODEL} cannot be downloaded: {error}"
+        )
 
 
 @pytest.fixture(scope="module", params=EVERY)

@@ -34,10 +34,11 @@ _context.set_forkserver_preload(["samebits", "hypothesis", "numpy", "pytest", *_
 
 def arrangements(*names):
     """As parameters, with those that need a GPU marked."""
-    return [
-        pytest.param(name, marks=[pytest.mark.gpu] * (ARRANGEMENTS[name][0] == "cuda"))
-        for name in names or ARRANGEMENTS
-    ]
+
+    def marks(device, backend, _):
+        return [pytest.mark.gpu] * (device == "cuda") + [pytest.mark.processes] * bool(backend)
+
+    return [pytest.param(name, marks=marks(*ARRANGEMENTS[name])) for name in names or ARRANGEMENTS]
 
 
 EVERY = arrangements()
@@ -77,9 +78,9 @@ def error_of(g, call):
     return str(raised.value)
 
 
-def torchrun(script, *arguments):
+def torchrun(script, *arguments, flags=()):
     """On two processes."""
-    flags = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    flags = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", *flags]
     result = subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *flags, script, *arguments],
         capture_output=True,
@@ -92,6 +93,8 @@ def torchrun(script, *arguments):
 
 
 class Threads(contextlib.AbstractContextManager):
+    takes_turns = False
+
     def __init__(self, device, world_size):
         self.device, self.world_size = device, world_size
 
@@ -111,6 +114,7 @@ class Processes(contextlib.AbstractContextManager):
     def __init__(self, device, backend, transport, world_size, spares=0, environment=()):
         self.world_size, self._spares = world_size, spares
         self._settings = {"device": device, "transport": transport}, backend, dict(environment)
+        self.takes_turns = device == "cuda"  # at the GPU, which costs milliseconds a call
         self._directory, self._generation = None, 0
         self.processes, self.pipes = [], []
 

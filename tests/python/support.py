@@ -47,7 +47,7 @@ def assert_refused(result, *words):
 
 @functools.cache
 def has_gpu():
-    return "no GPU" not in command("info").stdout and torch.cuda.is_available()
+    return bridge.gpu_count() > 0 and torch.cuda.is_available()
 
 
 def assert_bits(actual, expected):

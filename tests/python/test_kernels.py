@@ -1,5 +1,7 @@
 """The kernels, held to reference.py on every target."""
 
+import ctypes
+
 import bridge
 import pytest
 import reference
@@ -8,6 +10,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from support import FLOATS, HALVES, KINDS, ROOT, SEEDS, WIDTHS, assert_bits, to, values
+
+import samebits as sb
+
+
+def test_sweep_of_instruction_sets_switches_the_library_that_the_package_runs():
+    """A library's handle finds a symbol in whichever of its dependencies has it."""
+    set_num_threads = "_ZN8samebits15set_num_threadsEi"
+    paths = f"{sb.cmake_prefix_path}/lib/libsamebits_torch.so", bridge.PATH
+    of_package, of_bridge = (
+        ctypes.cast(getattr(ctypes.CDLL(path), set_num_threads), ctypes.c_void_p).value
+        for path in paths
+    )
+    assert of_package == of_bridge
 
 
 def test_reference_reproduces_the_hardware():

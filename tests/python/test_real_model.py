@@ -1,14 +1,11 @@
 """SmolLM2-135M-Instruct, on its real weights."""
 
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
-from support import MODEL, ROOT, digest_of
+from support import ROOT, digest_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import samebits as sb
@@ -17,20 +14,8 @@ import samebits as sb
 LOGITS_DIGEST = "5ec6a448c232d8c128a14eb7d608c5ab"
 
 
-@pytest.fixture(scope="module")
-def folder():
-    if path := os.environ.get("SAMEBITS_TEST_MODEL"):
-        if not Path(path).with_name("config.json").exists():
-            pytest.skip("SAMEBITS_TEST_MODEL is not in a whole copy of the model")
-        return Path(path).parent
-    try:
-        return snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{MODEL} cannot be downloaded: {error}")
-
-
-def test_example_prints_zero_for_samebits_alone(device, folder):
-    flags = ["--model", folder, "--device", device, "--tokens", "6"]
+def test_example_prints_zero_for_samebits_alone(device, model_folder):
+    flags = ["--model", model_folder, "--device", device, "--tokens", "6"]
     output = subprocess.check_output(
         [sys.executable, ROOT / "examples/sampler_and_trainer.py", *flags], text=True, timeout=600
     )
@@ -40,10 +25,12 @@ def test_example_prints_zero_for_samebits_alone(device, folder):
 
 
 @torch.no_grad()
-def test_perplexity_is_the_stock_models_and_the_bits_are_kept(device, folder):
-    page = (ROOT / "docs/laws.md").read_text()
-    ids = AutoTokenizer.from_pretrained(folder)(page, return_tensors="pt").input_ids.to(device)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
+def test_perplexity_is_the_stock_models_and_the_bits_are_kept(device, model_folder):
+    page = (ROOT / "tests/data/prose.txt").read_text()
+    ids = AutoTokenizer.from_pretrained(model_folder)(page, return_tensors="pt").input_ids.to(
+        device
+    )
+    model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.bfloat16).to(device)
     stock = model(ids, labels=ids).loss.exp().item()
     sb.transformers.convert(model, shards=3)
     ours = model(ids, labels=ids).loss.exp().item()

@@ -1,14 +1,11 @@
 """`samebits run`, against the whole job written again on reference.py."""
 
-import os
-
 import pytest
 import reference
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from support import (
-    MODEL,
     ROOT,
     assert_refused,
     bell,
@@ -48,6 +45,7 @@ def digests(report):
         ("", {}),
         ("--no-all_gather", {}),
         ("--no-fp8_out", {"fp8": False}),
+        ("--no-fp8-out --no-all-gather --world-size=2,4", {"fp8": False}),
         ("--no_fp8_out --no_all_gather --fp8_out", {}),
         ("--dtype fp16 --eps 0.25 --no-fp8_out", {"dtype": torch.half, "eps": 0.25, "fp8": False}),
         ("--seed 18446744073709551615 --benchmark", {"seed": 2**64 - 1}),
@@ -70,6 +68,31 @@ def test_every_world_gives_the_references_digest(device, flags, settings):
 def test_ranks_may_have_no_rows_and_unaligned_slices(device, m, n, k):
     report = run_json("--device", device, "--m", m, "--n", n, "--k", k, "--no-all_gather")
     assert digests(report) == {expected(m, n, k)[0]}
+
+
+@pytest.mark.parametrize(
+    ("shards", "worlds"),
+    [
+        (1, [1]),
+        (4, [1, 2, 4]),
+        (6, [1, 3, 6]),
+        (12, [1, 3, 6, 12]),
+        (16, [1, 2, 4, 8]),
+        (24, [1, 3, 6, 12]),
+    ],
+)
+def test_shards_alone_run_the_worlds_that_they_allow(shards, worlds):
+    report = run_json("--device=cpu", "--m=3", "--n=8", "--k=96", "--shards", shards)
+    assert [run["world_size"] for run in report["runs"]] == worlds
+    assert digests(report) == {expected(3, 8, 96, shards)[0]}
+
+
+@pytest.mark.parametrize("k", [1160, 1096, 1216])
+def test_slices_that_only_some_ranks_have_aligned_give_one_digest(device, tmp_path, k):
+    save_file({"w": (weight := values((200, k), torch.bfloat16))}, tmp_path / "f")
+    flags = "--m 37 --shards 8 --world_size 1,2,4,8 --fp8_out --all_gather --verify --tensor w"
+    report = run_json("--device", device, "--weights", tmp_path / "f", *flags.split())
+    assert digests(report) == {expected(37, 200, k, weight=weight)[0]}
 
 
 def test_default_job_keeps_its_digest(device):
@@ -106,19 +129,8 @@ def test_weight_that_is_not_finite_still_gives_valid_json(device, tmp_path):
     assert report["runs"][0]["error"] is None
 
 
-@pytest.fixture(scope="module")
-def model_file():
-    if path := os.environ.get("SAMEBITS_TEST_MODEL"):
-        return path
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return hf_hub_download(MODEL, "model.safetensors")
-    except OSError as error:
-        pytest.skip(f"{MODEL} cannot be downloaded: {error}")
-
-
-def test_real_weight_gives_the_digest_in_the_readme(device, model_file):
+def test_real_weight_gives_the_digest_in_the_readme(device, model_folder):
+    model_file = model_folder / "model.safetensors"
     flags = ["--device", device, "--weights", model_file, "--tensor", MODEL_TENSOR]
     assert digests(run_json(*flags, "--verify")) == {MODEL_DIGEST}
     assert MODEL_DIGEST in (ROOT / "README.md").read_text()
@@ -133,7 +145,7 @@ def test_real_weight_gives_the_digest_in_the_readme(device, model_file):
         ("--k 100", "shards=8 does not divide K=100"),
         ("--k 96 --shards 12 --world_size 4", "changes the order of the sum; use 4, 8 or 16"),
         ("--k 96 --world_size 3", "use 3, 6 or 12"),
-        ("--shards 4", "cannot be dealt evenly to 8 ranks"),
+        ("--shards 4 --world-size 8", "cannot be dealt evenly to 8 ranks"),
         ("--shards 0", "--shards"),
         ("--world_size 17", "from 1 to 16"),
         ("--world_size 1,two", '"two"'),
@@ -148,7 +160,7 @@ def test_real_weight_gives_the_digest_in_the_readme(device, model_file):
         ("--dtype int8", "expected bf16 or fp16"),
         ("--device tpu", "expected cpu, cuda"),
         ("--device cuda:99", "cuda:99"),
-        ("--weights f", "--tensor"),
+        ("--weights f", "No such file"),
         ("--tensor w", "--weights"),
         ("--frobnicate", "--frobnicate"),
     ],

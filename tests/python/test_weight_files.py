@@ -81,7 +81,7 @@ def test_bad_file_is_refused(tmp_path, case):
 def test_path_that_is_no_file_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert_refused(command("run", *flags(tmp_path / "absent")), "absent", "No such file")
-    assert_refused(command("run", *flags(tmp_path)), "directory")
+    assert_refused(command("run", *flags(tmp_path)), "directory has no .safetensors")
     assert_refused(command("run", *flags(tmp_path / "pipe")), "not a regular file")
 
 
@@ -118,6 +118,64 @@ def test_padding_alignment_and_new_fields_change_nothing(tmp_path):
         path = written(tmp_path, contents((header + " " * spaces).encode()))
         digests.add(run_json(*flags(path))["runs"][0]["digest"])
     assert digests == {run_json(*flags(written(tmp_path, GOOD)))["runs"][0]["digest"]}
+
+
+INDEX = {"metadata": {"total_size": 64}, "weight_map": {"v": "1.safetensors", "w": "2.safetensors"}}
+
+
+def sharded(folder, index=INDEX):
+    written(folder, contents({"v": ENTRY | {"shape": [16]}}, DATA[::-1]), "1.safetensors")
+    written(folder, GOOD, "2.safetensors")
+    text = index if isinstance(index, bytes) else json.dumps(index).encode()
+    return written(folder, text, "model.safetensors.index.json")
+
+
+def test_folder_and_index_give_the_digest_of_the_file(tmp_path):
+    def digest(path):
+        return run_json(*flags(path))["runs"][0]["digest"]
+
+    index = sharded(
+        tmp_path, b"\xef\xbb\xbf" + json.dumps(INDEX, indent=2).replace("\n", "\r\n").encode()
+    )
+    wanted = digest(tmp_path / "2.safetensors")
+    assert {digest(index), digest(tmp_path), digest(f"{tmp_path}/")} == {wanted}
+    index.unlink()
+    assert digest(tmp_path) == wanted
+    written(tmp_path, GOOD, "3.safetensors")
+    assert_refused(command("run", *flags(tmp_path)), "both", "name one of them")
+    written(tmp_path, GOOD, "model.safetensors")
+    assert digest(tmp_path) == wanted
+
+
+def test_tensors_are_listed_when_none_is_named(tmp_path):
+    sharded(tmp_path)
+    assert run_json("--weights", tmp_path)["tensors"] == [
+        {"name": "v", "dtype": "BF16", "shape": [16]},
+        {"name": "w", "dtype": "BF16", "shape": [2, 8]},
+    ]
+    result = command("run", "--weights", written(tmp_path, contents({"w\x1b[2J": ENTRY})))
+    assert result.returncode == 0
+    assert result.stdout.splitlines()[0].split() == ["w\\x1b[2J", "BF16", "[2,", "8]"]
+
+
+@pytest.mark.parametrize(
+    ("index", "words"),
+    [
+        (b"", "not valid JSON"),
+        (LFS, "Git LFS pointer"),
+        (b"[" * 200_000, "nested too deeply"),
+        ({"hidden_size": 8}, 'no "weight_map"'),
+        ({"weight_map": {"w": 2}}, 'no "weight_map"'),
+        ({"weight_map": {}}, "no tensors"),
+        ({"weight_map": {"w": "3.safetensors"}}, "No such file"),
+        ({"weight_map": {"w": "1.safetensors"}}, "though the index says so"),
+        ({"weight_map": {"w": "../2.safetensors"}}, "outside its folder"),
+        ({"weight_map": {"x": "2.safetensors"}}, 'the nearest names are "x"'),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_index_is_refused(tmp_path, index, words):
+    assert_refused(command("run", *flags(sharded(tmp_path, index))), words)
 
 
 def test_file_is_mapped_and_not_read(tmp_path):

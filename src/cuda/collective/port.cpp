@@ -1,7 +1,11 @@
 #include "cuda/collective/port.h"
 
+#include <algorithm>
+#include <bit>
 #include <cstring>
+#include <vector>
 
+#include "core/fail.h"
 #include "cuda/collective/collective_kernels.h"
 #include "cuda/gemm/peer_plan.h"
 #include "cuda/rowwise/row_kernels.h"
@@ -47,6 +51,22 @@ bool is_brief(const Collective& call, const HeapLayout& layout) {
   return call.work == Collective::Work::kSum && !call.x.has_all && !call.widens &&
          call.is_aligned && is_aligned(call.outputs[Collective::kData].data, sizeof(uint4)) &&
          call.units * call.x.unit_bytes == kBriefPieceBytes && call.pieces <= layout.channels;
+}
+
+std::optional<int> index_of(const Token& uuid) {
+  static const std::vector<Token> visible = [] {
+    int count = 0;
+    check(cudaGetDeviceCount(&count), kOp);
+    std::vector<Token> uuids;
+    for (int index = 0; index < count; ++index) {
+      cudaDeviceProp properties{};
+      check(cudaGetDeviceProperties(&properties, index), kOp);
+      uuids.push_back(std::bit_cast<Token>(properties.uuid));
+    }
+    return uuids;
+  }();
+  const auto found = std::ranges::find(visible, uuid);
+  return found == visible.end() ? std::nullopt : std::optional<int>(found - visible.begin());
 }
 
 // Zero if there is none.
@@ -126,10 +146,21 @@ class GpuPort final : public Port {
     return std::make_shared<GpuBlock>(name, owned(gpu_, data, cudaIpcCloseMemHandle));
   }
 
-  void reach(Device other) override {
-    if (other.index == gpu_.index) return;
+  void reach(const Site& other, bool is_in_process) override {
+    // CUDA cannot be asked about a GPU that is hidden from this process.
+    const std::optional<int> peer = index_of(other.gpu);
+    if (!peer || peer == gpu_.index) return;
+    int has_atomics = 0;
+    check(cudaDeviceGetP2PAttribute(&has_atomics, cudaDevP2PAttrNativeAtomicSupported, gpu_.index,
+                                    *peer),
+          "peer access");
+    if (has_atomics == 0) {
+      fail("peer access", "the link from cuda:{} to cuda:{} has no native atomics", gpu_.index,
+           *peer);
+    }
+    if (!is_in_process) return;
     const DeviceScope scope(gpu_.index);
-    const cudaError_t status = cudaDeviceEnablePeerAccess(other.index, 0);
+    const cudaError_t status = cudaDeviceEnablePeerAccess(*peer, 0);
     if (status != cudaErrorPeerAccessAlreadyEnabled) check(status, "peer access");
     cudaGetLastError();
   }

@@ -118,8 +118,9 @@ std::optional<GemmPlan> remembered_plan(const Gpu& gpu, const HeapHandle& heap,
   return plans[key] = fastest(gpu, heap, product);
 }
 
-std::uint64_t signature_of(const GemmPlan& plan) {
-  std::uint64_t signature = 0;
+// The scaling decides where the last tile starts.
+std::uint64_t signature_of(const GemmPlan& plan, Scaling scaling) {
+  auto signature = static_cast<std::uint64_t>(scaling);
   for (const int value : {plan.width, int{plan.swapped}, plan.consumers, plan.cluster_m,
                           plan.cluster_n, plan.split, plan.clusters, plan.tiles_per_round}) {
     signature = signature * 263 + value;
@@ -162,7 +163,7 @@ std::optional<Fusion> fuse(const Gpu& gpu, const HeapHandle& heap, const SummedP
   const auto plan = plan_override != nullptr ? plan_override(peer_plans(gpu, heap, product))
                                              : remembered_plan(gpu, heap, product);
   if (!plan) return std::nullopt;
-  return Fusion{.signature = signature_of(*plan),
+  return Fusion{.signature = signature_of(*plan, scaling_of(product.gemm)),
                 .scatters = plan->tiles_per_round > 1 || !product.has_all,
                 .prepare =
                     [&, plan](Stream stream) {
