@@ -72,7 +72,7 @@ def keys_of_mask(op: str, mask: Tensor, batch: int, queries: int, slots: int) ->
         raise RuntimeError(f"{op}: the mask requires a gradient; samebits' attention has no bias")
     sees = mask if mask.dtype == torch.bool else mask == 0
     if mask.dtype != torch.bool:
-        _require(
+        ops.require(
             (sees | (mask <= torch.finfo(mask.dtype).min)).all(),
             f"{op}: the mask adds values other than 0 and -inf; samebits' attention has no bias",
         )
@@ -80,7 +80,7 @@ def keys_of_mask(op: str, mask: Tensor, batch: int, queries: int, slots: int) ->
     real = sees[:, 0].any(1)
     order, counts = RealKeys.of(real)
     seen = sees[:, 0].sum(-1)
-    _require(
+    ops.require(
         (sees == (real[:, None] & (counts[:, None] <= seen[..., None]))[:, None]).all(),
         f"{op}: samebits cannot express this mask. It takes causal masks and padding, the same for "
         "every head, and no sliding window; for packed rows, use samebits.attention",
@@ -88,12 +88,3 @@ def keys_of_mask(op: str, mask: Tensor, batch: int, queries: int, slots: int) ->
     return Keys(
         key_order=order.expand(batch, slots), keys_seen=seen.expand(batch, queries), causal=False
     )
-
-
-def _require(holds: Tensor, message: str) -> None:
-    if torch.compiler.is_compiling() or (
-        holds.is_cuda and torch.cuda.is_current_stream_capturing()
-    ):
-        torch._assert_async(holds, message)
-    elif not holds:
-        raise RuntimeError(message)

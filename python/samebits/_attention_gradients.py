@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _fakes
 from . import _library as ops
 from ._attention_steps import Gather, Keys, by_key_head, scale_of, weights
 
@@ -80,7 +81,12 @@ def _add_packed(totals: Three, gradient: Tensor, qkv: Three, keys: Keys, scale: 
         start, end, _, _, table = (None if t is None else t[row : row + 1] for t in keys[:5])
         if end is None and keys.cu_seqlens_k is not None:
             end = keys.cu_seqlens_k[row : row + 2].diff()
-        padded = Keys(start, end, block_table=table, causal=keys.causal)
+        seen = keys.keys_seen
+        if seen is not None:
+            seen = seen[row : row + 1] if of_q is None else seen[:, of_q[row] : of_q[row + 1]]
+        padded = Keys(
+            start, end, block_table=table, keys_seen=seen, causal=keys.causal and seen is None
+        )
         _add_padded(cut(totals, row), own(gradient, of_q, row), cut(qkv, row), padded, scale)
 
 
@@ -101,7 +107,12 @@ _GRADIENTS = torch.library.custom_op(
     + "".join(f"Tensor? {name}, " for name in Keys._fields[:-1])
     + "bool causal, float? scale) -> (Tensor, Tensor, Tensor)",
 )
-_GRADIENTS.register_fake(lambda _, *inputs: tuple(x.new_empty(x.shape) for x in inputs[:3]))
+_GRADIENTS.register_fake(
+    _fakes.on_one_device(
+        torch.ops.samebits.attention_gradients.default,
+        lambda _, *inputs: tuple(x.new_empty(x.shape) for x in inputs[:3]),
+    )
+)
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -5,6 +5,7 @@ or drop them, and could do so differently on each rank.
 """
 
 import functools
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch import Tensor
 from torch._library.effects import EffectType
 
 from . import _autograd, _fakes
-from ._library import call_below_autograd
+from . import _library as ops
+from ._library import call_below_autograd, can_read
 from ._transport import Norm, Normalized, Product, find, gathered_shape, own_shape
 
 _library = torch.library.Library("samebits", "FRAGMENT")
@@ -24,7 +26,7 @@ def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> A
     name = _library.define(schema)
     _library.impl(name, functools.partial(call_below_autograd, run), "CompositeExplicitAutograd")
     op = getattr(torch.ops.samebits, name).default
-    torch.library.register_fake(op, fake, lib=_library)
+    torch.library.register_fake(op, _fakes.on_one_device(op, fake), lib=_library)
     _library._register_effectful_op(op, EffectType.ORDERED)
     return op
 
@@ -59,6 +61,11 @@ def _fake_norm(x: Tensor, group: int, world_size: int, *settings: Any) -> Normal
     return *_fakes.quantized_like(plain, norm.scheme), total
 
 
+def _fake_heap_norm(x: Tensor, *settings: Any) -> Normalized:
+    *norm, group, widens = settings
+    return _fake_norm(x, group, find("reduce_scatter_norm", group).world_size, *norm, widens)
+
+
 # It has no gradient: where one is needed, Group runs the steps, which have the same bits.
 REDUCE_SCATTER_NORM = _define(
     f"reduce_scatter_norm(Tensor x, {_GROUP}, Tensor? weight, float eps, Tensor? residual, "
@@ -87,11 +94,51 @@ LINEAR = _define(
     _fake_linear,
 )
 
+
+def _fake_heap_linear(*arguments: Any) -> Tensor:
+    return _fake_linear(*arguments, find("linear", arguments[-1]).world_size)
+
+
+for _op, _fake in (
+    (ops.HEAP_ALL_REDUCE, lambda *_: None),
+    (ops.HEAP_REDUCE_SCATTER, lambda *_: None),
+    (ops.HEAP_ALL_GATHER, lambda *_: None),
+    (ops.SUM_PARTS, lambda *_: None),
+    (ops.HEAP_REDUCE_SCATTER_NORM, _fake_heap_norm),
+    (ops.HEAP_LINEAR, _fake_heap_linear),
+):
+    torch.library.register_fake(_op, _fakes.on_one_device(_op, _fake), lib=_library)
+
 # The x that every rank has, and that each uses for a part of one loss.
 REPLICATED = _define(
     f"replicated(Tensor x, {_GROUP}) -> Tensor",
     lambda x, *_: x.clone(memory_format=torch.contiguous_format),
     lambda x, *_: x.new_empty(x.shape),
+)
+
+
+def _require_alike(names: str, inputs: list[Tensor], group: int, world_size: int) -> None:
+    if not can_read(inputs[0]):  # a graph is being captured, and is to be no slower for this
+        return
+    digests = b"".join(
+        hashlib.blake2b(str(x.tolist()).encode(), digest_size=8).digest() for x in inputs
+    )
+    own = torch.tensor([list(digests)], dtype=torch.uint8, device=inputs[0].device)
+    everyone = ALL_GATHER(own, group, world_size).view(torch.int64)
+    find("forward", group).synchronize()
+    first, *others = everyone.tolist()
+    for rank, theirs in enumerate(others, 1):
+        for name, a, b in zip(names.split(), first, theirs, strict=True):
+            if a != b:
+                raise RuntimeError(
+                    f"forward: ranks 0 and {rank} were given different {name}. Every rank of a "
+                    "model takes the same inputs; to sample, give all the same seed"
+                )
+
+
+# Raises on every rank unless all have the same integers in each tensor. A name is one word.
+REQUIRE_ALIKE = _define(
+    f"require_alike(str names, Tensor[] inputs, {_GROUP}) -> ()", _require_alike, lambda *_: None
 )
 
 

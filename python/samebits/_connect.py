@@ -1,12 +1,14 @@
 """From a process group to a transport."""
 
 import logging
+import warnings
 
 import torch
 import torch.distributed as dist
 
 from ._distributed import DistributedTransport
-from ._heap import HeapTransport, is_out_of_reach
+from ._errors import Code, code_of
+from ._heap import HeapTransport
 from ._rendezvous import StoreRendezvous
 from ._transport import Transport
 
@@ -57,6 +59,19 @@ def connect(
 ) -> Transport:
     if not isinstance(process_group, dist.ProcessGroup):
         raise RuntimeError(f"Group: {process_group!r} is not a process group that has this rank")
+    rendezvous = StoreRendezvous(process_group)
+    with rendezvous.attempt():
+        return _join(rendezvous, process_group, device, transport, heap_size, timeout)
+
+
+def _join(
+    rendezvous: StoreRendezvous,
+    process_group: "dist.ProcessGroup",
+    device: Device | None,
+    transport: str,
+    heap_size: int,
+    timeout: float,
+) -> Transport:
     if transport not in _TRANSPORTS:
         raise RuntimeError(f"Group: transport={transport!r}; expected one of {_TRANSPORTS}")
     heap_size, timeout = checked_limits("Group", heap_size, timeout)
@@ -65,7 +80,7 @@ def connect(
         device = (process_group.bound_device_id or "cuda") if has_nccl else "cpu"
     device = checked_device("Group", device)
 
-    rendezvous = StoreRendezvous(process_group, timeout)
+    rendezvous.meet(timeout)
     rank, world_size = rendezvous.rank, rendezvous.world_size
     own = f"transport={transport!r} on {device.type}"
     for peer, theirs in enumerate(rendezvous.all_gather(own.encode())):
@@ -80,8 +95,16 @@ def connect(
                 rank, world_size, device, heap_size, timeout, rendezvous.all_gather
             )
         except RuntimeError as error:
-            if transport == "heap" or not is_out_of_reach(error):
+            code = code_of(error)
+            if transport == "heap" or code not in (Code.OUT_OF_REACH, Code.NO_PEER_ACCESS):
                 raise
+            if code == Code.NO_PEER_ACCESS:
+                warnings.warn(
+                    f"{error}. The group takes the distributed transport, which has the same bits "
+                    'and is slower; transport="distributed" chooses it without this warning',
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
             _log.info("chose the distributed transport: %s", error)
         else:
             if transport == "auto":

@@ -19,7 +19,7 @@ from ._nccl import NcclWire, loaded_nccl
 from ._quantized import SCHEMES, SHARING
 from ._rendezvous import StoreRendezvous
 from ._transport import Norm, Normalized, Product, Transport, own_shape
-from ._wire import GlooWire
+from ._wire import GlooWire, Wire
 
 # All ranks' bytes together, up to which each rank sums everything.
 _ONE_SHOT_BYTES = 256 << 10
@@ -94,6 +94,15 @@ class _Ledger:
         self._show()
 
 
+def _open_wire(
+    rendezvous: StoreRendezvous, device: torch.device, timeout: float, nccl: bool
+) -> Wire:
+    library = loaded_nccl() if nccl else None
+    if all(rendezvous.all_gather(b"nccl" * (library is not None))) and library is not None:
+        return NcclWire(library, rendezvous, device)
+    return GlooWire(rendezvous, timeout)
+
+
 class DistributedTransport(Transport):
     name = "distributed"
 
@@ -104,28 +113,29 @@ class DistributedTransport(Transport):
         self._process = os.getpid()
         self._calls = threading.Lock()
         self._last_call: torch.cuda.Event | None = None
-        mesh = Mesh(rendezvous, timeout)
-        library = loaded_nccl() if nccl else None
-        if not all(rendezvous.all_gather(b"nccl" * (library is not None))):
-            library = None
-        wire = NcclWire(library, rendezvous, device) if library else GlooWire(rendezvous, timeout)
-        self._wire = wire
-        with torch.inference_mode(False):
-            self._ledger = ledger = _Ledger(
-                self.world_size, torch.device("cpu") if wire.waits_on_host else device
-            )
-        # NCCL connects, on the host, at a transfer's first use; and a kernel's first use could wait
-        # for a transfer that never ends.
-        own = torch.zeros(self.world_size, dtype=torch.int64, device=device)
-        wire.all_to_all(_bytes(torch.empty_like(own)), _bytes(own))
-        wire.all_gather(_bytes(torch.empty_like(own)), _bytes(own[:1]))
+        with contextlib.ExitStack() as undo:
+            mesh = undo.enter_context(contextlib.closing(Mesh(rendezvous, timeout)))
+            self._wire = wire = _open_wire(rendezvous, device, timeout, nccl)
+            undo.callback(wire.close)
+            undo.callback(wire.abort)
+            with torch.inference_mode(False):
+                self._ledger = ledger = _Ledger(
+                    self.world_size, torch.device("cpu") if wire.waits_on_host else device
+                )
+            # NCCL connects, on the host, at a transfer's first use; and a kernel's first use could
+            # wait for a transfer that never ends.
+            own = torch.zeros(self.world_size, dtype=torch.int64, device=device)
+            wire.all_to_all(_bytes(torch.empty_like(own)), _bytes(own))
+            wire.all_gather(_bytes(torch.empty_like(own)), _bytes(own[:1]))
 
-        def give_up() -> None:
-            ledger.give_up()
-            wire.abort()
+            def give_up() -> None:
+                ledger.give_up()
+                wire.abort()
 
-        self._monitor = Monitor(mesh, self.rank, self.world_size, timeout, ledger.read, give_up)
-        self.barrier()
+            self._monitor = Monitor(mesh, self.rank, self.world_size, timeout, ledger.read, give_up)
+            undo.callback(self._monitor.stop)
+            self.barrier()
+            undo.pop_all()
 
     def _raise_fault(self, op: str) -> None:
         if os.getpid() != self._process:

@@ -13,6 +13,29 @@ from . import _library as ops
 from ._quantized import SCHEMES, scale_dtype, scale_shape
 
 
+def require_one_device(op: Any, arguments: Sequence[Any]) -> None:
+    """One tensor on the meta device is enough to bring a call to a fake kernel, whose result beside
+    the others would be memory that nothing has written."""
+    named = zip(op._schema.arguments, arguments, strict=False)
+    tensors = [(argument.name, x) for argument, x in named if isinstance(x, Tensor)]
+    for name, x in tensors[1:]:
+        first, device = tensors[0][0], tensors[0][1].device
+        if x.device != device:
+            raise RuntimeError(
+                f"{op._opname}: {name} is on {x.device}, but {first} is on {device}"
+                + "; a meta tensor has no values, so load it first"
+                * ("meta" in (x.device.type, device.type))
+            )
+
+
+def on_one_device(op: Any, fake: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(*arguments: Any) -> Any:
+        require_one_device(op, arguments)
+        return fake(*arguments)
+
+    return checked
+
+
 def product_shape(a: Tensor, b: Tensor) -> Sequence[int]:
     def problem() -> str:
         return (
@@ -144,4 +167,4 @@ for _op, _fake in (
     (ops.DEQUANTIZE, _dequantize),
     (ops.LINEAR_QUANTIZED, _linear_quantized),
 ):
-    torch.library.register_fake(_op, _fake)
+    torch.library.register_fake(_op, on_one_device(_op, _fake))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from . import _library as ops
+from ._errors import PATH, Code, code_of, raise_if_out_of_memory
 from ._transport import Norm, Normalized, Product, Transport
 
 #: Every rank's bytes, from this one's.
@@ -22,8 +23,8 @@ AllGather = Callable[[bytes], list[bytes]]
 DTYPES = (*ops.FLOATS, torch.float8_e4m3fn, torch.uint8)
 
 _Callback = ctypes.CFUNCTYPE(c_bool, c_void_p, c_void_p, c_int64)
-_library = ctypes.CDLL(ops.PATH)
-_raise_signal = ctypes.PyDLL(ops.PATH).samebits_raise_signal
+_library = ctypes.CDLL(PATH)
+_raise_signal = ctypes.PyDLL(PATH).samebits_raise_signal
 
 
 def _function(name: str, *types: Any) -> Callable[..., None]:
@@ -55,11 +56,6 @@ def shards_per_rank(k: int, shards: int, world_size: int) -> int:
     return shards // world_size
 
 
-def is_out_of_reach(error: Exception) -> bool:
-    """Whether ranks could not join because they cannot share memory."""
-    return "is out of reach" in str(error)
-
-
 class _GpuMemory:
     def __init__(self, address: int, size: int) -> None:
         self.__cuda_array_interface__ = {
@@ -72,16 +68,6 @@ class _GpuMemory:
 
 def _aligned(x: Tensor | None) -> Tensor | None:
     if x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0):
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
-
-
-def _regular(x: Tensor) -> Tensor:
-    """Laid out so that, whatever the other ranks were given, all choose the same kernel."""
-    size, strides = x.element_size(), x.stride()
-    are_rows_aligned = x.dim() == 2 and strides[1] == 1 and strides[0] >= x.shape[1]
-    are_rows_aligned = are_rows_aligned and strides[0] * size % 16 == x.shape[1] * size % 16 == 0
-    if x.data_ptr() % 16 == 0 and (are_rows_aligned or x.is_contiguous()):
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
@@ -148,7 +134,8 @@ class HeapTransport(Transport):
         try:
             return function(*arguments)
         except RuntimeError as error:
-            self.has_raised_fault |= "the group cannot be used again" in str(error)
+            self.has_raised_fault |= code_of(error) == Code.GROUP_FAULT
+            raise_if_out_of_memory(error)
             raise
         finally:
             if turn is not None:
@@ -215,10 +202,5 @@ class HeapTransport(Transport):
         return result
 
     def linear(self, product: Product) -> Tensor:
-        if self.device.type == "cuda":
-            x, weight, bias = _regular(product.x), _regular(product.weight), _aligned(product.bias)
-            scale = product.x_scale
-            scale = scale.contiguous() if scale is not None and x.dim() > 2 else scale
-            product = product._replace(x=x, x_scale=scale, weight=weight, bias=bias)
         result: Tensor = self._call(ops.HEAP_LINEAR, *product, self.number)
         return result

@@ -1,7 +1,9 @@
 """Ranks as threads of one process."""
 
 import contextlib
+import contextvars
 import functools
+import logging
 import os
 import threading
 import time
@@ -17,7 +19,11 @@ from ._rendezvous import ThreadRendezvous
 
 Result = TypeVar("Result")
 
+# Once a rank has raised, how long the others get to notice, in seconds.
+_GRACE = 5.0
+
 _rank_thread = threading.local()
+_log = logging.getLogger("samebits")
 
 
 def launched_group() -> Group | None:
@@ -28,6 +34,11 @@ def launched_group() -> Group | None:
 def _settings_for_a_rank(device: torch.device) -> contextlib.AbstractContextManager[None]:
     """Made on the caller's thread, and entered on the rank's."""
     records, infers = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    casts = [
+        (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+        for kind in ("cpu", "cuda")
+    ]
+    caches_casts, default_device = torch.is_autocast_cache_enabled(), torch.get_default_device()
     stream = torch.cuda.Stream(device) if device.type == "cuda" else None
     if stream is not None:
         stream.wait_stream(torch.cuda.current_stream(device))
@@ -37,9 +48,16 @@ def _settings_for_a_rank(device: torch.device) -> contextlib.AbstractContextMana
         if stream is not None:
             torch.cuda.set_device(device)
             torch.cuda.set_stream(stream)
-        # PyTorch's one backward thread for each GPU would wait in one rank's collective for ever.
-        alone = torch.autograd.set_multithreading_enabled
-        with torch.inference_mode(infers), torch.set_grad_enabled(records), alone(False):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(infers))
+            stack.enter_context(torch.set_grad_enabled(records))
+            # PyTorch's one backward thread for each GPU would hang in one rank's collective.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            for kind, dtype, is_enabled in casts:
+                if is_enabled:
+                    stack.enter_context(torch.autocast(kind, dtype, cache_enabled=caches_casts))
+            if default_device.type != "cpu":
+                stack.enter_context(default_device)
             yield
 
     return enter()
@@ -54,7 +72,11 @@ def launch(
     timeout: float = 600.0,
 ) -> list[Result]:
     """`[fn(g) for each rank]`, on a thread for each, all on one device. On a GPU each has its own
-    current stream. If one raises, the others are released, and that exception is raised here."""
+    current stream. They have the caller's gradient mode, autocast and default device.
+
+    If one raises, the others' calls of the group raise too, and the first exception is raised here.
+    A rank that is blocked in anything else is left behind after five seconds.
+    """
     if not isinstance(world_size, int) or not 1 <= world_size <= MOST_RANKS:
         raise RuntimeError(f"launch: world_size={world_size!r}; use 1 to {MOST_RANKS}")
     limits = checked_limits("launch", heap_size, timeout)
@@ -92,7 +114,10 @@ def launch(
 
     threads = [
         threading.Thread(
-            target=run, args=(rank, _settings_for_a_rank(place)), name=f"rank {rank}", daemon=True
+            target=contextvars.copy_context().run,
+            args=(run, rank, _settings_for_a_rank(place)),
+            name=f"rank {rank}",
+            daemon=True,
         )
         for rank in range(world_size)
     ]
@@ -100,16 +125,22 @@ def launch(
         for thread in threads:
             thread.start()
         for _ in threads:
-            finished.acquire()
+            # A signal that another thread has taken does not end a wait.
+            while not errors and not finished.acquire(timeout=0.1):
+                pass
     except BaseException:
         rendezvous.close()
         for transport in transports:
             transport.abandon()
         raise
     finally:
-        deadline = time.monotonic() + 2  # for ranks that are busy with something of their own
+        deadline = time.monotonic() + _GRACE
         for thread in filter(threading.Thread.is_alive, threads):
             thread.join(max(deadline - time.monotonic(), 0))
+            if thread.is_alive():
+                _log.warning(
+                    "launch: %s is blocked outside the group, and is left running", thread.name
+                )
     if errors:
         raise errors[0]
     return results

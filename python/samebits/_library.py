@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from ._errors import PATH, raise_if_out_of_memory
+
 #: For CMAKE_PREFIX_PATH, so that `find_package(samebits)` finds the C++ library in this package.
 cmake_prefix_path: str = str(Path(__file__).parent)
 
-PATH = f"{cmake_prefix_path}/lib/libsamebits_torch.so"
 torch.ops.load_library(PATH)
 
 MATMUL = torch.ops.samebits.matmul.default
@@ -68,10 +69,14 @@ def call(op: Any, *arguments: object) -> Any:
         return op(*arguments)
     if forward_ad._current_level >= 0:
         _refuse_tangents(op, arguments)
-    if _is_grad_enabled() and _any_requires_grad(*arguments):
-        return op(*arguments)
-    with _BelowAutograd():
-        return op(*arguments)
+    try:
+        if _is_grad_enabled() and _any_requires_grad(*arguments):
+            return op(*arguments)
+        with _BelowAutograd():
+            return op(*arguments)
+    except RuntimeError as error:
+        raise_if_out_of_memory(error)
+        raise
 
 
 def is_traced(*tensors: torch.Tensor) -> bool:
@@ -82,5 +87,24 @@ def is_traced(*tensors: torch.Tensor) -> bool:
 
 
 def call_below_autograd(function: Callable[..., Any], *arguments: object) -> Any:
-    with _BelowAutograd():
-        return function(*arguments)
+    try:
+        with _BelowAutograd():
+            return function(*arguments)
+    except RuntimeError as error:
+        raise_if_out_of_memory(error)
+        raise
+
+
+def can_read(x: torch.Tensor) -> bool:
+    """Whether the host may wait for x's values, and branch on them."""
+    if _is_compiling() or x.is_meta:
+        return False
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def require(holds: torch.Tensor, message: str) -> None:
+    """Raises unless it holds, or where the host cannot know, asserts it on the device."""
+    if not can_read(holds):
+        torch._assert_async(holds, message)
+    elif not holds:
+        raise RuntimeError(message)

@@ -93,7 +93,10 @@ class _Layer(torch.nn.Module):
         arguments: Any = *weight.shape[::-1], *group, bias is not None, "meta", weight.dtype
         layer = cls(*arguments, **options)
         layer.to_empty(device=device).train(linear.training)
-        if not weight.is_meta:
+        if weight.is_meta:  # until it is loaded, its results must not pass for numbers
+            for tensor in layer.state_dict().values():
+                tensor.view(-1).view(torch.uint8).fill_(0xFF)
+        else:
             layer.load_state_dict({"weight": weight} | ({} if bias is None else {"bias": bias}))
         for name, parameter in layer.named_parameters():
             parameter.requires_grad_(getattr(linear, name).requires_grad)

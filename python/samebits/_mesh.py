@@ -14,23 +14,14 @@ import struct
 import time
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from ._liveness import machine
 from ._rendezvous import StoreRendezvous
 
 _SIOCGIFADDR = 0x8915
 _GREETING = struct.Struct("!16sI")  # the listener's secret, and the caller's rank
 _meshes: weakref.WeakSet["Mesh"] = weakref.WeakSet()
-
-
-def _network() -> bytes:
-    """The same for processes that have the same loopback interface."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/net')}".encode()
-    except OSError:
-        return socket.gethostname().encode()
 
 
 def _addresses() -> Iterator[str]:
@@ -87,7 +78,7 @@ class Mesh:
     def _connect(self, rendezvous: StoreRendezvous, timeout: float) -> None:
         rank, world_size = rendezvous.rank, rendezvous.world_size
         listener, address = _listen(
-            len(set(rendezvous.all_gather(_network()))) == 1, world_size + 8
+            len(set(rendezvous.all_gather(machine("net").encode()))) == 1, world_size + 8
         )
         secret = secrets.token_bytes(16)
         with listener:

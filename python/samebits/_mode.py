@@ -2,63 +2,87 @@
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 
 import torch
 
-from . import _overrides
+from . import _overrides, _strict
+
+#: For each call of `enable` that has yet to be undone, whether it was strict.
+Levels = tuple[bool, ...]
 
 _lock = threading.RLock()
-_depth = 0
+_levels: Levels = ()
 _undo = contextlib.ExitStack()
 
 
-def _take_over() -> contextlib.ExitStack:
+def _take_over(strict: bool) -> contextlib.ExitStack:
     with contextlib.ExitStack() as undo:
         # A compiler would put kernels of its own in the place of the reductions, and would skip
         # roundings in what it fuses. So compiled functions run as they were written.
         undo.enter_context(torch.compiler.set_stance("force_eager"))
+        # The fast path of MultiheadAttention and TransformerEncoder is one kernel of PyTorch's.
+        mha = torch.backends.mha
+        undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+        # It orders an einsum's products by their sizes, and so by the batch.
+        undo.enter_context(torch.backends.opt_einsum.flags(enabled=False))
         library = torch.library.Library("aten", "IMPL")
         undo.callback(library._destroy)
-        _overrides.install(library)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            _overrides.install(library, strict)
+            if strict:
+                _strict.install(library, _overrides.COVERED)
         return undo.pop_all()
 
 
-def depth() -> int:
-    """How many calls of `enable` have yet to be undone."""
-    return _depth
+def is_on() -> bool:
+    return bool(_levels)
 
 
-def change_depth(change: Callable[[int], int]) -> int:
-    """Returns the depth that there was."""
-    global _depth, _undo
+def change_levels(change: Callable[[Levels], Levels]) -> Levels:
+    """Returns those that there were."""
+    global _levels, _undo
     if torch.compiler.is_compiling():
         raise RuntimeError("samebits: the mode cannot be switched inside a compiled function")
     with _lock:
-        before, after = _depth, change(_depth)
-        if after and not before:
-            _undo = _take_over()
-        if before and not after:
+        before, after = _levels, change(_levels)
+        if (bool(after), any(after)) != (bool(before), any(before)):
             _undo.close()
-        _depth = after
+            _levels = ()
+            if after:
+                _undo = _take_over(any(after))
+        _levels = after
         return before
 
 
-def enable() -> None:
-    """Turns the mode on until a matching `disable`. Calls nest."""
-    change_depth(lambda depth: depth + 1)
+def enable(*, strict: bool = False) -> None:
+    """Turns the mode on until a matching `disable`. Calls nest, and the mode is strict while any of
+    them is."""
+    change_levels(lambda levels: (*levels, bool(strict)))
 
 
 def disable() -> None:
-    """Undoes one `enable`. With the mode off it does nothing."""
-    change_depth(lambda depth: max(depth - 1, 0))
+    """Undoes the last `enable`. With the mode off it does nothing."""
+    change_levels(lambda levels: levels[:-1])
 
 
 @contextlib.contextmanager
-def mode() -> Iterator[None]:
-    """Within it PyTorch's matrix products, softmaxes, sums, RMSNorm and attention are samebits'."""
-    enable()
+def mode(*, strict: bool = False) -> Iterator[None]:
+    """Within it PyTorch's matrix products, softmaxes, sums, RMSNorm and attention are samebits'.
+
+    With `strict`, any other reduction of floating-point values raises, where it would otherwise run
+    as PyTorch's and may depend on the batch.
+    """
+
+    def without_own(levels: Levels) -> Levels:  # another thread's block may have begun meanwhile
+        own = [i for i, level in enumerate(levels) if level == bool(strict)][-1:]
+        return tuple(level for i, level in enumerate(levels) if i not in own)
+
+    enable(strict=strict)
     try:
         yield
     finally:
-        disable()
+        change_levels(without_own)

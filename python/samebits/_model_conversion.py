@@ -1,57 +1,74 @@
-"""What `samebits.transformers.convert` refuses, and what it replaces."""
+"""What `samebits.transformers.convert` does to a model."""
 
+import copy
+import functools
+import warnings
 from typing import Any, NoReturn
 
 import torch
 
-from . import _model_inputs, _model_layers
-from ._attention import HEAD_SIZES
+from . import _model_inputs, _model_layers, _model_refusals
 from ._group import Group
-from ._heap import shards_per_rank
 from ._launch import launched_group
-from ._model_layers import LAYERS, Attention, Mlp
+from ._model_modules import become, unwrapped
 from ._model_rope import Rope
 
 
-def _refuse(reason: str) -> NoReturn:
-    raise RuntimeError(f"convert: {reason}")
-
-
-def _check_architecture(model: Any) -> None:
-    base = getattr(model, "base_model", None)
-    if base is None or type(base) not in LAYERS:
-        _refuse(f"the architecture is {type(model).__name__}; expected Llama, Qwen2 or Qwen3")
-    if isinstance(base.rotary_emb, Rope):
-        _refuse("the model is converted already")
-    config = base.config
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention"}
-    if kinds or getattr(config, "sliding_window", None) is not None:
-        _refuse(
-            f"sliding_window={getattr(config, 'sliding_window', None)}; a sliding window moves the "
-            "first key, from which the tiles of attention are counted"
+def _chosen_shards(config: Any, group: Group | None, shards: int | None) -> int:
+    saved = getattr(config, "samebits_shards", None)
+    if shards is None and saved is None and group is not None:
+        _model_refusals.refuse(
+            "with a group, give shards; one that followed the world size would change the bits"
         )
-    if getattr(config, "is_causal", True) is False:
-        _refuse("is_causal=False; expected a causal model")
-    if config.hidden_act not in ("silu", "swish"):
-        _refuse(f"hidden_act={config.hidden_act!r}; expected 'silu'")
-    for name, module in model.named_modules():
-        if name.endswith(("_proj", "lm_head")) and type(module) is not torch.nn.Linear:
-            _refuse(f"{name} is a {type(module).__name__}; expected a plain torch.nn.Linear")
-        if "layers." in name and "forward" in vars(module):
-            _refuse(f"{name} has a patched forward, as offloading and a device_map give it")
+    if shards is None and saved is not None and type(saved) is not int:
+        _model_refusals.refuse(f"the config has samebits_shards={saved!r}; expected an integer")
+    return shards if shards is not None else 1 if saved is None else saved
 
 
-def _check_shards(config: Any, shards: int, ranks: int) -> None:
-    if not isinstance(shards, int) or shards < 1:
-        _refuse(f"shards={shards!r}; expected an integer of at least 1")
-    heads, features = config.num_attention_heads, config.intermediate_size
-    fitting = [n for n in range(1, heads + 1) if heads % n == 0 and features % n == 0]
-    if shards not in fitting:
-        _refuse(
-            f"shards={shards} does not divide both the {heads} heads and intermediate_size="
-            f"{features}; use one of {fitting}"
+def _record_shards(model: Any, shards: int) -> None:
+    """In a copy of the config, which other models may share."""
+    shared = model.base_model.config
+    if (saved := getattr(shared, "samebits_shards", None)) not in (None, shards):
+        warnings.warn(
+            f"convert: the model was saved with shards={saved!r}, so with shards={shards} its "
+            "logits have other bits than they had",
+            stacklevel=4,
         )
-    shards_per_rank(heads, shards, ranks)
+    own = copy.copy(shared)
+    own.samebits_shards = shards
+    for module in model.modules():
+        if vars(module).get("config") is shared:
+            module.config = own
+
+
+def _is_tied(model: Any) -> bool:
+    """Moving a model to the meta device is enough to untie it."""
+    head = getattr(model, "lm_head", None)
+    if head is None or not getattr(model.config, "tie_word_embeddings", False):
+        return False
+    return bool(head.weight is model.get_input_embeddings().weight or head.weight.is_meta)
+
+
+def _tie_again(model: Any, outcome: Any) -> None:
+    """After `load_state_dict`, which with `assign=True` gives each name its own parameter."""
+    head, embeddings = unwrapped(model.lm_head), unwrapped(model.get_input_embeddings())
+    ours, theirs = head.weight, embeddings.weight
+    if not model.config.tie_word_embeddings or ours.shape != theirs.shape:
+        return
+    missing = [
+        key
+        for key in outcome.missing_keys
+        if key.endswith(("lm_head.weight", "embed_tokens.weight"))
+    ]
+    if len(missing) == 1:  # a checkpoint file has a tied weight once
+        outcome.missing_keys.remove(missing[0])
+        head.weight = embeddings.weight = theirs if missing[0].endswith("lm_head.weight") else ours
+    elif (
+        ours is not theirs
+        and not (ours.is_meta or theirs.is_meta)
+        and torch.equal(ours.to(theirs.device), theirs)
+    ):
+        head.weight = theirs
 
 
 def _refuse_to_save(*_: object, **__: object) -> NoReturn:
@@ -64,37 +81,45 @@ def _no_shape() -> None:
     """Has a static cache take its shape from the first keys, whose heads are this rank's."""
 
 
-def convert(model: Any, group: Group | None, shards: int | None) -> None:
-    _check_architecture(model)
-    if shards is None and group is not None:
-        _refuse("with a group, give shards; one that followed the world size would change the bits")
-    shards = 1 if shards is None else shards
-    base, config = model.base_model, model.base_model.config
-    head_size = (
-        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    )
-    if head_size not in HEAD_SIZES:
-        _refuse(f"the head size is {head_size}; expected one of {HEAD_SIZES}")
-    _check_shards(config, shards, 1 if group is None else group.world_size)
-    device = base.embed_tokens.weight.device
-    rope = Rope(config, head_size, device)
+def _generate_alike(generate: Any, group: Group, *arguments: Any, **options: Any) -> Any:
+    """Its steps may be graphs, in which ranks do not compare their tokens."""
+    result = generate(*arguments, **options)
+    tokens = getattr(result, "sequences", result)
+    if isinstance(tokens, torch.Tensor):
+        _model_inputs.require_alike(group, tokens=tokens)
+    return result
 
+
+def convert(model: Any, group: Group | None, shards: int | None) -> None:
+    _model_refusals.check_architecture(model)
+    base, config = model.base_model, model.base_model.config
+    shards = _chosen_shards(config, group, shards)
+    _model_refusals.check_shards(config, shards, 1 if group is None else group.world_size)
     peers = group if group is not None and group.world_size > 1 else None
+    device = base.embed_tokens.weight.device
+    rope = Rope(config, _model_refusals.head_size(config), device)
+    _model_refusals.check_modules(model, rope, peers is not None)
+
+    _record_shards(model, shards)
     for layer in base.layers:
-        layer.self_attn = Attention(layer.self_attn, peers, shards)
-        layer.mlp = Mlp(layer.mlp, peers, shards)
-        layer.input_layernorm = _model_layers.norm(layer.input_layernorm)
-        layer.post_attention_layernorm = _model_layers.norm(layer.post_attention_layernorm)
-        layer.__class__ = LAYERS[type(base)]
-    base.norm, base.rotary_emb = _model_layers.norm(base.norm), rope.train(base.training)
-    base.register_forward_pre_hook(_model_inputs.prepare, with_kwargs=True)
-    for name, head in list(model.named_children()):
-        if type(head) is torch.nn.Linear:
-            setattr(model, name, _model_layers.whole_linear(head))
+        _model_layers.convert_layer(layer, _model_layers.LAYERS[type(base)], peers, shards)
+    _model_layers.convert_norm(base.norm)
+    become(unwrapped(base.rotary_emb), rope)
+    for name in "inv_freq", "original_inv_freq":
+        delattr(unwrapped(base.rotary_emb), name)
+    base.register_forward_pre_hook(
+        functools.partial(_model_inputs.prepare, peers), with_kwargs=True
+    )
+    for head in _model_refusals.heads_of(model):
+        _model_layers.convert_linear(head)
+    if _is_tied(model):
+        model.register_load_state_dict_post_hook(_tie_again)
     model.create_masks_for_generate = _model_inputs.mask_for_static_cache
     if peers is not None:
         model._get_static_cache_init_shape = _no_shape
         model.save_pretrained = _refuse_to_save
+        if hasattr(model, "generate"):
+            model.generate = functools.partial(_generate_alike, model.generate, peers)
     if group is not None and group is launched_group() and hasattr(model, "generation_config"):
         # The CUDA graphs that `generate` would have the compiler make work on one thread only.
         model.generation_config.disable_compile = True

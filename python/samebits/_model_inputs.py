@@ -1,6 +1,6 @@
 """From a model's mask, positions and cache to the keys that each token sees.
 
-Nothing here waits for the device or branches on a value, so it compiles and can be captured.
+It compiles and can be captured. Only a call that is not captured ever waits for the device.
 """
 
 from typing import Any
@@ -10,8 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache, StaticCache
 
+from . import _library as ops
 from ._attention import RealKeys, keys_of_mask
 from ._attention_steps import Keys
+from ._collective_ops import REQUIRE_ALIKE
+from ._group import Group
+from ._model_packing import packed_step, sequence_begins
+from ._model_step import Step, cache_in
 
 _POSITIONAL = (
     "input_ids",
@@ -23,33 +28,20 @@ _POSITIONAL = (
 )
 
 
-def cache_in(arguments: dict[str, Any]) -> Any:
-    """transformers has had two names for it."""
-    cache = arguments.get("cache")
-    return arguments.get("past_key_values") if cache is None else cache
-
-
-def _packed_keys(positions: Tensor) -> Keys:
-    """A sequence begins wherever a position does not follow the one before. There is an offset for
-    every token, and those that are not needed make empty sequences at the end."""
-    begins = F.pad(positions.diff() != 1, (1, 0), value=True).reshape(1, -1)
-    tokens = begins.shape[1]
-    order, counts = RealKeys.of(begins)
-    is_needed = torch.arange(tokens, device=begins.device) < counts[0, -1]
-    offsets = F.pad(order[0].where(is_needed, tokens), (0, 1), value=tokens)
-    return Keys(cu_seqlens_q=offsets, cu_seqlens_k=offsets)
-
-
-def _masked_keys(mask: Tensor, batch: int, past: int | Tensor, slots: Tensor) -> Keys:
-    tokens = slots.shape[0]
-    if mask.dim() == 4:
-        return keys_of_mask("forward", mask, batch, tokens, mask.shape[-1])
+def _check_mask(mask: Tensor, batch: int, tokens: int, past: int | Tensor) -> None:
     least = tokens if isinstance(past, Tensor) else past + tokens
-    if mask.dim() != 2 or mask.shape[0] not in (1, batch) or mask.shape[1] < least:
+    fits = mask.dim() == 2 and mask.shape[0] in (1, batch) and mask.shape[1] >= least
+    if not fits and mask.dim() != 4:
         raise RuntimeError(
             f"forward: attention_mask has shape {list(mask.shape)}; expected [{batch}, {least}], "
             "for the tokens in the cache and the new ones"
         )
+
+
+def _masked_keys(mask: Tensor, batch: int, slots: Tensor) -> Keys:
+    tokens = slots.shape[0]
+    if mask.dim() == 4:
+        return keys_of_mask("forward", mask, batch, tokens, mask.shape[-1])
     order, counts = RealKeys.of(mask.expand(batch, -1) != 0)
     seen = counts.index_select(1, slots.clamp(max=mask.shape[1] - 1))
     return Keys(key_end=seen[:, -1], key_order=order, keys_seen=seen)
@@ -74,10 +66,25 @@ def _check(model: Any, arguments: dict[str, Any], cache: Any) -> None:
         )
 
 
+def require_alike(group: Group, **inputs: Tensor) -> None:
+    """Ranks that sum their parts of different tokens would all get garbage."""
+    integers = []
+    for x in inputs.values():
+        if x.dim() > 2:  # a number for each token, of which the host can afford a copy
+            x = x.detach().contiguous()
+            x = (x.view(torch.int16) if x.is_floating_point() else x).sum(-1)
+        integers.append(x.to(group.device))
+    ops.call(REQUIRE_ALIKE, " ".join(inputs), integers, group._number, group.world_size)
+
+
+def _is_being_captured(x: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and not ops.can_read(x)
+
+
 def prepare(
-    model: Any, positional: tuple[Any, ...], named: dict[str, Any]
+    group: Group | None, model: Any, positional: tuple[Any, ...], named: dict[str, Any]
 ) -> tuple[tuple[()], dict[str, Any]] | None:
-    """The hook before the base model's `forward`, which hands `samebits_keys` on to the layers."""
+    """The hook before the base model's `forward`, which hands `samebits_step` on to the layers."""
     arguments = {_POSITIONAL[i]: value for i, value in enumerate(positional)} | named
     x = arguments.get("input_ids")
     x = arguments.get("inputs_embeds") if x is None else x
@@ -92,24 +99,34 @@ def prepare(
     batch, tokens = x.shape[:2]
     past = 0 if cache is None else cache.get_seq_length()
     slots = torch.arange(tokens, device=x.device) + past
-    if x.numel() == 0:
-        keys = Keys()
+    mask = None if mask is None or x.numel() == 0 else mask.to(x.device)
+    if mask is not None:
+        _check_mask(mask, batch, tokens, past)
+    begins = None if x.numel() == 0 else sequence_begins(arguments, x, mask, cache)
+    places = slots[None]
+    if begins is not None:
+        step, places = packed_step(begins, mask, slots, cache)
     elif mask is not None:
-        keys = _masked_keys(mask.to(x.device), batch, past, slots)
-    elif cache is not None:
-        keys = Keys(key_end=(slots[-1:] + 1).expand(batch))
-    elif positions is not None:
-        keys = _packed_keys(positions.to(x.device).expand(batch, tokens))
+        step = Step(_masked_keys(mask, batch, slots), slots, cache)
+        if positions is None and step.keys.keys_seen is not None:
+            places = (step.keys.keys_seen - 1).clamp(min=0)
+    elif cache is not None and x.numel() > 0:
+        step = Step(Keys(key_end=(slots[-1:] + 1).expand(batch)), slots, cache)
     else:
-        keys = Keys()
-    if positions is None:
-        positions = slots[None] if keys.keys_seen is None else (keys.keys_seen - 1).clamp(min=0)
+        step = Step(Keys(), slots, cache)
+    positions = places if positions is None else positions
+    if group is not None and not _is_being_captured(x):
+        hidden = slots.new_zeros(0) if mask is None else mask if mask.dim() == 4 else mask != 0
+        packing = slots.new_zeros(0) if begins is None else begins
+        require_alike(
+            group, tokens=x, masks=hidden, positions=positions, packings=packing, caches=slots[:1]
+        )
     # transformers takes a mask of four dimensions to be ready, and so makes none.
     no_mask = slots.new_empty(0, 0, 0, 0)
     return (), arguments | {
         "attention_mask": no_mask,
         "position_ids": positions,
-        "samebits_keys": keys,
+        "samebits_step": step,
     }
 
 

@@ -1,5 +1,5 @@
-"""A decoder layer's modules, whole or as one rank's part. Their children have the names that
-transformers gives them."""
+"""A decoder layer's modules, whole or as one rank's part. A stock module becomes each in place, and
+they are called as transformers calls its own."""
 
 import math
 from typing import Any
@@ -13,26 +13,26 @@ from transformers.models.qwen3 import modeling_qwen3
 
 from . import _functional
 from . import _library as ops
-from ._attention import attend
-from ._attention_steps import Keys
 from ._group import Group
 from ._linear_layers import Linear, RowParallelLinear, replicated
-from ._model_inputs import cache_in
-from ._model_rope import Angles
+from ._model_modules import become, is_watched, unwrapped
+from ._model_step import Step, cache_in
 from .nn import RMSNorm
 
 
-def whole_linear(stock: torch.nn.Linear, shards: int = 1) -> Linear:
-    """It takes over the very parameters, so ties and optimizers hold."""
-    layer = Linear(stock.in_features, stock.out_features, False, "meta", shards=shards)
-    layer.weight, layer.bias = stock.weight, stock.bias
-    return layer.train(stock.training)
+def convert_linear(module: Any, shards: int = 1) -> None:
+    """It keeps its very parameters, so ties and optimizers hold."""
+    stock = unwrapped(module)
+    model = Linear(stock.in_features, stock.out_features, False, "meta", shards=shards)
+    model._parameters.clear()
+    become(stock, model)
 
 
-def norm(stock: Any) -> RMSNorm:
-    layer = RMSNorm(len(stock.weight), stock.variance_epsilon, device="meta")
-    layer.weight = stock.weight
-    return layer.train(stock.training)
+def convert_norm(module: Any) -> None:
+    stock = unwrapped(module)
+    model = RMSNorm(len(stock.weight), stock.variance_epsilon, device="meta")
+    model._parameters.clear()
+    become(stock, model)
 
 
 class OutputSlice(Linear):
@@ -45,7 +45,6 @@ class OutputSlice(Linear):
         for name, whole in stock.named_parameters():
             own = self._alone(self._own(whole.detach()))
             setattr(self, name, torch.nn.Parameter(own, whole.requires_grad))
-        self.train(stock.training)
 
     def _own(self, whole: Any) -> Any:
         return whole[self._features.start : self._features.stop]
@@ -64,18 +63,20 @@ class OutputSlice(Linear):
         return _functional.linear(x, self._shared(self.weight), self._shared(self.bias))
 
 
-def _outputs(
-    stock: torch.nn.Linear, group: Group | None, features: range, is_shared: bool = False
-) -> Linear:
+def _keep_outputs(
+    module: Any, group: Group | None, features: range, is_shared: bool = False
+) -> None:
     if group is None:
-        return whole_linear(stock)
-    return OutputSlice(stock, features, group if is_shared else None)
+        return convert_linear(module)
+    stock = unwrapped(module)
+    become(stock, OutputSlice(stock, features, group if is_shared else None))
 
 
-def _inputs(stock: torch.nn.Linear, group: Group | None, shards: int) -> torch.nn.Module:
+def _keep_inputs(module: Any, group: Group | None, shards: int) -> None:
     if group is None:
-        return whole_linear(stock, shards)
-    return RowParallelLinear._of(stock, stock.weight.device, group, shards=shards)
+        return convert_linear(module, shards)
+    stock = unwrapped(module)
+    become(stock, RowParallelLinear._of(stock, stock.weight.device, group, shards=shards))
 
 
 def _own_part(count: int, group: Group | None) -> range:
@@ -84,12 +85,17 @@ def _own_part(count: int, group: Group | None) -> range:
 
 
 class Attention(torch.nn.Module):
-    def __init__(self, stock: Any, group: Group | None, shards: int) -> None:
-        super().__init__()
-        self.group, self.layer_idx, self.head_dim = group, stock.layer_idx, stock.head_dim
-        self.training = stock.training
-        size = stock.head_dim
-        all_heads, all_kv_heads = (p.out_features // size for p in (stock.q_proj, stock.k_proj))
+    q_proj: Any
+    k_proj: Any
+    v_proj: Any
+    o_proj: Any
+    layer_idx: int
+    head_dim: int
+    scaling: float
+
+    def convert(self, group: Group | None, shards: int) -> None:
+        self.group, size = group, self.head_dim
+        all_heads, all_kv_heads = (p.out_features // size for p in (self.q_proj, self.k_proj))
         per_kv_head = all_heads // all_kv_heads
         heads = _own_part(all_heads, group)
         kv_heads = range(heads[0] // per_kv_head, heads[-1] // per_kv_head + 1)
@@ -102,68 +108,108 @@ class Attention(torch.nn.Module):
         def features(of: range) -> range:
             return range(of.start * size, of.stop * size)
 
-        self.q_proj = _outputs(stock.q_proj, group, features(heads))
-        self.k_proj = _outputs(stock.k_proj, group, features(kv_heads), is_shared)
-        self.v_proj = _outputs(stock.v_proj, group, features(kv_heads), is_shared)
-        self.o_proj = _inputs(stock.o_proj, group, shards)
-        self.q_norm = norm(stock.q_norm) if hasattr(stock, "q_norm") else None
-        self.k_norm = norm(stock.k_norm) if hasattr(stock, "k_norm") else None
+        _keep_outputs(self.q_proj, group, features(heads))
+        _keep_outputs(self.k_proj, group, features(kv_heads), is_shared)
+        _keep_outputs(self.v_proj, group, features(kv_heads), is_shared)
+        _keep_inputs(self.o_proj, group, shards)
+        for name in "q_norm", "k_norm":
+            if hasattr(self, name):
+                convert_norm(getattr(self, name))
+                unwrapped(getattr(self, name)).__class__ = HeadNorm
+                unwrapped(getattr(self, name)).group = group
+            else:
+                setattr(self, name, None)
 
-    def _heads(self, x: Tensor, of_each: RMSNorm | None = None) -> Tensor:
+    def _heads(self, x: Tensor, norm: Any = None) -> Tensor:
         x = x.unflatten(-1, (-1, self.head_dim))
-        if of_each is None or of_each.weight is None:
-            return x
-        return _functional.rms_norm(x, replicated(of_each.weight, self.group), of_each.eps)
+        return x if norm is None else norm(x)
 
-    def forward(self, x: Tensor, angles: Angles, keys: Keys, cache: Any) -> Tensor:
-        x = replicated(x, self.group)
+    def forward(self, hidden_states: Tensor, **arguments: Any) -> tuple[Tensor, None]:
+        step: Step = arguments["samebits_step"]
+        angles = arguments["position_embeddings"]
+        x = replicated(hidden_states, self.group)
         q = self._heads(self.q_proj(x), self.q_norm)
         k = self._heads(self.k_proj(x), self.k_norm)
         v = self._heads(self.v_proj(x))
-        q, k = ops.call(ops.ROPE, q, k, *angles)
+        q, k = ops.call(ops.ROPE, q, k, angles.positions, angles.frequencies, angles.factor)
         if len(self._kv_order) > k.shape[2]:
             k, v = (torch.stack([t[:, :, head] for head in self._kv_order], 2) for t in (k, v))
-        past = k.transpose(1, 2), v.transpose(1, 2)
-        if cache is not None:
-            past = cache.update(*past, self.layer_idx)
-        if keys.cu_seqlens_q is None:
-            mixed = attend(q.transpose(1, 2), *past, keys, None).transpose(1, 2)
-        else:
-            mixed = attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), keys, None)
-        result: Tensor = self.o_proj(mixed.reshape(q.shape).flatten(2))
+        scale = None if self.scaling == self.head_dim**-0.5 else self.scaling
+        mixed = step.attend(q, k, v, scale, cache_in(arguments), self.layer_idx)
+        return self.o_proj(mixed.flatten(2)), None
+
+
+class HeadNorm(RMSNorm):
+    """Each rank uses the whole weight for its own heads."""
+
+    group: Group | None
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        assert self.weight is not None
+        return _functional.rms_norm(x, replicated(self.weight, self.group), self.eps)
+
+
+class SiLU(torch.nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = ops.call(ops.SILU_MUL_APART, x, x.new_ones(()).expand_as(x))
         return result
 
 
 class Mlp(torch.nn.Module):
-    def __init__(self, stock: Any, group: Group | None, shards: int) -> None:
-        super().__init__()
-        self.group, self.training = group, stock.training
-        features = _own_part(stock.gate_proj.out_features, group)
-        self.gate_proj = _outputs(stock.gate_proj, group, features)
-        self.up_proj = _outputs(stock.up_proj, group, features)
-        self.down_proj = _inputs(stock.down_proj, group, shards)
+    gate_proj: Any
+    up_proj: Any
+    down_proj: Any
+    act_fn: Any
+
+    def convert(self, group: Group | None, shards: int) -> None:
+        self.group = group
+        features = _own_part(self.gate_proj.out_features, group)
+        _keep_outputs(self.gate_proj, group, features)
+        _keep_outputs(self.up_proj, group, features)
+        _keep_inputs(self.down_proj, group, shards)
+        unwrapped(self.act_fn).__class__ = SiLU
 
     def forward(self, x: Tensor) -> Tensor:
         x = replicated(x, self.group)
-        result: Tensor = self.down_proj(
-            ops.call(ops.SILU_MUL_APART, self.gate_proj(x), self.up_proj(x))
-        )
+        gate, up = self.gate_proj(x), self.up_proj(x)
+        if is_watched(self.act_fn, SiLU):
+            activated = self.act_fn(gate) * up
+        else:
+            activated = ops.call(ops.SILU_MUL_APART, gate, up)
+        result: Tensor = self.down_proj(activated)
         return result
 
 
-def _run_layer(layer: Any, hidden_states: Tensor, **arguments: Any) -> Tensor:
-    if "samebits_keys" not in arguments:
-        raise RuntimeError("forward: call a converted model as `model(...)`, so that its hooks run")
-    mixed = layer.self_attn(
-        layer.input_layernorm(hidden_states),
-        arguments["position_embeddings"],
-        arguments["samebits_keys"],
-        cache_in(arguments),
-    )
-    x, residual = layer.post_attention_layernorm(mixed, hidden_states)
-    # Under autocast the residual can be the wider.
-    result: Tensor = ops.call(ops.ADD, layer.mlp(x).to(residual.dtype), residual)
+def _add(x: Tensor, residual: Tensor) -> Tensor:
+    """Under autocast the residual can be the wider."""
+    result: Tensor = ops.call(ops.ADD, x.to(residual.dtype), residual)
     return result
+
+
+def _run_layer(layer: Any, hidden_states: Tensor, **arguments: Any) -> Tensor:
+    if "samebits_step" not in arguments:
+        raise RuntimeError("forward: call a converted model as `model(...)`, so that its hooks run")
+    mixed, _ = layer.self_attn(hidden_states=layer.input_layernorm(hidden_states), **arguments)
+    norm = layer.post_attention_layernorm
+    if is_watched(norm, RMSNorm):
+        residual = _add(
+            mixed, hidden_states.to(torch.promote_types(mixed.dtype, hidden_states.dtype))
+        )
+        x = norm(residual)
+    else:
+        x, residual = norm(mixed, hidden_states)
+    return _add(layer.mlp(x), residual)
+
+
+def convert_layer(module: Any, kind: type, group: Group | None, shards: int) -> None:
+    layer = unwrapped(module)
+    for name, ours in ("self_attn", Attention), ("mlp", Mlp):
+        part = unwrapped(getattr(layer, name))
+        part.__class__ = ours
+        part.convert(group, shards)
+    convert_norm(layer.input_layernorm)
+    convert_norm(layer.post_attention_layernorm)
+    layer.__class__ = kind
 
 
 # Hidden states, checkpointing and wrapping policies find a decoder layer by its class or its name.

@@ -5,7 +5,7 @@ import decimal
 import math
 from collections.abc import Callable, Mapping
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +13,12 @@ from torch import Tensor
 _TURN = Decimal("6.283185307179586476925286766559005768394")
 
 
-class Angles(NamedTuple):
-    """The arguments of the RoPE operator that follow q and k."""
+class Angles:
+    """The arguments of the RoPE operator that follow q and k. Mixed precision would cast the
+    frequencies if this were a tuple or a dataclass."""
 
-    positions: Tensor
-    frequencies: Tensor
-    factor: float
+    def __init__(self, positions: Tensor, frequencies: Tensor, factor: float) -> None:
+        self.positions, self.frequencies, self.factor = positions, frequencies, factor
 
 
 def _between_0_and_1(value: Decimal) -> Decimal:
@@ -97,11 +97,26 @@ class Rope(torch.nn.Module):
         self._values, self.factor = _frequencies(config, head_size)
         self._move(device)
 
+    def was_changed_in(self, stock: Any) -> bool:
+        """Whether transformers' module has other frequencies than it began with, by the config."""
+        if stock.inv_freq.is_meta:
+            return False
+
+        def is_ours(theirs: Tensor) -> bool:
+            info, ours = torch.finfo(theirs.dtype), self.frequencies.to(theirs.device)
+            close = max(info.eps, 1e-5), info.tiny
+            return theirs.shape == ours.shape and torch.allclose(theirs.float(), ours, *close)
+
+        # After `to_empty`, both buffers hold anything.
+        is_edited = is_ours(stock.original_inv_freq) and not is_ours(stock.inv_freq)
+        return is_edited or not math.isclose(stock.attention_scaling, self.factor, rel_tol=1e-6)
+
     def _move(self, device: torch.device) -> None:
         values = torch.tensor(self._values, dtype=torch.float32, device="cpu")
         self.frequencies = values if device.type == "meta" else values.to(device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Rope":
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         device = fn(self.frequencies).device
         if device != self.frequencies.device:  # a graph may hold the address that it has
             self._move(device)

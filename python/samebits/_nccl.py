@@ -48,9 +48,13 @@ class NcclWire(Wire):
         if rendezvous.rank == 0:
             self._call("GetUniqueId", byref(name))
         name = _UniqueId.from_buffer_copy(rendezvous.all_gather(bytes(name))[0])
-        with torch.cuda.device(device):
+
+        def start() -> None:
+            torch.cuda.set_device(device)  # of a thread that does nothing else
             seat = self._world_size, name, rendezvous.rank
             self._call("CommInitRank", byref(self._communicator), *seat)
+
+        rendezvous.watching(start)
 
     def _call(self, function: str, *arguments: object) -> None:
         if status := getattr(self._library, f"nccl{function}")(*arguments):

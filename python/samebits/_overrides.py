@@ -5,7 +5,6 @@ arguments that are wrong. PyTorch's own kernel then takes it, and raises its own
 """
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _functional, _sdpa
+from . import _fakes, _functional, _routes, _sdpa, _strict
 from . import _library as ops
 from ._library import FLOATS, call
 
@@ -56,9 +55,11 @@ def _add_product(
     return call(ops.ADDMM, addend, a, b, beta, alpha, out_dtype)
 
 
-def _softmax(op: Any, x: Tensor, dim: int, half_to_float: bool) -> Any:
+def _softmax(op: Any, strict: bool, x: Tensor, dim: int, half_to_float: bool) -> Any:
     if x.dtype not in FLOATS or not -max(x.dim(), 1) <= dim < max(x.dim(), 1):
         return NotImplemented
+    if strict and op is ops.SOFTMAX:
+        _strict.refuse_padded_scores(x, dim)
     return call(op, x, dim, torch.float32 if half_to_float else None)
 
 
@@ -129,7 +130,7 @@ def _in_place(replacement: Replacement) -> Replacement:
     return overload
 
 
-def _kernels() -> Iterator[tuple[str, Replacement]]:
+def _kernels(strict: bool) -> Iterator[tuple[str, Replacement]]:
     """`matmul`, `einsum` and the whole-tensor `sum` and `mean` are made of these."""
     for plain, adding, ranks in (
         ("mm", "addmm", (2, 2)),
@@ -146,57 +147,88 @@ def _kernels() -> Iterator[tuple[str, Replacement]]:
                 yield f"{name}.dtype", replacement
                 yield f"{name}.dtype_out", _into_out(replacement)
         yield f"{adding}_.default", _in_place(partial(_add_product, ranks))
-    yield "dot.default", partial(_product, (1, 1))
+    for name in "dot", "vdot":
+        yield f"{name}.default", partial(_product, (1, 1))
     for name, op in (("_softmax", ops.SOFTMAX), ("_log_softmax", ops.LOG_SOFTMAX)):
-        yield f"{name}.default", partial(_softmax, op)
-        yield f"{name}.out", _into_out(partial(_softmax, op))
+        yield f"{name}.default", partial(_softmax, op, strict)
+        yield f"{name}.out", _into_out(partial(_softmax, op, strict))
     for name, plain, out in (("sum", "dim_IntList", "IntList_out"), ("mean", "dim", "out")):
         yield f"{name}.{plain}", partial(_reduce, name)
         yield f"{name}.{out}", _into_out(partial(_reduce, name), casts=True)
     yield "linear.out", _into_out(_linear)
 
 
-def _or_else(replacement: Replacement, original: Any) -> Replacement:
+def _composites() -> Iterator[tuple[str, Replacement]]:
+    """These turn into other operators ahead of autograd, or after it in inference mode."""
+    yield "linear.default", _linear
+    yield "rms_norm.default", _rms_norm
+    yield "scaled_dot_product_attention.default", _sdpa.scaled_dot_product_attention
+    for name, replacement in (
+        ("tensordot", _routes.tensordot),
+        ("linalg_vecdot", _routes.vecdot),
+        ("linalg_multi_dot", _routes.multi_dot),
+        ("chain_matmul", _routes.multi_dot),
+    ):
+        yield f"{name}.default", replacement
+        yield f"{name}.out", _into_out(replacement)
+    for name in "lstm", "gru", "rnn_tanh", "rnn_relu":
+        for overload in f"{name}.input", f"{name}.data":
+            yield overload, partial(_routes.recurrent, _aten(overload))
+
+
+def _aten(name: str) -> Any:
+    packet, overload = name.split(".")
+    return getattr(getattr(torch.ops.aten, packet), overload)
+
+
+#: The operators that are samebits' on dense tensors, or are made of those that are.
+COVERED = frozenset(
+    ["softmax", "log_softmax"]
+    + [name.split(".")[0] for name, _ in (*_kernels(False), *_composites())]
+)
+
+
+def _or_else(replacement: Replacement, op: Any, backend: str, strict: bool) -> Replacement:
+    original: Any = torch.library.get_kernel(op, backend)
+
     def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
         result = replacement(*arguments, **keywords)
-        return (
-            original.call_boxed(keys, *arguments, **keywords)
-            if result is NotImplemented
-            else result
-        )
+        if result is NotImplemented:
+            result = original.call_boxed(keys, *arguments, **keywords)
+            if strict:  # only now, so that a wrong argument gets PyTorch's own error
+                _strict.refuse_if_inexact(op, arguments, keywords)
+        return result
 
     return kernel
+
+
+def _only_meta(op: Any, *arguments: Any, **_: Any) -> Any:
+    """PyTorch's own product of a real tensor and a meta one is memory that nothing has written."""
+    _fakes.require_one_device(op, arguments)
+    return NotImplemented
 
 
 def _or_decompose(replacement: Replacement, op: Any) -> Replacement:
     def kernel(*arguments: Any, **keywords: Any) -> Any:
         result = replacement(*arguments, **keywords)
-        if result is not NotImplemented:
-            return result
-        composite = torch._C.DispatchKey.CompositeImplicitAutograd
-        return op._op_dk(composite, *arguments, **keywords)
+        return _routes.decompose(op, *arguments, **keywords) if result is NotImplemented else result
 
     return kernel
 
 
-def install(library: torch.library.Library) -> None:
+def install(library: torch.library.Library, strict: bool) -> None:
     """The kernels are replaced until `library` is destroyed."""
-    aten = torch.ops.aten
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, replacement in _kernels():
-            packet, overload = name.split(".")
-            op = getattr(getattr(aten, packet), overload)
-            for backend in _BACKENDS:
-                # A build without CUDA has no CUDA kernels, and the CPU has none for `out_dtype`.
-                if torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), backend):
-                    kernel = _or_else(replacement, torch.library.get_kernel(op, backend))
-                    library.impl(op, kernel, backend, with_keyset=True)
-        # These turn into other operators ahead of autograd, or after it in inference mode.
-        for op, replacement in (
-            (aten.linear.default, _linear),
-            (aten.rms_norm.default, _rms_norm),
-            (aten.scaled_dot_product_attention.default, _sdpa.scaled_dot_product_attention),
-        ):
-            for key in (*_BACKENDS, *(f"Autograd{backend}" for backend in _BACKENDS)):
-                library.impl(op, _or_decompose(replacement, op), key)
+    for name, replacement in _kernels(strict):
+        op = _aten(name)
+        for backend in _BACKENDS:
+            # A build without CUDA has no CUDA kernels, and the CPU has none for `out_dtype`.
+            if torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), backend):
+                library.impl(
+                    op, _or_else(replacement, op, backend, strict), backend, with_keyset=True
+                )
+        if "mm" in name or "mv" in name:
+            kernel = _or_else(partial(_only_meta, op), op, "Meta", strict=False)
+            library.impl(op, kernel, "Meta", with_keyset=True, allow_override=True)
+    for name, replacement in _composites():
+        for key in (*_BACKENDS, *(f"Autograd{backend}" for backend in _BACKENDS)):
+            library.impl(_aten(name), _or_decompose(replacement, _aten(name)), key)

@@ -3,8 +3,8 @@ spares the caller's process group."""
 
 import abc
 import contextlib
-import ctypes
 import datetime
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._liveness import expect_nothing
 from ._rendezvous import StoreRendezvous
 
 _POLL = datetime.timedelta(milliseconds=50)
@@ -43,9 +44,11 @@ class GlooWire(Wire):
     def __init__(self, rendezvous: StoreRendezvous, timeout: float) -> None:
         store = dist.PrefixStore("gloo", rendezvous.store)  # type: ignore[attr-defined]
         patience = datetime.timedelta(seconds=timeout + 60)  # the group is the first to notice
-        self._backend: Any = dist.ProcessGroupGloo(
-            store, rendezvous.rank, rendezvous.world_size, patience
+        seat = rendezvous.rank, rendezvous.world_size
+        self._backend: Any = rendezvous.watching(
+            lambda: dist.ProcessGroupGloo(store, *seat, patience)
         )
+        self._peers = [rank for rank in range(rendezvous.world_size) if rank != rendezvous.rank]
         self._is_aborted = False
 
     def all_to_all(self, out: Tensor, x: Tensor) -> None:
@@ -69,8 +72,13 @@ class GlooWire(Wire):
 
     def abort(self) -> None:
         self._is_aborted = True
-        # Gloo cannot abort, and its destructor would wait for the transfer.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._backend))
 
     def close(self) -> None:
-        self._backend = None
+        backend, self._backend = self._backend, None
+        if backend is None or not self._is_aborted:
+            return
+        # Gloo cannot abort, and its destructor would wait for the transfer. But a receive that
+        # times out makes it drop all of its connections, which ends that.
+        for context, peer in itertools.product(range(len(backend.options._devices)), self._peers):
+            with contextlib.suppress(RuntimeError):
+                expect_nothing(backend, peer, context).wait(datetime.timedelta(milliseconds=1))

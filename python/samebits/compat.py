@@ -41,24 +41,24 @@ def matmul_batch_invariant(a: _Tensor, b: _Tensor, *, out: _Tensor | None = None
 
 
 def is_batch_invariant_mode_enabled() -> bool:
-    return _mode.depth() > 0
+    return _mode.is_on()
 
 
 def enable_batch_invariant_mode() -> None:
     """Turns the mode on. Unlike `samebits.enable`, calling it again changes nothing."""
-    _mode.change_depth(lambda depth: max(depth, 1))
+    _mode.change_levels(lambda levels: levels or (False,))
 
 
 def disable_batch_invariant_mode() -> None:
     """Turns the mode off, however often it was turned on."""
-    _mode.change_depth(lambda _: 0)
+    _mode.change_levels(lambda _: ())
 
 
 @_contextlib.contextmanager
 def set_batch_invariant_mode(enabled: bool = True) -> _Iterator[None]:
     """Has the mode on or off within it, and afterwards as it was."""
-    before = _mode.change_depth(lambda depth: max(depth, 1) if enabled else 0)
+    before = _mode.change_levels(lambda levels: (levels or (False,)) if enabled else ())
     try:
         yield
     finally:
-        _mode.change_depth(lambda _: before)
+        _mode.change_levels(lambda _: before)

@@ -16,11 +16,13 @@ def convert(model: _Model, group: _Group | None = None, *, shards: int | None = 
     """Makes a Llama, Qwen2 or Qwen3 model run on samebits' kernels, in place, and returns it.
 
     With a `group`, each rank converts its own copy and keeps its part of the heads and of the MLP,
-    on the group's device. `shards` is that of `o_proj` and `down_proj`: it is required with a
-    group, and otherwise 1. Models with equal `shards` have equal logits.
+    on the group's device. `shards` is that of `o_proj` and `down_proj`, and models with equal
+    `shards` have equal logits. It is saved in the config, and a saved one is the default. Without
+    that it is required with a group, and is otherwise 1.
 
-    Parameters keep their names, and `load_state_dict` takes the whole model's or this rank's. What
-    cannot keep the laws is refused, and the model is then left as it was.
+    Parameters keep their names, and `load_state_dict` takes the whole model's or this rank's.
+    Modules keep their hooks and wrappers. What cannot be kept, or cannot keep the laws, is refused
+    by name, and the model is then left as it was.
     """
     import transformers  # only this needs it
 

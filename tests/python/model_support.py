@@ -1,5 +1,6 @@
 import copy
 import functools
+import threading
 
 import torch
 import transformers
@@ -7,6 +8,7 @@ from support import values
 
 import samebits as sb
 
+_building = threading.Lock()
 VOCABULARY = 300
 # Between them: tied and untied heads, biases, both head sizes and types, three kinds of RoPE, and
 # fewer heads of keys than ranks.
@@ -55,9 +57,10 @@ def stock(family, seed=0, **changes):
         "dtype": torch.bfloat16,
     }
     settings |= copy.deepcopy(FAMILIES.get(family, {})) | changes
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **settings)
-    )
+    with _building:  # which sets the default dtype of the whole process meanwhile
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(family, **settings)
+        )
     with torch.no_grad():
         for i, (name, parameter) in enumerate(sorted(model.named_parameters())):
             drawn = values(parameter.shape, torch.float32, seed=100 * seed + i)

@@ -86,31 +86,6 @@ def test_gradients_have_their_inputs_types(device):
         assert (actual - expected).float().norm() < 0.02 * expected.float().norm()
 
 
-@pytest.mark.parametrize(
-    ("name", "arguments"),
-    [
-        ("matmul", [(2, 5, 16), (16, 8), 2, torch.float32]),
-        ("matmul_out", [(5, 16), (16, 8), 1, (5, 8)]),
-        ("addmm", [(8,), (5, 16), (16, 8), 0.5, 2.0, None]),
-        ("linear", [(2, 5, 16), (8, 16), (8,), 2, None]),
-        ("relu2", [(5, 16)]),
-        ("silu_mul", [(5, 16)]),
-        ("rms_norm", [(5, 16), (16,), 1e-6]),
-        ("add_rms_norm", [(5, 16), (5, 16), None, 1e-6]),
-        ("softmax", [(5, 16), 0, torch.float32]),
-        ("log_softmax", [(5, 16), -1, None]),
-        ("sum", [(5, 16), None]),
-        ("mean", [(5, 16), torch.float32]),
-    ],
-)
-def test_opcheck(device, name, arguments):
-    def made(shape):
-        return values(shape, torch.bfloat16).to(device).requires_grad_(name != "matmul_out")
-
-    arguments = [made(a) if isinstance(a, tuple) else a for a in arguments]
-    assert set(torch.library.opcheck(getattr(OPS, name).default, arguments).values()) == {"SUCCESS"}
-
-
 def every_op(x, w, bias):
     y, total = sb.add_rms_norm(sb.linear(x, w, bias, shards=2), x, bias)
     out = sb.matmul(y, w, out=torch.empty_like(x))

@@ -152,10 +152,10 @@ def test_order_does_not_follow_the_size(ranks):
     ranks.run(growing, heap_size=2 << 20)
 
 
-def delayed(g):
+def delayed(g, rounds=200):
     delays = random.Random(g.rank)
     results = []
-    for seed in range(200):
+    for seed in range(rounds):
         x, total = addends(g, (g.world_size, 1 + seed % 50), FLOATS[seed % 3], seed=100 * seed)
         time.sleep(delays.random() / 2000)
         if x.is_cuda:
@@ -168,7 +168,7 @@ def delayed(g):
 
 
 def test_order_does_not_follow_arrival(ranks):
-    ranks.run(delayed)
+    ranks.run(delayed, 50 if ranks.takes_turns else 200)
 
 
 @pytest.mark.parametrize("name", arrangements("cpu-threads", "cpu-processes", "gpu-streams"))

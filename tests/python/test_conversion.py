@@ -106,7 +106,8 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 )
 def test_frequencies_are_those_of_transformers(rope):
     model = stock("llama", rope_parameters={"rope_theta": 1e4} | rope)
-    theirs, ours = model.model.rotary_emb, sb.transformers.convert(model).model.rotary_emb
+    theirs = copy.deepcopy(model.model.rotary_emb)
+    ours = sb.transformers.convert(model).model.rotary_emb
     torch.testing.assert_close(ours.frequencies, theirs.inv_freq, rtol=2e-6, atol=0)
     assert ours.factor == pytest.approx(theirs.attention_scaling, rel=1e-12)
 

@@ -130,3 +130,13 @@ def test_ranks_of_launch_inherit_the_gradient_mode():
     with torch.inference_mode():
         results = sb.launch(lambda g: g.all_reduce(x := torch.ones(2), out=x), 2)
     assert all(result.is_inference() and result.tolist() == [2, 2] for result in results)
+
+
+def test_ranks_of_launch_inherit_autocast_and_the_default_device(device):
+    x = torch.ones(2, 2, device=device)
+    with torch.autocast(device, torch.float16), torch.device("meta"):
+        results = sb.launch(
+            lambda g: (sb.linear(x, x).dtype, torch.ones(1).is_meta), 2, device=device
+        )
+    assert results == [(torch.float16, True)] * 2
+    assert sb.launch(lambda g: sb.linear(x, x).dtype, 1, device=device) == [torch.float32]

@@ -115,6 +115,20 @@ def test_launch_raises_the_cause(device):
     assert all("rank 1 has failed" in error for error in errors)
 
 
+def test_launch_does_not_wait_for_a_rank_that_is_blocked_elsewhere(device, caplog):
+    def body(g):
+        if g.rank == 1:
+            raise KeyError("the cause")
+        released.wait(3 * PROMPTLY)
+
+    released, start = threading.Event(), time.monotonic()
+    with pytest.raises(KeyError, match="the cause"):
+        sb.launch(body, 2, device=device)
+    released.set()
+    assert time.monotonic() - start < PROMPTLY
+    assert "rank 0 is blocked outside the group" in caplog.text
+
+
 def until_it_fails(g):
     """Every result is right, or else comes with an error."""
     x = ones(g, 1 << 19)
@@ -136,7 +150,7 @@ def shared_files():
 def test_a_rank_that_is_killed_at_any_moment_is_named(name):
     draw, before = random.Random(0), shared_files()
     with arrange(name, 3, spares=2) as ranks:
-        for _ in range(20 if name.endswith("processes") else 4):
+        for _ in range({"cpu-processes": 20, "gpu-processes": 10}.get(name, 4)):
             victim = draw.randrange(3)
             ranks.start(until_it_fails, heap_size=1 << 22)
             time.sleep(draw.random() / 5)

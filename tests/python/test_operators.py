@@ -1,0 +1,185 @@
+"""What holds of every operator in `torch.ops.samebits`."""
+
+import pytest
+import torch
+from support import values
+
+import samebits as sb
+
+OPS = torch.ops.samebits
+TOKEN = sb._quantized.NUMBERS["token"]
+NO_INDICES = [None] * 6
+QKV = [(1, 2, 5, 64)] * 3
+
+
+class Given:
+    """Stands for an argument that depends on the device or the group."""
+
+    def __init__(self, make):
+        self.make = make
+
+
+def plain(shape):
+    return Given(lambda g: values(shape, torch.bfloat16).to(g.device))
+
+
+def quantized(shape):
+    def part(name):
+        return Given(lambda g: getattr(sb.quantize(plain(shape).make(g), "token"), name))
+
+    return [part("data"), part("scale"), TOKEN]
+
+
+def constant(x):
+    return Given(lambda g: x.to(g.device))
+
+
+NUMBER = Given(lambda g: g._number)
+GROUP = [NUMBER, 1]
+PRODUCT = [None, 0, (8, 16), None, 0, (8,), 2, torch.bfloat16, True]
+NORM = [plain((16,)), 1e-6, plain((5, 16)), TOKEN, None, True]
+# A shape stands for a tensor that requires a gradient.
+SAMPLES = {
+    "add": [(5, 16), (5, 16)],
+    "add_rms_norm": [(5, 16), (5, 16), None, 1e-6],
+    "add_rms_norm_quantized": [*map(plain, [(5, 16), (5, 16), (16,)]), 1e-6, TOKEN, None],
+    "addmm": [(8,), (5, 16), (16, 8), 0.5, 2.0, None],
+    "all_gather": [(5, 16), *GROUP],
+    "all_reduce": [(5, 16), *GROUP, True],
+    "attention": [*QKV, None, constant(torch.tensor([4])), *NO_INDICES[1:], True, None, False],
+    "attention_gradients": [*map(plain, [QKV[0], *QKV]), None, *NO_INDICES, True, None],
+    "dequantize": [*quantized((5, 16)), torch.float32],
+    "heap_all_gather": [plain((5, 16)), plain((5, 16)), NUMBER],
+    "heap_all_reduce": [plain((5, 16)), plain((5, 16)), NUMBER, False],
+    "heap_linear": [
+        plain((5, 16)),
+        None,
+        0,
+        plain((8, 16)),
+        None,
+        0,
+        None,
+        2,
+        torch.bfloat16,
+        True,
+        NUMBER,
+    ],
+    "heap_reduce_scatter": [plain((5, 16)), plain((5, 16)), NUMBER, False],
+    "heap_reduce_scatter_norm": [plain((5, 16)), *NORM, NUMBER, False],
+    "linear": [(2, 5, 16), (8, 16), (8,), 2, None],
+    "linear_quantized": [(5, 128), None, 0, *quantized((8, 128)), (8,), 1, torch.bfloat16],
+    "log_softmax": [(5, 16), -1, None],
+    "matmul": [(2, 5, 16), (16, 8), 2, torch.float32],
+    "matmul_out": [plain((5, 16)), plain((16, 8)), 1, plain((5, 8))],
+    "mean": [(5, 16), torch.float32],
+    "parallel_linear": [(5, 16), *PRODUCT, *GROUP],
+    "quantize": [plain((5, 16)), TOKEN, None],
+    "reduce_scatter": [(5, 16), *GROUP, False],
+    "reduce_scatter_norm": [plain((5, 16)), *GROUP, *NORM, False],
+    "relu2": [(5, 16)],
+    "relu2_quantized": [plain((5, 16)), TOKEN, None],
+    "replicated": [(5, 16), *GROUP],
+    "require_alike": ["tokens", Given(lambda g: [torch.arange(3, device=g.device)]), *GROUP],
+    "rms_norm": [(5, 16), (16,), 1e-6],
+    "rms_norm_quantized": [plain((5, 16)), plain((16,)), 1e-6, TOKEN, None],
+    "rope": [
+        (1, 3, 2, 8),
+        (1, 3, 1, 8),
+        constant(torch.arange(3)[None]),
+        constant(torch.ones(4)),
+        1.5,
+    ],
+    "silu_mul": [(5, 16)],
+    "silu_mul_apart": [(5, 16), (5, 16)],
+    "silu_mul_quantized": [plain((5, 16)), TOKEN, None],
+    "softmax": [(5, 16), 0, torch.float32],
+    "sum": [(5, 16), None],
+    "sum_parts": [plain((5, 16)), plain((3, 5, 16)), True],
+}
+
+
+def arguments_of(name, g):
+    def made(x):
+        if isinstance(x, tuple):
+            return plain(x).make(g).requires_grad_()
+        return x.make(g) if isinstance(x, Given) else x
+
+    return [made(x) for x in SAMPLES[name]]
+
+
+def test_every_operator_has_a_sample():
+    names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
+    assert {name for space, _, name in names if space == "samebits"} == set(SAMPLES)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_opcheck(device, name, monkeypatch):
+    # It looks for changed arguments with this, which has no kernel for FP8.
+    allclose = torch.allclose
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **k: allclose(a.double(), b.double(), **k))
+
+    def body(g):
+        return torch.library.opcheck(getattr(OPS, name).default, arguments_of(name, g))
+
+    assert set(sb.launch(body, 1, device=device)[0].values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_meta_tensor_beside_real_ones_is_refused(device, name):
+    def body(g):
+        arguments = arguments_of(name, g)
+        places = [i for i, x in enumerate(arguments) if isinstance(x, torch.Tensor)]
+        for place in places if len(places) > 1 else ():
+            mixed = [x.to("meta") if i == place else x for i, x in enumerate(arguments)]
+            with pytest.raises(RuntimeError, match="is on meta"):
+                getattr(OPS, name)(*mixed)
+
+    sb.launch(body, 1, device=device)
+
+
+def test_layer_on_the_meta_device_takes_only_meta_tensors():
+    layer = sb.nn.Linear(3, 3, device="meta")
+    assert layer(torch.ones(1, 3, device="meta")).is_meta
+    for module in (
+        layer,
+        sb.nn.RMSNorm(3, device="meta"),
+        sb.nn.Linear(3, 3, device="meta", quant="block"),
+    ):
+        for call in module, torch.compile(module, backend="aot_eager"):
+            with pytest.raises(RuntimeError, match="weight is on meta, but x is on cpu"):
+                call(torch.ones(1, 3))
+
+
+def test_stock_layer_on_the_meta_device_is_refused_under_the_mode():
+    for bias in False, True:
+        with sb.mode(), pytest.raises(RuntimeError, match="meta"):
+            torch.nn.Linear(3, 3, bias, device="meta")(torch.ones(1, 3))
+
+
+@pytest.mark.parametrize("quant", [None, "block"])
+def test_part_of_a_meta_layer_gives_nan_until_it_is_loaded(quant):
+    def body(g):
+        empty = torch.nn.Linear(128, 128, False, "meta")
+        return sb.nn.ColumnParallelLinear.from_linear(empty, g, quant=quant)(torch.ones(1, 128))
+
+    assert sb.launch(body, 1)[0].isnan().all()
+
+
+def test_lack_of_memory_is_pytorchs_error(device):
+    x = torch.ones(1, 1, device=device).expand(1 << 23, 8)
+    huge = x[:, :1].expand(-1, 1 << 23)
+    for call in [
+        lambda: sb.linear(x, x),
+        lambda: sb.linear(x.detach().requires_grad_(), x),
+        lambda: sb.quantize(huge, "token"),
+        lambda: sb.rms_norm(huge),
+        lambda: sb.mode()(torch.mm)(x, x.T),
+        lambda: sb.launch(sb.Group.barrier, 2, device=device, heap_size=1 << 50),
+        lambda: sb.launch(lambda g: g.empty(1 << 30, torch.float32), 2, device=device),
+        lambda: sb.launch(lambda g: g.linear_all_reduce(x, x, shards=1), 1, device=device),
+    ]:
+        with pytest.raises(torch.OutOfMemoryError):
+            call()
+    with pytest.raises(RuntimeError) as raised:
+        sb.linear(x, x.T)
+    assert not isinstance(raised.value, torch.OutOfMemoryError)
