@@ -1,4 +1,4 @@
-# make run | test | test-gpu | test-sanitizers | memcheck | benchmark | clean
+# make run | test | test-gpu | soak | test-sanitizers | memcheck | benchmark | clean
 # Whatever is missing but a C++20 compiler and Python goes into build/ and .venv/.
 
 BUILD ?= build/release
@@ -24,7 +24,7 @@ define compile
 	@$(CMAKE) --build $(1) --parallel $(JOBS) --target $(3) >&2
 endef
 
-.PHONY: run command tests test test-gpu test-sanitizers memcheck benchmark clean
+.PHONY: run command tests test test-gpu soak test-sanitizers memcheck benchmark clean
 .NOTPARALLEL:
 
 run: command
@@ -41,11 +41,18 @@ test: tests
 	$(BUILD)/bin/samebits_tests --gtest_brief=1
 	$(WITH_PACKAGE) -m pytest -q $(ARGS)
 
-# Here a test that finds no GPU fails.
+# Here a test that finds no GPU fails. Ranks that are processes spin on the GPU while they wait for
+# their turns at it, and would slow every other test, so they run apart.
+IN_PARALLEL := OMP_NUM_THREADS=2 $(WITH_PACKAGE) -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
 test-gpu memcheck: export SAMEBITS_REQUIRE_GPU := 1
 test-gpu: tests
-	$(BUILD)/bin/samebits_tests --gtest_brief=1 --gtest_filter='*/cuda'
-	$(WITH_PACKAGE) -m pytest -q -m gpu $(ARGS)
+	$(BUILD)/bin/samebits_tests --gtest_brief=1 --gtest_filter='*/cuda' & \
+	  $(IN_PARALLEL) -m 'gpu and not processes' $(ARGS); status=$$?; wait $$! && exit $$status
+	$(IN_PARALLEL) -m 'gpu and processes' $(ARGS)
+	$(WITH_PACKAGE) tests/soak/soak.py --seconds 15
+
+soak: tests
+	$(WITH_PACKAGE) tests/soak/soak.py $(ARGS)
 
 # One test asks for more memory than there is, which would be reported.
 memcheck: tests

@@ -28,7 +28,7 @@ def pytest_collection_modifyitems(items):
     """Starting a process on a GPU is slow, and a GPU has queues for only so many. So under xdist
     tests that share their ranks' processes share a worker, and so do those of the command."""
     for item in items:
-        if item.get_closest_marker("processes") and "ranks" in item.fixturenames:
+        if item.get_closest_marker("processes") and "ranks" in item.callspec.params:
             item.add_marker(
                 pytest.mark.xdist_group(f"{item.path.stem}-{item.callspec.params['ranks']}")
             )

@@ -1,0 +1,46 @@
+"""The soak has every kernel, and can fail."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import soak
+import torch
+from soak_cases import Case, Draw, collectives, on_one_rank
+from support import ROOT
+
+import samebits as sb
+
+
+@pytest.mark.gpu
+def test_soak_runs_every_kernel():
+    sources = "".join(path.read_text() for path in (ROOT / "src/cuda").rglob("*.cu*"))
+    kernels = set(re.findall(r"__global__ void(?: __\w+__\(.*\))?\s+(\w+)\(", sources))
+    assert len(kernels) > 10
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for case in on_one_rank(Draw(0, "cuda")):
+            case.run()
+        sb.launch(lambda g: [c.run() for c in collectives(Draw(1, "cuda"), g)], 2, device="cuda")
+        torch.cuda.synchronize()
+    launched = " ".join({event.name for event in profile.events() if "samebits" in event.name})
+    assert {name for name in kernels | {"PeerParams"} if f"::{name}" not in launched} == set()
+
+
+def test_soak_passes_on_the_cpu():
+    flags = ["--device=cpu", "--shrink=32", "--seconds=0", "--processes=2"]
+    output = subprocess.check_output(
+        [sys.executable, soak.__file__, *flags], text=True, timeout=600
+    )
+    assert "2 rounds from 2 processes; all bits repeat" in output
+
+
+def test_soak_fails_if_bits_differ():
+    tally = soak.Tally(
+        [Case("ones", lambda: [torch.ones(9)]), Case("noise", lambda: [torch.rand(9)])]
+    )
+    tally.run([0, 1])
+    with pytest.raises(RuntimeError, match="the bits of noise do not repeat"):
+        tally.finish()
+    with pytest.raises(RuntimeError, match="--seed 5: processes differ in sum"):
+        soak.compare([[(1, [("sum", [7])])], [(1, [("sum", [8])]), (1, [])]], 5)

@@ -1,0 +1,185 @@
+"""Seeded random calls of every kernel. A new kernel needs a case here, or test_soak.py fails."""
+
+import math
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import samebits as sb
+
+OPS = torch.ops.samebits
+HALVES = [torch.bfloat16, torch.float16]
+SCHEMES = ["token", "tensor", "group", "block", "mxfp8"]
+
+
+class Case(NamedTuple):
+    name: str
+    run: Callable  # gives a list of tensors
+    can_capture: bool = True
+
+
+class Draw(random.Random):
+    """`shrink` divides the large sizes, for a device that is slow."""
+
+    def __init__(self, seed, device, shrink=1):
+        super().__init__(seed)
+        self.device, self.shrink = device, shrink
+        self.generator = torch.Generator(device).manual_seed(seed)
+
+    def size(self, low, high, multiple=1):
+        """Each power of two is as likely as the next."""
+        drawn = math.exp(self.uniform(math.log(low), math.log(high + 1))) / self.shrink
+        return max(int(drawn) // multiple, 1) * multiple
+
+    def tensor(self, *shape, dtype=torch.bfloat16):
+        return torch.randn(shape, generator=self.generator, device=self.device, dtype=dtype)
+
+    def indices(self, values):
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+
+def flat(results):
+    if isinstance(results, sb.Quantized):
+        return [results.data, results.scale]
+    return [results] if isinstance(results, torch.Tensor) else [x for r in results for x in flat(r)]
+
+
+def case(function, *arguments, backward=False, can_capture=True, **options):
+    def run():
+        if not backward:
+            return flat(function(*arguments, **options))
+        inputs = [x.detach().requires_grad_() for x in arguments]
+        results = flat(function(*inputs, **options))
+        given = [result.detach() for result in results]
+        return [*given, *torch.autograd.grad(results, inputs, given)]
+
+    def shown(x):
+        return f"{x.dtype}{list(x.shape)}" if hasattr(x, "shape") else repr(x)
+
+    settings = [*map(shown, arguments), *(f"{k}={shown(v)}" for k, v in options.items())]
+    name = f"{function.__name__}({', '.join(settings)}){' and its backward' * backward}"
+    return Case(name, run, can_capture)
+
+
+def products(draw):
+    # Blocks that have little to do between their first load and their exit.
+    for out_dtype in torch.float32, torch.float32, torch.float32, None:
+        k, dtype = draw.choice([64, 128, 128, 128, 256]), draw.choice(HALVES)
+        x, weight = (draw.tensor(draw.size(2000, 6000, n), k, dtype=dtype) for n in (1, 8))
+        yield case(sb.linear, x, weight, out_dtype=out_dtype)
+    for _ in range(6):
+        shards, dtype = draw.choice([1, 1, 2, 3, 8]), draw.choice(HALVES)
+        m, n, k = draw.size(1, 4096), draw.size(8, 6000, 8), draw.size(64, 4096, 8 * shards)
+        operands = [draw.tensor(*shape, dtype=dtype) / 8 for shape in [(m, k), (n, k), (n,)]]
+        if draw.random() < 0.3:
+            operands[1] = operands[1].T.contiguous().T
+        yield case(sb.linear, *operands[: draw.choice([2, 3])], shards=shards, backward=True)
+    for dtype in torch.float32, draw.choice(HALVES):  # an odd K is not for TMA
+        batch, m, n, k = draw.randint(1, 3), *(draw.size(2, 500) | 1 for _ in range(3))
+        a, b = draw.tensor(batch, m, k, dtype=dtype), draw.tensor(batch, k, n, dtype=dtype)
+        yield case(sb.matmul, a, b, backward=True)
+
+
+def quantized_products(draw):
+    for of_x, of_weight in [
+        ("token",) * 2,
+        ("group", "block"),
+        (None, "token"),
+        (None, "mxfp8"),
+    ] * 2:
+        shards = draw.choice([1, 2, 4])
+        k = draw.size(128, 4096, 128 * shards)
+        x, weight = draw.tensor(draw.size(1, 4096), k), draw.tensor(draw.size(8, 6000, 8), k)
+        x = x if of_x is None else sb.quantize(x, of_x)
+        out_dtype = draw.choice([None, torch.float32])
+        yield case(sb.linear, x, sb.quantize(weight, of_weight), shards=shards, out_dtype=out_dtype)
+    k = draw.size(2, 500) | 1
+    yield case(sb.linear, *(sb.quantize(draw.tensor(draw.size(2, 300), k), "token") for _ in "xw"))
+
+
+def rows(draw):
+    def matrix():
+        width = draw.size(8, 200_000, draw.choice([2, 8, 256]))  # the widest take a cluster
+        dtype = draw.choice([*HALVES, torch.float32])
+        return draw.tensor(draw.size(1, min(4096, 8_000_000 // width)), width, dtype=dtype)
+
+    for function in sb.softmax, sb.log_softmax, sb.sum, sb.mean:
+        yield case(function, matrix(), dim=-1, backward=True)
+    for function in sb.relu2, sb.silu_mul, sb.rms_norm:
+        yield case(function, matrix(), backward=True)
+        yield case(function, matrix(), quant=draw.choice(SCHEMES))
+    x = matrix()
+    yield case(sb.add_rms_norm, x, x.flip(0), x[0], backward=True)
+    yield case(sb.add_rms_norm, x, x.flip(0), x[0], quant=draw.choice(SCHEMES))
+    yield case(OPS.add, x, x.flip(0))
+    yield case(sb.Quantized.dequantize, sb.quantize(matrix(), draw.choice(SCHEMES)))
+
+    def sum_parts(parts):
+        OPS.sum_parts(out := torch.empty_like(parts[0]), parts, False)
+        return out
+
+    yield case(sum_parts, draw.tensor(draw.randint(1, 20), draw.size(1, 100_000)))
+
+
+def attention(draw):
+    dtype, dim = draw.choice(HALVES), draw.choice([64, 128])
+    kv_heads = draw.choice([1, 2, 8])
+    heads = kv_heads * draw.choice([1, 3, 4])
+
+    def qkv(of_q, of_keys):
+        return [draw.tensor(*shape, dim, dtype=dtype) for shape in (of_q, of_keys, of_keys)]
+
+    batch, tokens = draw.randint(1, 3), draw.size(1, 1500)
+    prefill = qkv((batch, heads, tokens), (batch, kv_heads, tokens))
+    yield case(sb.attention, *prefill, causal=draw.random() < 0.8, backward=True)
+    for batch, slots in (1, draw.size(2048, 16384)), (draw.size(2, 64), draw.size(16, 2048)):
+        ends = draw.indices([draw.randint(slots // 2, slots) for _ in range(batch)])
+        yield case(sb.attention, *qkv((batch, heads, 1), (batch, kv_heads, slots)), key_end=ends)
+
+    lengths = [draw.size(1, 1500) for _ in range(draw.randint(1, 6))]
+    offsets = draw.indices([sum(lengths[:row]) for row in range(len(lengths) + 1)])
+    packed = qkv((sum(lengths), heads), (sum(lengths), kv_heads))
+    by_offsets = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
+    yield case(sb.attention, *packed, **by_offsets)
+    yield case(sb.attention, *packed, **by_offsets, backward=True, can_capture=False)
+    page = draw.choice([1, 5, 16, 128])
+    pages = len(lengths) * -(-max(lengths) // page)
+    table = draw.indices(draw.sample(range(pages), pages)).view(len(lengths), -1)
+    paged = qkv((sum(lengths), heads), (pages, page, kv_heads))
+    yield case(sb.attention, *paged, **by_offsets, block_table=table)
+
+    def rope(q, k):
+        return OPS.rope(q, k, positions, frequencies, 1.0)
+
+    positions = draw.indices(range(tokens)).expand(len(prefill[0]), -1)
+    frequencies = draw.tensor(dim // 2, dtype=torch.float32)
+    yield case(rope, *(x.transpose(1, 2) for x in prefill[:2]), backward=True)
+
+
+def on_one_rank(draw):
+    return [c for family in (products, quantized_products, rows, attention) for c in family(draw)]
+
+
+def collectives(draw, g):
+    """Every rank has the same draw, and takes its own part of each tensor."""
+
+    def own(*shape):
+        return draw.tensor(g.world_size, *shape)[g.rank]
+
+    yield case(g.all_reduce, own(draw.size(8, 4096, 8)))
+    for function in g.all_reduce, g.reduce_scatter, g.all_gather:
+        yield case(function, own(draw.size(1, 2_000_000)), backward=True)
+    for quant in None, draw.choice(SCHEMES):
+        x = own(draw.size(1, 600), draw.size(32, 8192, 32))
+        yield case(g.reduce_scatter_norm, x, quant=quant, gather=draw.random() < 0.5)
+    for function in g.linear_all_reduce, g.linear_reduce_scatter:
+        for scheme in None, draw.choice(["block", "mxfp8"]):
+            k = draw.size(512, 2048, 512)
+            x, weight = own(draw.size(1, 2048), k), own(draw.size(8, 4096, 8), k)
+            weight = weight if scheme is None else sb.quantize(weight, scheme)
+            yield case(function, x, weight, shards=8, backward=scheme is None)
+    # Every other rank's x is not aligned.
+    x = own(16 * 256 + 1)[g.rank % 2 :][: 16 * 256].view(16, 256)
+    yield case(g.linear_all_reduce, x, own(draw.size(8, 512, 8), 256), shards=8)
