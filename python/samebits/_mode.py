@@ -34,7 +34,7 @@ def _take_over(strict: bool) -> contextlib.ExitStack:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             _overrides.install(library, strict)
             if strict:
-                _strict.install(library, _overrides.COVERED)
+                _strict.install(undo, _overrides.COVERED)
         return undo.pop_all()
 
 

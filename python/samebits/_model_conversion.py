@@ -12,6 +12,7 @@ from ._group import Group
 from ._launch import launched_group
 from ._model_modules import become, unwrapped
 from ._model_rope import Rope
+from ._model_step import require_alike
 
 
 def _chosen_shards(config: Any, group: Group | None, shards: int | None) -> int:
@@ -46,7 +47,16 @@ def _is_tied(model: Any) -> bool:
     head = getattr(model, "lm_head", None)
     if head is None or not getattr(model.config, "tie_word_embeddings", False):
         return False
-    return bool(head.weight is model.get_input_embeddings().weight or head.weight.is_meta)
+    ours, theirs = head.weight, model.get_input_embeddings().weight
+    if ours is theirs or (ours.is_meta and theirs.is_meta):
+        return True
+    return (
+        type(ours) is torch.nn.Parameter and ours.device == theirs.device and ours.is_set_to(theirs)
+    )
+
+
+def _note_tie(model: Any, *_: object) -> None:
+    model._samebits_was_tied = _is_tied(model)
 
 
 def _tie_again(model: Any, outcome: Any) -> None:
@@ -60,7 +70,7 @@ def _tie_again(model: Any, outcome: Any) -> None:
         for key in outcome.missing_keys
         if key.endswith(("lm_head.weight", "embed_tokens.weight"))
     ]
-    if len(missing) == 1:  # a checkpoint file has a tied weight once
+    if len(missing) == 1 and model._samebits_was_tied:  # a checkpoint file has a tied weight once
         outcome.missing_keys.remove(missing[0])
         head.weight = embeddings.weight = theirs if missing[0].endswith("lm_head.weight") else ours
     elif (
@@ -86,11 +96,12 @@ def _generate_alike(generate: Any, group: Group, *arguments: Any, **options: Any
     result = generate(*arguments, **options)
     tokens = getattr(result, "sequences", result)
     if isinstance(tokens, torch.Tensor):
-        _model_inputs.require_alike(group, tokens=tokens)
+        require_alike(group, tokens=tokens)
     return result
 
 
 def convert(model: Any, group: Group | None, shards: int | None) -> None:
+    model = unwrapped(model)
     _model_refusals.check_architecture(model)
     base, config = model.base_model, model.base_model.config
     shards = _chosen_shards(config, group, shards)
@@ -113,6 +124,8 @@ def convert(model: Any, group: Group | None, shards: int | None) -> None:
     for head in _model_refusals.heads_of(model):
         _model_layers.convert_linear(head)
     if _is_tied(model):
+        unwrapped(model.lm_head).weight = model.get_input_embeddings().weight
+        model.register_load_state_dict_pre_hook(_note_tie)
         model.register_load_state_dict_post_hook(_tie_again)
     model.create_masks_for_generate = _model_inputs.mask_for_static_cache
     if peers is not None:

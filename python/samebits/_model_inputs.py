@@ -13,10 +13,10 @@ from transformers import DynamicCache, StaticCache
 from . import _library as ops
 from ._attention import RealKeys, keys_of_mask
 from ._attention_steps import Keys
-from ._collective_ops import REQUIRE_ALIKE
 from ._group import Group
+from ._model_modules import has_hooks
 from ._model_packing import packed_step, sequence_begins
-from ._model_step import Step, cache_in
+from ._model_step import Step, cache_in, refuse_packed_cache, require_alike
 
 _POSITIONAL = (
     "input_ids",
@@ -66,17 +66,6 @@ def _check(model: Any, arguments: dict[str, Any], cache: Any) -> None:
         )
 
 
-def require_alike(group: Group, **inputs: Tensor) -> None:
-    """Ranks that sum their parts of different tokens would all get garbage."""
-    integers = []
-    for x in inputs.values():
-        if x.dim() > 2:  # a number for each token, of which the host can afford a copy
-            x = x.detach().contiguous()
-            x = (x.view(torch.int16) if x.is_floating_point() else x).sum(-1)
-        integers.append(x.to(group.device))
-    ops.call(REQUIRE_ALIKE, " ".join(inputs), integers, group._number, group.world_size)
-
-
 def _is_being_captured(x: Tensor) -> bool:
     return not torch.compiler.is_compiling() and not ops.can_read(x)
 
@@ -102,10 +91,12 @@ def prepare(
     mask = None if mask is None or x.numel() == 0 else mask.to(x.device)
     if mask is not None:
         _check_mask(mask, batch, tokens, past)
+    refuse_packed_cache(cache, past, mask)
     begins = None if x.numel() == 0 else sequence_begins(arguments, x, mask, cache)
     places = slots[None]
     if begins is not None:
         step, places = packed_step(begins, mask, slots, cache)
+        step.is_packed = ops.can_read(begins)
     elif mask is not None:
         step = Step(_masked_keys(mask, batch, slots), slots, cache)
         if positions is None and step.keys.keys_seen is not None:
@@ -121,6 +112,8 @@ def prepare(
         require_alike(
             group, tokens=x, masks=hidden, positions=positions, packings=packing, caches=slots[:1]
         )
+        if has_hooks(model.embed_tokens):  # which may add noise
+            step.comparers = group
     # transformers takes a mask of four dimensions to be ready, and so makes none.
     no_mask = slots.new_empty(0, 0, 0, 0)
     return (), arguments | {

@@ -126,7 +126,12 @@ class Attention(torch.nn.Module):
 
     def forward(self, hidden_states: Tensor, **arguments: Any) -> tuple[Tensor, None]:
         step: Step = arguments["samebits_step"]
-        angles = arguments["position_embeddings"]
+        angles, mask = arguments["position_embeddings"], arguments.get("attention_mask")
+        if mask is not None and mask.numel() > 0:
+            raise RuntimeError(
+                "forward: a hook has given a layer its own attention_mask; a converted model takes "
+                "one for all layers, as an argument of the model"
+            )
         x = replicated(hidden_states, self.group)
         q = self._heads(self.q_proj(x), self.q_norm)
         k = self._heads(self.k_proj(x), self.k_norm)
@@ -189,6 +194,7 @@ def _add(x: Tensor, residual: Tensor) -> Tensor:
 def _run_layer(layer: Any, hidden_states: Tensor, **arguments: Any) -> Tensor:
     if "samebits_step" not in arguments:
         raise RuntimeError("forward: call a converted model as `model(...)`, so that its hooks run")
+    arguments["samebits_step"].compare_once(hidden_states)
     mixed, _ = layer.self_attn(hidden_states=layer.input_layernorm(hidden_states), **arguments)
     norm = layer.post_attention_layernorm
     if is_watched(norm, RMSNorm):

@@ -34,10 +34,11 @@ def _given_begins(arguments: dict[str, Any], real: Tensor) -> Tensor | None:
     return begins[:-1].view(real.shape)
 
 
-def _restarts(positions: Tensor, real: Tensor) -> Tensor:
-    """The real tokens that go back to their row's least position, as flash attention has it."""
+def _restarts(positions: Tensor, real: Tensor, past: int | Tensor) -> Tensor:
+    """The real tokens that go back to their row's least position, as flash attention has it.
+    After earlier tokens, that is 0."""
     least = positions.masked_fill(~real, torch.iinfo(positions.dtype).max).amin(1, keepdim=True)
-    return real & (positions == least) & (real.cumsum(1) > 1)
+    return real & (positions == least * (past == 0)) & (real.cumsum(1) > 1)
 
 
 def sequence_begins(
@@ -60,9 +61,10 @@ def sequence_begins(
     if begins is None:
         assert positions is not None
         positions = positions.to(x.device).expand(batch, tokens)
-        if mask is None and cache is None:
-            return F.pad(positions.diff() != 1, (1, 0))
-        begins = _restarts(positions, real)
+        is_bare = mask is None and cache is None
+        begins = (
+            F.pad(positions.diff() != 1, (1, 0)) if is_bare else _restarts(positions, real, past)
+        )
     is_packed = begins[:, 1:].any()
     if ops.can_read(is_packed) and not is_packed:
         return None

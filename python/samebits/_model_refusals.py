@@ -26,7 +26,8 @@ def refuse(reason: str) -> NoReturn:
 
 def check_architecture(model: Any) -> None:
     base = getattr(model, "base_model", None)
-    if base is None or type(base) not in LAYERS:
+    is_own = base is model or base in getattr(model, "children", list)()
+    if base is None or type(base) not in LAYERS or not is_own:
         wrapped = next(
             (m for m in getattr(model, "modules", list)() if isinstance(m, tuple(LAYERS))), None
         )
@@ -73,10 +74,14 @@ def check_shards(config: Any, shards: int, ranks: int) -> None:
 
 def heads_of(model: Any) -> list[Any]:
     """The linear layers beside the decoder, such as `lm_head`."""
-    children = [] if model is model.base_model else model.named_children()
-    return [
-        m for name, m in children if name == "lm_head" or isinstance(unwrapped(m), torch.nn.Linear)
-    ]
+    others = (
+        []
+        if model is model.base_model
+        else [m for m in model.children() if m is not model.base_model]
+    )
+    heads = [m for other in others for m in other.modules() if isinstance(m, torch.nn.Linear)]
+    is_adapted = hasattr(model, "lm_head") and unwrapped(model.lm_head) not in heads
+    return [model.lm_head] if is_adapted else heads
 
 
 def _replaced(model: Any) -> Iterator[tuple[Any, tuple[type, ...], bool]]:

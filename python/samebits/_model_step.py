@@ -7,17 +7,47 @@ import torch
 from torch import Tensor
 from transformers import StaticCache
 
+from . import _library as ops
 from ._attention import attend
 from ._attention_steps import Keys
+from ._collective_ops import REQUIRE_ALIKE
+from ._group import Group
 
 # The caches that have keys which autograd could not record, though it was recording their call.
 _cut_off: weakref.WeakSet[Any] = weakref.WeakSet()
+# Those that hold several sequences in a row.
+_packed: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def cache_in(arguments: dict[str, Any]) -> Any:
     """transformers has had two names for it."""
     cache = arguments.get("cache")
     return arguments.get("past_key_values") if cache is None else cache
+
+
+def require_alike(group: Group, **inputs: Tensor) -> None:
+    """Ranks that sum their parts of different tokens would all get garbage."""
+    integers = []
+    for x in inputs.values():
+        if x.dim() > 2:  # a number for each token, of which the host can afford a copy
+            x = x.detach().contiguous()
+            x = x.view(torch.int16) if x.is_floating_point() else x
+            x = (x * torch.arange(1, x.shape[-1] + 1, dtype=torch.int32, device=x.device)).sum(-1)
+        integers.append(x.to(group.device))
+    ops.call(REQUIRE_ALIKE, " ".join(inputs), integers, group._number, group.world_size)
+
+
+def refuse_packed_cache(cache: Any, past: int | Tensor, mask: Tensor | None) -> None:
+    """Unless the mask picks from it, a new token would see every sequence that is there."""
+    if torch.compiler.is_compiling() or cache is None or cache not in _packed:
+        return
+    if past == 0:
+        _packed.discard(cache)
+    elif mask is None or (mask.dim() == 2 and mask.all()):
+        raise RuntimeError(
+            "forward: the cache holds packed rows, which cannot be continued; "
+            "give each sequence a row of its own"
+        )
 
 
 class Step:
@@ -33,7 +63,16 @@ class Step:
         self.keys, self._slots, self._real_first = keys, slots, real_first
         self._records = torch.is_grad_enabled() and not torch.compiler.is_compiling()
         self._follows_a_cut = self._records and cache is not None and cache in _cut_off
+        self.comparers: Group | None = None
+        #: Whether the host knows that some row has several sequences.
+        self.is_packed = False
         self._earlier: dict[int, tuple[Any, Any]] = {}
+
+    def compare_once(self, x: Tensor) -> None:
+        """Of the first layer's input."""
+        if (group := self.comparers) is not None:
+            self.comparers = None
+            require_alike(group, embeddings=x)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, cache: Any, layer: int
@@ -44,6 +83,8 @@ class Step:
             seen = self._with_past(cache, layer, *seen)
         if self.keys.cu_seqlens_q is None:
             return attend(q.transpose(1, 2), *seen, self.keys, scale).transpose(1, 2)
+        if cache is not None and self.is_packed:
+            _packed.add(cache)
         k, v = k.flatten(0, 1), v.flatten(0, 1)
         if self._real_first is not None:
             k, v = k[self._real_first], v[self._real_first]
@@ -51,7 +92,7 @@ class Step:
 
     def _with_past(self, cache: Any, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """A checkpointed layer runs again in the backward, and must not add its tokens twice."""
-        if layer in self._earlier:
+        if layer in self._earlier and torch._C._current_graph_task_id() != -1:
             return self._again(cache, layer, k, v)
         if self._records:
             stored = cache.layers[layer] if layer < len(cache.layers) else None

@@ -1,6 +1,8 @@
 """What `mode(strict=True)` refuses: PyTorch's reductions that samebits has not replaced."""
 
+import contextlib
 import functools
+import math
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -15,7 +17,7 @@ from ._library import require
 # operators is judged by those.
 _REDUCTIONS = re.compile(
     r"""
-      mm($|_) | matmul | (^|_)linear(_combination)?$ | mv$ | dot$          # products
+      mm($|_) | matmul | (^|_)q?linear($|_(comb|dyn|point|relu)) | mv$ | dot$          # products
     | conv(?!ert) | attention | transformer | rnn | _lstm$ | _gru$ | embedding_bag
     | norm(?!al) | softmax$ | avg_pool | loss | cross_entropy | dist($|_)
     | sum$ | sumexp | prod$ | mean$ | ^(std|var|trace)$ | histogram | bincount
@@ -25,9 +27,10 @@ _REDUCTIONS = re.compile(
     re.VERBOSE,
 )
 _NOT_REDUCTIONS = re.compile(
-    r"backward|reorder|flatten_weight|^_use_|check_errors|linalg_cross|_safe_softmax|_elemt|resize"
+    r"backward|reorder|flatten_weight|^_use_|check_errors|linalg_cross|_safe_softmax|_elemt|resize|pack$"
 )
-_LAYOUTS = ("", "Sparse", "SparseCsr", "NestedTensor")
+_NAMESPACES = ("aten", "mkl", "mkldnn", "onednn", "quantized")
+_LAYOUTS = ("", "Sparse", "SparseCsr", "NestedTensor", "Mkldnn")
 _COMPOSITE = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 # Masks add anything from -10,000 to -inf.
 _MASKED_SCORE = -5000.0
@@ -44,6 +47,8 @@ def _adds_nothing(name: str, arguments: dict[str, Any]) -> bool:
     return (
         (arguments.get("reduction") == 0 and not name.startswith("multi"))
         or arguments.get("accumulate") is False
+        or arguments.get("ord") in (0, math.inf, -math.inf)
+        or ("embedding_bag" in name and arguments.get("mode") == 2)  # max
         or arguments.get("reduce") in ("amax", "amin", "max", "min")
         or ("batch_norm" in name and (arguments.get("training") is False or "_no_" in name))
     )
@@ -86,20 +91,22 @@ def _reductions() -> list[Any]:
         space, _, name = qualified.partition("::")
         packet, _, overload = name.partition(".")
         stem = packet.rstrip("_")
-        if space == "aten" and _REDUCTIONS.search(stem) and not _NOT_REDUCTIONS.search(stem):
-            found.append(getattr(getattr(torch.ops.aten, packet), overload or "default"))
+        if space in _NAMESPACES and _REDUCTIONS.search(stem) and not _NOT_REDUCTIONS.search(stem):
+            found.append(getattr(getattr(getattr(torch.ops, space), packet), overload or "default"))
     return found
 
 
 def _keys_with_kernels(op: Any, is_covered: bool) -> Iterator[str]:
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     for layout in _LAYOUTS[1:] if is_covered else _LAYOUTS:
-        for backend in "CPU", "CUDA":
+        for backend in ("CPU",) if layout == "Mkldnn" else ("CPU", "CUDA"):
             if has(layout + backend) or (not layout and any(map(has, _COMPOSITE))):
                 yield layout + backend
 
 
-def _refusing(op: Any, original: Any) -> Callable[..., Any]:
+def _refusing(op: Any, key: str) -> Callable[..., Any]:
+    original: Any = torch.library.get_kernel(op, torch._C._dispatch_key_parse(key))
+
     def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
         refuse_if_inexact(op, arguments, keywords)
         return original.call_boxed(keys, *arguments, **keywords)
@@ -107,9 +114,11 @@ def _refusing(op: Any, original: Any) -> Callable[..., Any]:
     return kernel
 
 
-def install(library: torch.library.Library, covered: Collection[str]) -> None:
-    """Until `library` is destroyed. The operators in `covered` are left alone on dense tensors."""
+def install(undo: contextlib.ExitStack, covered: Collection[str]) -> None:
+    """Until `undo` closes. The operators in `covered` are left alone on dense tensors."""
+    libraries = {space: torch.library.Library(space, "IMPL") for space in _NAMESPACES}
+    for library in libraries.values():
+        undo.callback(library._destroy)
     for op in _reductions():
-        for key in _keys_with_kernels(op, op._opname in covered):
-            kernel = _refusing(op, torch.library.get_kernel(op, key))
-            library.impl(op, kernel, key, with_keyset=True)
+        for key in _keys_with_kernels(op, op.namespace == "aten" and op._opname in covered):
+            libraries[op.namespace].impl(op, _refusing(op, key), key, with_keyset=True)

@@ -147,6 +147,15 @@ def test_strict_mode_raises_at_an_uncovered_reduction(device, name):
         assert UNCOVERED[name](x).numel() > 0
 
 
+@pytest.mark.filterwarnings("ignore")  # of their deprecation
+def test_strict_mode_raises_at_onednn_and_quantized_products():
+    x, linear = torch.ones(2, 8), nn.Sequential(nn.Linear(8, 8))
+    quantized = torch.ao.quantization.quantize_dynamic(linear, dtype=torch.qint8)
+    for call in lambda: quantized(x), lambda: F.linear(x.to_mkldnn(), x.to_mkldnn()):
+        with sb.mode(strict=True), pytest.raises(RuntimeError, match=r"linear.*drop strict=True"):
+            call()
+
+
 def test_strict_mode_allows_what_has_no_order_and_the_backward(device):
     def results():
         x = values((16, 16), torch.float32).to(device).requires_grad_()
@@ -155,6 +164,7 @@ def test_strict_mode_allows_what_has_no_order_and_the_backward(device):
         yield from (y, x.amax(1), x.argmax(), x.sort()[0], x.topk(3)[0], x.cummax(1)[0], x.exp())
         yield from (index(x).cumsum(0), (x > 0).sum(), x.scatter(0, index(x)[:1, None], 1.0))
         yield x.scatter_reduce(0, index(x)[:, None], x, "amax")
+        yield from (x.norm(torch.inf, dim=1), F.embedding_bag(index(x)[None], x, mode="max"))
         yield F.nll_loss(x, index(x), reduction="none")
         yield F.batch_norm(x, x.detach()[0], x.detach()[0].abs())
         yield torch.autograd.grad(x[index(x)].gather(0, index(x)[:, None]).sum(), x)[0]

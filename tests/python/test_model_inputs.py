@@ -89,9 +89,17 @@ def test_positions_that_skip_or_repeat_beside_a_mask_are_one_sequence():
 def test_packing_that_cannot_be_kept_is_refused():
     model, cache = converted("qwen2"), DynamicCache()
     model(ROWS[1][None], None, None, cache)
-    square = torch.ones(42, 42).tril().bool()[None, None]
+    assert model(PACKED[:, :3], None, torch.tensor([[9, 9, 10]]), cache).logits.isfinite().all()
+    square, packed = torch.ones(42, 42).tril().bool()[None, None], DynamicCache()
+    model(PACKED, None, POSITIONS, packed)
+    own = model(PACKED, position_ids=POSITIONS).past_key_values
     for words, call in [
         ("need an empty cache", lambda: model(PACKED, None, POSITIONS, cache)),
+        ("cannot be continued", lambda: model(PACKED[:, :1], None, None, packed)),
+        (
+            "cannot be continued",
+            lambda: model(PACKED[:, :1], F.pad(ONES, (0, 1), value=1), None, own),
+        ),
         ("need an empty cache", lambda: model(PACKED, None, None, cache, **BY_OFFSETS)),
         ("must be equal", lambda: model(PACKED, cu_seq_lens_q=OFFSETS)),
         ("must be equal", lambda: model(PACKED, cu_seq_lens_q=OFFSETS, cu_seq_lens_k=2 * OFFSETS)),
@@ -116,11 +124,15 @@ def given_other_inputs(g):
         ("tokens", lambda: model(ids[:, g.rank :])),
         ("tokens", lambda: model(inputs_embeds=model.model.embed_tokens(other))),
         ("tokens", lambda: compiled(other)),
+        ("tokens", lambda: model(inputs_embeds=model.model.embed_tokens(ids).roll(g.rank, -1))),
         ("masks", lambda: model(ids, places >= g.rank)),
         ("positions", lambda: model(ids, None, places + g.rank)),
     ]:
         with pytest.raises(RuntimeError, match=f"ranks 0 and 1 were given different {words}"):
             call()
+    refusal = pytest.raises(RuntimeError, match="different embeddings")
+    with model.model.embed_tokens.register_forward_hook(lambda *call: call[2] + g.rank), refusal:
+        model(ids)
     return same(model(ids).logits[0], expected("qwen2")[1])
 
 

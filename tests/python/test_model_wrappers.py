@@ -292,3 +292,35 @@ def test_window_that_no_layer_uses_is_no_obstacle():
             for m in (model, converted("qwen2"))
         )
         assert torch.equal(*texts)
+
+
+@pytest.mark.parametrize("wrapper", [torch.compile, checkpoint_wrapper])
+def test_model_that_is_wrapped_whole_has_all_of_its_heads_converted(wrapper):
+    model = stock("llama")
+    model.value = torch.nn.Sequential(torch.nn.Linear(128, 8), torch.nn.Linear(8, 1))
+    convert(wrapper(model), shards=4)
+    assert {type(head) for head in (model.lm_head, *model.value)} == {sb.nn.Linear}
+
+
+def test_mask_that_a_hook_gives_a_layer_is_refused():
+    model, mask = converted("llama"), torch.ones(1, 1, 9, 9, dtype=torch.bool)
+    first(model).register_forward_pre_hook(
+        lambda _, given, named: (given, named | {"attention_mask": mask}), with_kwargs=True
+    )
+    with pytest.raises(RuntimeError, match="its own attention_mask"):
+        model(IDS)
+
+
+def test_layer_that_runs_twice_is_not_taken_for_a_checkpoint():
+    model = converted("llama")
+    model.model.layers[1] = first(model)
+    assert same(model(IDS).logits.detach(), torch.no_grad()(model)(IDS).logits)
+
+
+def test_tie_follows_what_the_user_has_done():
+    model, state = built_on_meta(stock("qwen2")), stock("qwen2").state_dict()
+    model.load_state_dict(state, assign=True)
+    assert convert(model).lm_head.weight is model.model.embed_tokens.weight
+    model.lm_head.weight = torch.nn.Parameter(2 * state.pop("lm_head.weight"))
+    with pytest.raises(RuntimeError, match=r"Missing key.*lm_head"):
+        model.load_state_dict(state)
