@@ -1,25 +1,22 @@
 """Tensor-parallel layers with the same bits on any batch, world size and device."""
 
+import importlib as _importlib
+import typing as _typing
+
+from . import _old_pickles as _old_pickles
 from . import compat, nn, transformers
-from ._attention import attention
-from ._functional import (
-    add_rms_norm,
-    linear,
-    log_softmax,
-    matmul,
-    mean,
-    quantize,
-    relu2,
-    rms_norm,
-    silu_mul,
-    softmax,
-    sum,
-)
-from ._group import Group
-from ._launch import launch
-from ._library import cmake_prefix_path
-from ._mode import disable, enable, mode
-from ._quantized import Quantized
+from ._mode._switch import disable, enable, mode
+from .distributed._group import Group
+from .distributed._launch import launch
+from .ops._activations import relu2, silu_mul
+from .ops._attention import attention
+from .ops._library import cmake_prefix_path
+from .ops._matmul import linear, matmul
+from .ops._norms import add_rms_norm, rms_norm
+from .ops._quantize import quantize
+from .ops._quantized import Quantized
+from .ops._reductions import log_softmax, mean, softmax, sum
+from .ops._rope import rope
 
 __all__ = [
     "Group",
@@ -40,6 +37,7 @@ __all__ = [
     "quantize",
     "relu2",
     "rms_norm",
+    "rope",
     "silu_mul",
     "softmax",
     "sum",
@@ -47,3 +45,10 @@ __all__ = [
 ]
 
 __version__ = "0.2.0"
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "reference":  # which needs NumPy, as nothing else does
+            return _importlib.import_module(".reference", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

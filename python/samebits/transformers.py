@@ -5,7 +5,7 @@ from typing import TypeVar as _TypeVar
 
 import torch as _torch
 
-from ._group import Group as _Group
+from .distributed._group import Group as _Group
 
 __all__ = ["convert"]
 
@@ -30,7 +30,7 @@ def convert(model: _Model, group: _Group | None = None, *, shards: int | None = 
     if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):
         raise RuntimeError(f"convert: transformers is {transformers.__version__}; it needs 5.17")
 
-    from . import _model_conversion
+    from .integrations.transformers import _conversion
 
-    _model_conversion.convert(model, group, shards)
+    _conversion.convert(model, group, shards)
     return model

@@ -22,8 +22,8 @@ install(TARGETS samebits_torch LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 
 # The package as a wheel would lay it out, so that PYTHONPATH=<build>/python needs no install.
 set(package "${PROJECT_BINARY_DIR}/python/samebits")
-file(GLOB modules CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/python/samebits/[a-z]*"
-                                    "${PROJECT_SOURCE_DIR}/python/samebits/_*.py")
+set(source "${PROJECT_SOURCE_DIR}/python/samebits")
+file(GLOB modules CONFIGURE_DEPENDS "${source}/__init__.py" "${source}/_[a-z]*" "${source}/[a-z]*")
 file(REMOVE_RECURSE "${package}")
 file(MAKE_DIRECTORY "${package}")
 foreach(target IN LISTS modules ITEMS "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}")

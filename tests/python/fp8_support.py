@@ -1,10 +1,10 @@
-"""reference.py's quantized operations, on `sb.Quantized` tensors of the CPU."""
+"""The reference's quantized operations, on `sb.Quantized` tensors of the CPU."""
 
-import reference
 import torch
 from support import assert_bits, same
 
 import samebits as sb
+from samebits import reference
 
 COMPUTED = ["tensor", "token", "group", "block", "mxfp8"]
 SCHEMES = ["static", *COMPUTED]

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import bridge
 import numpy as np
-import reference
 import torch
 import xxhash
 from hypothesis import strategies as st
+
+from samebits import reference
 
 ROOT = Path(__file__).parents[2]
 COMMAND = bridge.BUILD / "bin" / "samebits"

@@ -2,7 +2,6 @@ import itertools
 from functools import partial
 
 import pytest
-import reference
 import torch
 from attention_support import alone, error, exact, indices, packed, padded, paged, sequence
 from hypothesis import given, settings
@@ -10,6 +9,7 @@ from hypothesis import strategies as st
 from support import HALVES, KINDS, SEEDS, assert_bits, layouts, same, to, values
 
 import samebits as sb
+from samebits import reference
 
 FORMS = [(torch.bfloat16, 128), (torch.float16, 64), (torch.bfloat16, 64), (torch.float16, 128)]
 every_form = pytest.mark.parametrize(("dtype", "dim"), FORMS, ids=str)
@@ -298,7 +298,7 @@ def test_bad_arguments_are_refused_by_name(device):
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("storage", ["plain", "padded", "packed", "paged"])
 def test_gradients_are_close_to_float64_and_repeat(device, monkeypatch, dtype, causal, storage):
-    monkeypatch.setattr(sb._attention_gradients, "_MOST_SCORES", 20_000)  # several blocks
+    monkeypatch.setattr(sb.ops._attention_gradients, "_MOST_SCORES", 20_000)  # several blocks
     lengths, starts = [90, 90] if storage == "plain" else [90, 30], [5, 40]
     rows = [sequence(90, dtype=dtype, seed=seed, device=device) for seed in range(2)]
     qs = [row[0][:, :50].requires_grad_() for row in rows]

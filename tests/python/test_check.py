@@ -1,12 +1,13 @@
-"""`samebits check`, and its stored digests against reference.py."""
+"""`samebits check`, and its stored digests against the reference."""
 
 import re
 
 import pytest
-import reference
 import torch
 from fp8_support import dequantized, quantized, quantized_linear
 from support import ROOT, assert_refused, bell, command, digest_of
+
+from samebits import reference
 
 DTYPES = {"kBf16": torch.bfloat16, "kFp16": torch.float16, "kFp32": torch.float32}
 STORED = (ROOT / "src/cli/stored_cases.inc").read_text()

@@ -1,10 +1,9 @@
-"""The collectives, held to reference.py in every arrangement of ranks."""
+"""The collectives, held to the reference in every arrangement of ranks."""
 
 import random
 import time
 
 import pytest
-import reference
 import torch
 from fp8_support import SCHEMES, assert_quantized, quant_for, quantized
 from hypothesis import given
@@ -13,7 +12,7 @@ from ranks import ON_GPU, arrange, arrangements, own_rows, padded
 from support import FLOATS, KINDS, SEEDS, assert_bits, layouts, same, to, values
 
 import samebits as sb
-from samebits import compat
+from samebits import compat, reference
 
 on_gpu = pytest.mark.parametrize("ranks", ON_GPU, indirect=True)
 

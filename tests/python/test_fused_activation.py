@@ -3,12 +3,12 @@
 from types import SimpleNamespace
 
 import pytest
-import reference
 import torch
 from support import assert_bits, same, values
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import samebits as sb
+from samebits import reference
 from samebits.compat import (
     GroupShape,
     QuantFP8,

@@ -18,7 +18,7 @@ import torch
 from ranks import ON_GPU, PROCESSES, arrange, arrangements, error_of
 
 import samebits as sb
-from samebits._monitor import Monitor, Progress
+from samebits.distributed._monitor import Monitor, Progress
 
 # Far less than the group's timeout, and far more than it takes.
 PROMPTLY = 20

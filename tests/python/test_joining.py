@@ -13,7 +13,8 @@ import torch
 from ranks import Processes, arrange, error_of, torchrun
 
 import samebits as sb
-from samebits import _connect, _errors
+from samebits.distributed import _connect
+from samebits.ops import _errors
 
 PROMPTLY = 20
 TRANSPORTS = pytest.mark.parametrize("transport", ["heap", "distributed"])

@@ -1,10 +1,9 @@
-"""The kernels, held to reference.py on every target."""
+"""The kernels, held to the reference on every target."""
 
 import ctypes
 
 import bridge
 import pytest
-import reference
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +11,7 @@ from safetensors.torch import load_file
 from support import FLOATS, HALVES, KINDS, ROOT, SEEDS, WIDTHS, assert_bits, to, values
 
 import samebits as sb
+from samebits import reference
 
 
 def test_sweep_of_instruction_sets_switches_the_library_that_the_package_runs():
@@ -27,7 +27,19 @@ def test_sweep_of_instruction_sets_switches_the_library_that_the_package_runs():
 
 def test_reference_reproduces_the_hardware():
     vectors = load_file(ROOT / "tests/data/hopper_vectors.safetensors")
-    assert reference.check_vectors(vectors) == 17216
+    compared, one = 0, torch.ones(1, 1)
+    for name, recorded in vectors.items():
+        case, _, role = name.rpartition(".")
+        if role not in ("y", "promoted"):
+            continue
+        x, w = vectors[f"{case}.x"], vectors[f"{case}.w"]
+        if role == "y":
+            got = reference.chain(x, w)
+        else:
+            got = reference.fp8_linear(x, one, w, one, out_dtype=torch.float32)
+        assert torch.equal(reference.bits(got), recorded.view(torch.int32)), name
+        compared += recorded.numel()
+    assert compared == 17216
 
 
 @pytest.mark.parametrize("name", ["exp", "log"])

@@ -1,13 +1,13 @@
 """sb.matmul and sb.linear."""
 
 import pytest
-import reference
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import FLOATS, HALVES, KINDS, SEEDS, assert_bits, layouts, same, to, values
 
 import samebits as sb
+from samebits import reference
 
 SHAPES = [
     ((32, 64), (64, 16)),

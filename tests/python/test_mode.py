@@ -6,13 +6,12 @@ import threading
 from functools import partial
 
 import pytest
-import reference
 import torch
 import torch.nn.functional as F
 from support import FLOATS, ROOT, assert_bits, same, to, values
 
 import samebits as sb
-from samebits import compat
+from samebits import compat, reference
 
 aten = torch.ops.aten
 

@@ -10,6 +10,7 @@ from support import same
 from transformers import DataCollatorWithFlattening, DynamicCache, StaticCache
 
 import samebits as sb
+from samebits.distributed._heap import HeapTransport
 
 PACKED = torch.cat(ROWS[1:])[None]
 POSITIONS = torch.cat([torch.arange(len(row)) for row in ROWS[1:]])[None]
@@ -165,7 +166,7 @@ def test_captured_step_does_not_compare_its_inputs(monkeypatch):
         with g.graph_capture() as capture, torch.cuda.graph(graph, stream=capture.stream):
             model(ids)
 
-    gathers, gather = [], sb._heap.HeapTransport.all_gather
-    monkeypatch.setattr(sb._heap.HeapTransport, "all_gather", lambda *a: gathers.append(gather(*a)))
+    gathers, gather = [], HeapTransport.all_gather
+    monkeypatch.setattr(HeapTransport, "all_gather", lambda *a: gathers.append(gather(*a)))
     on_ranks(stock("qwen2"), 2, "cuda", body)
     assert len(gathers) == 2  # of each rank's eager call

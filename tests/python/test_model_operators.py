@@ -1,7 +1,6 @@
 """The operators that only converted models call."""
 
 import pytest
-import reference
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -9,6 +8,7 @@ from hypothesis import strategies as st
 from support import FLOATS, KINDS, SEEDS, WIDTHS, assert_bits, layouts, same, to, values
 
 import samebits  # noqa: F401
+from samebits import reference
 
 OPS = torch.ops.samebits
 

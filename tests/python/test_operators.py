@@ -7,7 +7,7 @@ from support import values
 import samebits as sb
 
 OPS = torch.ops.samebits
-TOKEN = sb._quantized.NUMBERS["token"]
+TOKEN = sb.ops._quantized.NUMBERS["token"]
 NO_INDICES = [None] * 6
 QKV = [(1, 2, 5, 64)] * 3
 

@@ -3,13 +3,13 @@
 import random
 
 import pytest
-import reference
 import torch
 from fp8_support import quantized, quantized_linear
 from ranks import ON_GPU, THREADS, arrange, error_of, own_rows
 from support import assert_bits, layouts, same, values
 
 import samebits as sb
+from samebits import reference
 
 # (M, K per rank), of which the CPU takes the first few.
 SHAPES = [

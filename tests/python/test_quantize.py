@@ -3,7 +3,6 @@
 import re
 
 import pytest
-import reference
 import torch
 from fp8_support import (
     COMPUTED,
@@ -20,6 +19,7 @@ from support import FLOATS, HALVES, KINDS, SEEDS, WIDTHS, assert_bits, layouts, 
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import samebits as sb
+from samebits import reference
 
 
 def weight_for(x):

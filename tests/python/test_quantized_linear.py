@@ -3,7 +3,6 @@
 import re
 
 import pytest
-import reference
 import torch
 from fp8_support import SCHEMES, quant_for, quantized, quantized_linear
 from hypothesis import given, settings
@@ -12,6 +11,7 @@ from safetensors.torch import load_file
 from support import FLOATS, KINDS, ROOT, SEEDS, assert_bits, same, to, values
 
 import samebits as sb
+from samebits import reference
 
 FP8 = SCHEMES[:-1]
 PAIRINGS = [*((x, w) for x in FP8 for w in FP8), ("mxfp8", "mxfp8")]

@@ -1,11 +1,12 @@
-"""`samebits reduce-norm`, against the pipeline written again on reference.py."""
+"""`samebits reduce-norm`, against the pipeline written again on the reference."""
 
 import json
 
 import pytest
-import reference
 import torch
 from support import assert_refused, bell, command, digest_of, split_mix
+
+from samebits import reference
 
 STAGES = ["reduce_scatter", "rmsnorm", "quant", "all_gather", "total", "fused"]
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}

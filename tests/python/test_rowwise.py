@@ -3,13 +3,13 @@
 import math
 
 import pytest
-import reference
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import FLOATS, KINDS, SEEDS, WIDTHS, assert_bits, layouts, same, to, values
 
 import samebits as sb
+from samebits import reference
 
 OPS = {
     "sum": lambda x: sb.sum(x, -1),

@@ -1,7 +1,6 @@
-"""`samebits run`, against the whole job written again on reference.py."""
+"""`samebits run`, against the whole job written again on the reference."""
 
 import pytest
-import reference
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -16,6 +15,8 @@ from support import (
     split_mix,
     values,
 )
+
+from samebits import reference
 
 DEFAULT_DIGEST = "c00a93b8ded81e646bda814cf45862ea"
 MODEL_TENSOR = "model.layers.0.mlp.down_proj.weight"

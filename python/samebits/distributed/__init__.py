@@ -1,0 +1,1 @@
+"""Internal: groups of ranks, their collectives, and the transports that carry them."""

@@ -1,0 +1,1 @@
+"""Internal: what `samebits.transformers` does to a model of Hugging Face's transformers."""

@@ -1,0 +1,99 @@
+"""What `samebits.transformers.convert` does to a model."""
+
+import copy
+import functools
+import warnings
+from typing import Any, NoReturn
+
+import torch
+
+from ..._torch_compat import become, unwrapped
+from ...distributed._group import Group
+from ...distributed._launch import launched_group
+from ...models._layout import Layout
+from ...models._rope import Rope
+from ...models._support import checked_layers
+from . import _inputs, _layers, _refusals, _weights
+from ._step import require_alike
+
+
+def _chosen_shards(config: Any, group: Group | None, shards: int | None) -> int:
+    saved = getattr(config, "samebits_shards", None)
+    if shards is None and saved is None and group is not None:
+        _refusals.refuse(
+            "with a group, give shards; one that followed the world size would change the bits"
+        )
+    if shards is None and saved is not None and type(saved) is not int:
+        _refusals.refuse(f"the config has samebits_shards={saved!r}; expected an integer")
+    return shards if shards is not None else 1 if saved is None else saved
+
+
+def _record_shards(model: Any, shards: int) -> None:
+    """In a copy of the config, which other models may share."""
+    shared = model.base_model.config
+    if (saved := getattr(shared, "samebits_shards", None)) not in (None, shards):
+        warnings.warn(
+            f"convert: the model was saved with shards={saved!r}, so with shards={shards} its "
+            "logits have other bits than they had",
+            stacklevel=4,
+        )
+    own = copy.copy(shared)
+    own.samebits_shards = shards
+    for module in model.modules():
+        if vars(module).get("config") is shared:
+            module.config = own
+
+
+def _refuse_to_save(*_: object, **__: object) -> NoReturn:
+    raise RuntimeError(
+        "save_pretrained: this rank has only its part of the model; save its state_dict() instead"
+    )
+
+
+def _no_shape() -> None:
+    """Has a static cache take its shape from the first keys, whose heads are this rank's."""
+
+
+def _generate_alike(generate: Any, group: Group, *arguments: Any, **options: Any) -> Any:
+    """Its steps may be graphs, in which ranks do not compare their tokens."""
+    result = generate(*arguments, **options)
+    tokens = getattr(result, "sequences", result)
+    if isinstance(tokens, torch.Tensor):
+        require_alike(group, tokens=tokens)
+    return result
+
+
+def convert(model: Any, group: Group | None, shards: int | None) -> None:
+    model = unwrapped(model)
+    family = _refusals.checked_family(model)
+    base, config = model.base_model, model.base_model.config
+    shards = _chosen_shards(config, group, shards)
+    peers = group if group is not None and group.world_size > 1 else None
+    layout, device = Layout(peers, shards, "meta"), base.embed_tokens.weight.device
+    specs = checked_layers("convert", family, config, layout)
+    rope = Rope(config, family.layer(config, 0).attention.head_size, device)
+    # Layers may have been added or dropped since the config was written.
+    specs = (specs + specs[-1:] * len(base.layers))[: len(base.layers)]
+    _refusals.check_modules(model, family, specs, rope, peers is not None)
+
+    _layers.convert_layers(base.layers, family, specs, layout)
+    _record_shards(model, shards)
+    _layers.convert_norm(base.norm)
+    become(unwrapped(base.rotary_emb), rope)
+    for name in "inv_freq", "original_inv_freq":
+        delattr(unwrapped(base.rotary_emb), name)
+    base.register_forward_pre_hook(functools.partial(_inputs.prepare, peers), with_kwargs=True)
+    for head in _refusals.heads_of(model):
+        _layers.convert_linear(head)
+    _weights.adapt(model, peers is not None)
+    model.create_masks_for_generate = _inputs.mask_for_static_cache
+    if peers is not None:
+        model._get_static_cache_init_shape = _no_shape
+        model.save_pretrained = _refuse_to_save
+        if hasattr(model, "generate"):
+            model.generate = functools.partial(_generate_alike, model.generate, peers)
+    if group is not None and group is launched_group() and hasattr(model, "generation_config"):
+        # The CUDA graphs that `generate` would have the compiler make work on one thread only.
+        model.generation_config.disable_compile = True
+    if group is not None and device.type != "meta":
+        model.to(group.device)

@@ -1,0 +1,131 @@
+"""From a model's mask, positions and cache to the keys that each token sees.
+
+It compiles and can be captured. Only a call that is not captured ever waits for the device.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import DynamicCache, StaticCache
+
+from ..._torch_compat import has_hooks
+from ...distributed._group import Group
+from ...ops._attention import RealKeys, keys_of_mask
+from ...ops._attention_steps import Keys
+from ...ops._library import can_read
+from ._packing import packed_step, sequence_begins
+from ._step import Step, cache_in, refuse_packed_cache, require_alike
+
+_POSITIONAL = (
+    "input_ids",
+    "attention_mask",
+    "position_ids",
+    "past_key_values",
+    "inputs_embeds",
+    "use_cache",
+)
+
+
+def _check_mask(mask: Tensor, batch: int, tokens: int, past: int | Tensor) -> None:
+    least = tokens if isinstance(past, Tensor) else past + tokens
+    fits = mask.dim() == 2 and mask.shape[0] in (1, batch) and mask.shape[1] >= least
+    if not fits and mask.dim() != 4:
+        raise RuntimeError(
+            f"forward: attention_mask has shape {list(mask.shape)}; expected [{batch}, {least}], "
+            "for the tokens in the cache and the new ones"
+        )
+
+
+def _masked_keys(mask: Tensor, batch: int, slots: Tensor) -> Keys:
+    tokens = slots.shape[0]
+    if mask.dim() == 4:
+        return keys_of_mask("forward", mask, batch, tokens, mask.shape[-1])
+    order, counts = RealKeys.of(mask.expand(batch, -1) != 0)
+    seen = counts.index_select(1, slots.clamp(max=mask.shape[1] - 1))
+    return Keys(key_end=seen[:, -1], key_order=order, keys_seen=seen)
+
+
+def _check(model: Any, arguments: dict[str, Any], cache: Any) -> None:
+    if cache is not None and not isinstance(cache, (DynamicCache, StaticCache)):
+        raise RuntimeError(
+            f"forward: the cache is a {type(cache).__name__}; samebits takes a DynamicCache or a "
+            "StaticCache"
+        )
+    if cache is not None and any(cache.is_sliding):
+        raise RuntimeError("forward: the cache has a sliding window, which samebits does not take")
+    if arguments.get("output_attentions"):
+        raise RuntimeError("forward: output_attentions=True; samebits never writes those weights")
+    if arguments.get("is_causal") is False:
+        raise RuntimeError("forward: is_causal=False; a converted model is causal")
+    if model.training and model.config.attention_dropout:
+        raise RuntimeError(
+            f"forward: attention_dropout={model.config.attention_dropout} in training; random bits "
+            "cannot be the same bits"
+        )
+
+
+def _is_being_captured(x: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and not can_read(x)
+
+
+def prepare(
+    group: Group | None, model: Any, positional: tuple[Any, ...], named: dict[str, Any]
+) -> tuple[tuple[()], dict[str, Any]] | None:
+    """The hook before the base model's `forward`, which hands `samebits_step` on to the layers."""
+    arguments = {_POSITIONAL[i]: value for i, value in enumerate(positional)} | named
+    x = arguments.get("input_ids")
+    x = arguments.get("inputs_embeds") if x is None else x
+    if x is None:
+        return None  # the model says what is missing
+    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+    if isinstance(mask, dict):
+        mask = mask["full_attention"]
+    cache = cache_in(arguments)
+    _check(model, arguments, cache)
+
+    batch, tokens = x.shape[:2]
+    past = 0 if cache is None else cache.get_seq_length()
+    slots = torch.arange(tokens, device=x.device) + past
+    mask = None if mask is None or x.numel() == 0 else mask.to(x.device)
+    if mask is not None:
+        _check_mask(mask, batch, tokens, past)
+    refuse_packed_cache(cache, past, mask)
+    begins = None if x.numel() == 0 else sequence_begins(arguments, x, mask, cache)
+    places = slots[None]
+    if begins is not None:
+        step, places = packed_step(begins, mask, slots, cache)
+        step.is_packed = can_read(begins)
+    elif mask is not None:
+        step = Step(_masked_keys(mask, batch, slots), slots, cache)
+        if positions is None and step.keys.keys_seen is not None:
+            places = (step.keys.keys_seen - 1).clamp(min=0)
+    elif cache is not None and x.numel() > 0:
+        step = Step(Keys(key_end=(slots[-1:] + 1).expand(batch)), slots, cache)
+    else:
+        step = Step(Keys(), slots, cache)
+    positions = places if positions is None else positions
+    if group is not None and not _is_being_captured(x):
+        hidden = slots.new_zeros(0) if mask is None else mask if mask.dim() == 4 else mask != 0
+        packing = slots.new_zeros(0) if begins is None else begins
+        require_alike(
+            group, tokens=x, masks=hidden, positions=positions, packings=packing, caches=slots[:1]
+        )
+        if has_hooks(model.embed_tokens):  # which may add noise
+            step.comparers = group
+    # transformers takes a mask of four dimensions to be ready, and so makes none.
+    no_mask = slots.new_empty(0, 0, 0, 0)
+    return (), arguments | {
+        "attention_mask": no_mask,
+        "position_ids": positions,
+        "samebits_step": step,
+    }
+
+
+def mask_for_static_cache(attention_mask: Tensor | None, **arguments: Any) -> Tensor | None:
+    """`generate` asks for this before each step. One width for all steps means one compilation."""
+    if attention_mask is None:
+        return None
+    room = cache_in(arguments).layers[0].max_cache_len
+    return F.pad(attention_mask, (0, room - attention_mask.shape[1]))

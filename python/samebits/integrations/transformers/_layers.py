@@ -1,0 +1,124 @@
+"""Turns transformers' modules into the decoder's, in place. Each keeps its identity, and so its
+hooks and wrappers, and is called as transformers calls its own."""
+
+import dataclasses
+import functools
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._torch_compat import become, unwrapped
+from ...models import _decoder
+from ...models._description import Family, LayerSpec
+from ...models._families import FAMILIES
+from ...models._layout import Layout
+from ...nn import Linear, RMSNorm
+from ...nn._linear_base import LinearBase
+from ._step import CachedKeys, cache_in
+
+# What a user may have changed on a module since it was made from the config.
+_KEPT_SETTINGS = {"layer_idx", "scaling", "use_rope"}
+
+
+def source_of(family: Family) -> str:
+    return f"transformers.models.{family.model_type}.modeling_{family.model_type}"
+
+
+def stock_class(family: Family, role: str) -> type:
+    """Such as `LlamaAttention`, for the role "Attention"."""
+    kind: type = getattr(importlib.import_module(source_of(family)), family.name + role)
+    return kind
+
+
+class Attention(_decoder.Attention):
+    def forward(self, hidden_states: Tensor, **arguments: Any) -> tuple[Tensor, None]:  # type: ignore[override]
+        mask = arguments.get("attention_mask")
+        if mask is not None and mask.numel() > 0:
+            raise RuntimeError(
+                "forward: a hook has given a layer its own attention_mask; a converted model takes "
+                "one for all layers, as an argument of the model"
+            )
+        keys = CachedKeys(arguments["samebits_step"], cache_in(arguments))
+        return super().forward(hidden_states, arguments["position_embeddings"], keys), None
+
+
+class DecoderLayer(_decoder.DecoderLayer):
+    def forward(self, hidden_states: Tensor, **arguments: Any) -> Tensor:  # type: ignore[override]
+        if "samebits_step" not in arguments:
+            raise RuntimeError(
+                "forward: call a converted model as `model(...)`, so that its hooks run"
+            )
+        arguments["samebits_step"].compare_once(hidden_states)
+        return self.run(hidden_states, lambda x: self.self_attn(hidden_states=x, **arguments)[0])
+
+
+@functools.cache
+def _layer_class(family: Family) -> type:
+    """Hidden states, checkpointing and wrapping policies find a layer by its class or its name."""
+    stock = stock_class(family, "DecoderLayer")
+    return type(stock.__name__, (DecoderLayer, stock), {"__module__": __name__})
+
+
+def __getattr__(name: str) -> type:
+    """Lets pickle find those classes."""
+    for family in FAMILIES.values():
+        if name == family.name + "DecoderLayer":
+            return _layer_class(family)
+    raise AttributeError(name)
+
+
+def _keep_own_parts(stock: Any, ours: LinearBase) -> None:
+    for name, whole in list(stock.named_parameters(recurse=False)):
+        part = ours.local_slice(whole.detach()).clone(memory_format=torch.contiguous_format)
+        own = torch.nn.Parameter(part, whole.requires_grad)
+        vars(own).update(vars(whole))
+        setattr(stock, name, own)
+
+
+def _take_over(module: Any, ours: Any) -> None:
+    """A module that is not divided keeps its very parameters, so ties and optimizers hold."""
+    stock = unwrapped(module)
+    for name, child in ours.named_children():
+        _take_over(getattr(stock, name), child)
+    if isinstance(ours, LinearBase) and type(ours) is not Linear:
+        _keep_own_parts(stock, ours)
+    if isinstance(ours, RMSNorm):
+        ours.eps = stock.variance_epsilon
+    for name in vars(ours).keys() & vars(stock).keys() & _KEPT_SETTINGS:
+        setattr(ours, name, getattr(stock, name))
+    become(stock, ours)
+
+
+def convert_linear(module: Any) -> None:
+    stock = unwrapped(module)
+    _take_over(stock, Linear(stock.in_features, stock.out_features, device="meta"))
+
+
+def convert_norm(module: Any) -> None:
+    _take_over(module, RMSNorm(len(unwrapped(module).weight), device="meta"))
+
+
+def _as_it_is(spec: LayerSpec, layer: Any) -> LayerSpec:
+    """A layer may have been pruned."""
+    stock, size = layer.self_attn, layer.self_attn.head_dim
+    heads, kv_heads = (p.out_features // size for p in (stock.q_proj, stock.k_proj))
+    return dataclasses.replace(
+        spec,
+        attention=dataclasses.replace(
+            spec.attention, heads=heads, kv_heads=kv_heads, head_size=size
+        ),
+        mlp=dataclasses.replace(spec.mlp, features=layer.mlp.gate_proj.out_features),
+    )
+
+
+def convert_layers(layers: Any, family: Family, specs: list[LayerSpec], layout: Layout) -> None:
+    """All are built, on the meta device, before any is changed, since building can refuse."""
+    built = [
+        _decoder.DecoderLayer(_as_it_is(spec, layer), index, layout)
+        for index, (spec, layer) in enumerate(zip(specs, layers, strict=True))
+    ]
+    for layer, ours in zip(layers, built, strict=True):
+        ours.__class__, ours.self_attn.__class__ = _layer_class(family), Attention
+        _take_over(layer, ours)

@@ -1,0 +1,151 @@
+"""What `samebits.transformers.convert` refuses. All of it is found before anything is changed."""
+
+import collections
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+from transformers.activations import SiLUActivation
+
+from ..._torch_compat import has_gradient_hooks, has_hooks, unwrapped
+from ...models import _decoder
+from ...models._description import Family, LayerSpec
+from ...models._families import FAMILIES
+from ...models._layout import Layout
+from ...models._rope import Rope
+from ...nn import RMSNorm
+from ...nn._linear_base import LinearBase
+from ._layers import source_of, stock_class
+
+# What transformers calls each of the decoder's modules, after the family's name.
+_ROLES = {
+    _decoder.DecoderLayer: "DecoderLayer",
+    _decoder.Attention: "Attention",
+    _decoder.Mlp: "MLP",
+    _decoder.HeadRMSNorm: "RMSNorm",
+    RMSNorm: "RMSNorm",
+}
+
+
+def refuse(reason: str) -> NoReturn:
+    raise RuntimeError(f"convert: {reason}")
+
+
+def _family_of(kind: type) -> Family | None:
+    name = kind.__module__, kind.__name__
+    return next((f for f in FAMILIES.values() if name == (source_of(f), f.name + "Model")), None)
+
+
+def checked_family(model: Any) -> Family:
+    base: Any = getattr(model, "base_model", None)
+    family = _family_of(type(base))
+    if family is None or not (base is model or base in getattr(model, "children", list)()):
+        kinds = (kind for m in getattr(model, "modules", list)() for kind in type(m).__mro__)
+        *others, last = sorted(f.name for f in FAMILIES.values())
+        refuse(
+            f"the architecture is {type(model).__name__}; expected {', '.join(others)} or {last}"
+            + ". Convert it before it is wrapped, sharded or adapted" * any(map(_family_of, kinds))
+        )
+    if isinstance(unwrapped(base.rotary_emb), Rope):
+        refuse("the model is converted already")
+    if getattr(base.config, "is_causal", True) is False:
+        refuse("is_causal=False; expected a causal model")
+    return family
+
+
+def heads_of(model: Any) -> list[Any]:
+    """The linear layers beside the decoder, such as `lm_head`."""
+    others = (
+        []
+        if model is model.base_model
+        else [m for m in model.children() if m is not model.base_model]
+    )
+    linears = [m for other in others for m in other.modules() if isinstance(m, torch.nn.Linear)]
+    heads = [m for m in linears if not isinstance(m, LinearBase)]
+    is_adapted = hasattr(model, "lm_head") and unwrapped(model.lm_head) not in heads
+    return [model.lm_head] if is_adapted else heads
+
+
+def _replaced(
+    model: Any, family: Family, specs: list[LayerSpec]
+) -> Iterator[tuple[Any, tuple[type, ...], bool]]:
+    """Each module whose `forward` goes, the classes that it may have, and whether ranks divide what
+    it sees. A module comes before any child of it is looked up."""
+    base = model.base_model
+    yield from ((head, (torch.nn.Linear,), False) for head in heads_of(model))
+    yield base.norm, (stock_class(family, "RMSNorm"),), False
+    yield base.rotary_emb, (stock_class(family, "RotaryEmbedding"),), False
+    for layer, spec in zip(base.layers, specs, strict=True):
+        for path, ours in _decoder.DecoderLayer(spec, 0, Layout(None, 1, "meta")).named_modules():
+            stock = operator.attrgetter(path)(layer) if path else layer
+            if isinstance(ours, LinearBase):
+                yield stock, (torch.nn.Linear,), True
+            elif isinstance(ours, _decoder.SiLU):
+                yield stock, (SiLUActivation, torch.nn.SiLU), True
+            else:
+                kind = stock_class(family, _ROLES[type(ours)])
+                yield stock, (kind,), isinstance(ours, _decoder.HeadRMSNorm)
+
+
+def check_modules(
+    model: Any, family: Family, specs: list[LayerSpec], rope: Rope, is_divided: bool
+) -> None:
+    names = {module: name for name, module in model.named_modules()}
+    uses = collections.Counter(p for _, p in model.named_parameters(remove_duplicate=False))
+    seen = set()
+    for outer, kinds, sees_a_part in _replaced(model, family, specs):
+        module, name = unwrapped(outer), names.get(outer, "an activation")
+        if type(module) not in kinds:
+            refuse(
+                f"{name} is a {type(module).__name__}, whose code would be lost; expected a plain "
+                f"{kinds[0].__name__}. Wrap or shard it after converting"
+            )
+        if "forward" in vars(module):
+            refuse(f"{name} has a patched forward, as offloading and a device_map give it")
+        if not type(module).forward.__module__.startswith(("torch.", "transformers.")):
+            refuse(
+                f"{name} has the forward of {type(module).forward.__module__}, which would be lost"
+            )
+        if module in seen and any(True for _ in module.parameters()):
+            refuse(f"{name} is in the model twice")
+        seen.add(module)
+        if getattr(module, "is_causal", True) is False:
+            refuse(f"{name} has is_causal=False; expected a causal model")
+        if is_divided and sees_a_part:
+            _check_divisible(name, outer, uses)
+    outer = model.base_model.rotary_emb
+    if any(map(has_hooks, outer.modules())):
+        refuse(f"{names[outer]} has a hook, and will no longer give cosines and sines")
+    if _was_changed(outer, rope):
+        refuse(f"{names[outer]} has other frequencies than the config gives; set rope_parameters")
+
+
+def _was_changed(stock: Any, rope: Rope) -> bool:
+    """Whether transformers' module has other frequencies than it began with, by the config."""
+    if stock.inv_freq.is_meta:
+        return False
+
+    def is_ours(theirs: torch.Tensor) -> bool:
+        info, ours = torch.finfo(theirs.dtype), rope.frequencies.to(theirs.device)
+        close = max(info.eps, 1e-5), info.tiny
+        return theirs.shape == ours.shape and torch.allclose(theirs.float(), ours, *close)
+
+    # After `to_empty`, both buffers hold anything.
+    is_edited = is_ours(stock.original_inv_freq) and not is_ours(stock.inv_freq)
+    return is_edited or not math.isclose(stock.attention_scaling, rope.factor, rel_tol=1e-6)
+
+
+def _check_divisible(name: str, module: Any, uses: collections.Counter[Any]) -> None:
+    if any(map(has_hooks, module.modules())):
+        refuse(f"{name} has a hook, which would see only this rank's part; add it after converting")
+    for key, parameter in unwrapped(module).named_parameters():
+        if type(parameter) is not torch.nn.Parameter:
+            refuse(f"{name}.{key} is a {type(parameter).__name__}, which ranks cannot divide")
+        if has_gradient_hooks(parameter):
+            refuse(
+                f"{name}.{key} has a hook, and each rank gets a new parameter; add it afterwards"
+            )
+        if uses[parameter] > 1:
+            refuse(f"{name}.{key} is tied to another parameter, and ranks would untie them")

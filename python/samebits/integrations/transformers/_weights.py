@@ -1,0 +1,83 @@
+"""Keeps transformers' ways of tying, resizing and initializing weights right after conversion."""
+
+import functools
+from typing import Any
+
+import torch
+
+from ..._torch_compat import unwrapped
+from ...nn import Linear
+from ...nn._linear_base import LinearBase
+from ._layers import convert_linear
+
+
+def _is_tied(model: Any) -> bool:
+    """Moving a model to the meta device is enough to untie it."""
+    head = getattr(model, "lm_head", None)
+    if head is None or not getattr(model.config, "tie_word_embeddings", False):
+        return False
+    ours, theirs = head.weight, model.get_input_embeddings().weight
+    if ours is theirs or (ours.is_meta and theirs.is_meta):
+        return True
+    return (
+        type(ours) is torch.nn.Parameter and ours.device == theirs.device and ours.is_set_to(theirs)
+    )
+
+
+def _note_tie(model: Any, *_: object) -> None:
+    model._samebits_was_tied = _is_tied(model)
+
+
+def _tie_again(model: Any, outcome: Any) -> None:
+    """After `load_state_dict`, which with `assign=True` gives each name its own parameter."""
+    head, embeddings = unwrapped(model.lm_head), unwrapped(model.get_input_embeddings())
+    ours, theirs = head.weight, embeddings.weight
+    if not model.config.tie_word_embeddings or ours.shape != theirs.shape:
+        return
+    missing = [
+        key
+        for key in outcome.missing_keys
+        if key.endswith(("lm_head.weight", "embed_tokens.weight"))
+    ]
+    if len(missing) == 1 and model._samebits_was_tied:  # a checkpoint file has a tied weight once
+        outcome.missing_keys.remove(missing[0])
+        head.weight = embeddings.weight = theirs if missing[0].endswith("lm_head.weight") else ours
+    elif (
+        ours is not theirs
+        and not (ours.is_meta or theirs.is_meta)
+        and torch.equal(ours.to(theirs.device), theirs)
+    ):
+        head.weight = theirs
+
+
+def _set_head(stock: Any, head: Any) -> None:
+    """`resize_token_embeddings` makes a new head, which would run on PyTorch's kernels."""
+    if type(head) is torch.nn.Linear:
+        convert_linear(head)
+    stock(head)
+
+
+def _initialize(stock: Any, module: Any) -> None:
+    """Ranks have one seed, so each draws the whole layer, or all would get the same part."""
+    if not isinstance(module, LinearBase) or type(module) is Linear:
+        stock(module)
+        return
+    own = module.weight
+    whole = torch.nn.Linear(
+        module.in_features, module.out_features, module.bias is not None, "meta", own.dtype
+    )
+    stock(whole.to_empty(device=own.device))
+    for name, parameter in module.named_parameters():
+        if not getattr(parameter, "_is_hf_initialized", False):
+            parameter.detach().copy_(module.local_slice(getattr(whole, name).detach()))
+
+
+def adapt(model: Any, is_divided: bool) -> None:
+    if _is_tied(model):
+        unwrapped(model.lm_head).weight = model.get_input_embeddings().weight
+        model.register_load_state_dict_pre_hook(_note_tie)
+        model.register_load_state_dict_post_hook(_tie_again)
+    model.set_output_embeddings = functools.partial(_set_head, model.set_output_embeddings)
+    if is_divided:
+        for owner in {model, model.base_model}:
+            owner._init_weights = functools.partial(_initialize, owner._init_weights)

@@ -1,0 +1,41 @@
+"""Which described layers the decoder can build, and how many shards they can have."""
+
+from typing import Any
+
+from ..distributed._heap import shards_per_rank
+from ..ops._attention import HEAD_SIZES
+from ._description import Family, LayerSpec
+from ._layout import Layout
+
+
+def _problem(spec: LayerSpec, shards: int) -> str | None:
+    if spec.attention.window is not None:
+        return (
+            f"sliding_window={spec.attention.window}; a sliding window moves the first key, from "
+            "which the tiles of attention are counted"
+        )
+    if spec.mlp.activation not in ("silu", "swish"):
+        return f"hidden_act={spec.mlp.activation!r}; expected 'silu'"
+    if spec.attention.head_size not in HEAD_SIZES:
+        return f"the head size is {spec.attention.head_size}; expected one of {HEAD_SIZES}"
+    if not isinstance(shards, int) or shards < 1:
+        return f"shards={shards!r}; expected an integer of at least 1"
+    heads, features = spec.attention.heads, spec.mlp.features
+    fitting = [n for n in range(1, heads + 1) if heads % n == 0 and features % n == 0]
+    if shards not in fitting:
+        return (
+            f"shards={shards} does not divide both the {heads} heads and intermediate_size="
+            f"{features}; use one of {fitting}"
+        )
+    return None
+
+
+def checked_layers(op: str, family: Family, config: Any, layout: Layout) -> list[LayerSpec]:
+    """The config's layers. Raises, in the name of `op`, if any cannot keep the laws."""
+    specs = [family.layer(config, index) for index in range(config.num_hidden_layers)]
+    ranks = 1 if layout.group is None else layout.group.world_size
+    for spec in dict.fromkeys(specs):
+        if problem := _problem(spec, layout.shards):
+            raise RuntimeError(f"{op}: {problem}")
+        shards_per_rank(spec.attention.heads, layout.shards, ranks)
+    return specs

@@ -1,0 +1,110 @@
+"""Attention: the function, and the keys that each query sees."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._attention_gradients import GRADIENTS
+from ._attention_steps import Keys
+from ._autocast import autocast
+from ._library import call, require
+from ._registration import operator
+
+HEAD_SIZES = (64, 128)
+DTYPES = (torch.bfloat16, torch.float16)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    key_start: Tensor | None = None,
+    key_end: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    block_table: Tensor | None = None,
+) -> Tensor:
+    """`softmax(scale * q @ k.mT) @ v`, where a query's bits depend only on the keys that it sees.
+
+    The tensors are [batch, heads, tokens, dim] in bf16 or fp16, with a dim of 64 or 128, and k's
+    heads divide q's. If `causal`, a row's last query lines up with its last key. A query that sees
+    no key gives zeros. The others are int32 or int64, on q's device:
+
+    - `key_start`, `key_end`: [batch]. A row's real keys are that range of its slots.
+    - `cu_seqlens_q`, `cu_seqlens_k`: [batch + 1], where rows begin in packed [tokens, heads, dim].
+    - `block_table`: [batch, pages]. k and v are then [pages, page size, heads, dim].
+    """
+    keys = Keys(key_start, key_end, cu_seqlens_q, cu_seqlens_k, block_table, causal=causal)
+    q, k, v = autocast(q, k, v)
+    return attend(q, k, v, keys, scale)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, keys: Keys, scale: float | None) -> Tensor:
+    if scale is not None and scale < 0:
+        q, scale = -q, -scale
+    # As in PyTorch, a q that is a transposed [batch, tokens, heads, dim] gives a result that is.
+    tokens_first = q.dim() == 4 and q.stride(2) > q.stride(1)
+    result: Tensor = call(ATTENTION, q, k, v, *keys, scale, bool(tokens_first))
+    return result.transpose(1, 2) if tokens_first else result
+
+
+def _fake_attention(q: Tensor, *others: Any) -> Tensor:
+    tokens_first = others[-1]
+    return q.new_empty((q.transpose(1, 2) if tokens_first else q).shape)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:-3])
+    *ctx.settings, ctx.tokens_first = inputs[-3:]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    gradient = gradient.transpose(1, 2) if ctx.tokens_first else gradient
+    of_inputs = GRADIENTS(gradient, *ctx.saved_tensors, *ctx.settings)
+    return *of_inputs, *(None,) * (len(ctx.needs_input_grad) - 3)
+
+
+ATTENTION = operator("attention", _fake_attention, _backward, _keep)
+
+
+class RealKeys(NamedTuple):
+    """Of a boolean [batch, slots]."""
+
+    order: Tensor  # the real slots, and then the others
+    counts: Tensor  # of the real slots up to and including each
+
+    @classmethod
+    def of(cls, real: Tensor) -> "RealKeys":
+        counts = real.cumsum(-1)
+        slots = torch.arange(real.shape[-1], device=real.device).expand_as(counts)
+        places = torch.where(real, counts - 1, counts[:, -1:] + slots - counts)
+        return cls(torch.empty_like(counts).scatter(1, places, slots), counts)
+
+
+def keys_of_mask(op: str, mask: Tensor, batch: int, queries: int, slots: int) -> Keys:
+    """For a boolean or additive mask that broadcasts to [batch, heads, queries, slots]. Each query
+    has to see the first few of the keys that some query of its row sees."""
+    if mask.requires_grad:
+        raise RuntimeError(f"{op}: the mask requires a gradient; samebits' attention has no bias")
+    sees = mask if mask.dtype == torch.bool else mask == 0
+    if mask.dtype != torch.bool:
+        require(
+            (sees | (mask <= torch.finfo(mask.dtype).min)).all(),
+            f"{op}: the mask adds values other than 0 and -inf; samebits' attention has no bias",
+        )
+    sees = sees.expand(*sees.shape[:-1], slots)
+    real = sees[:, 0].any(1)
+    order, counts = RealKeys.of(real)
+    seen = sees[:, 0].sum(-1)
+    require(
+        (sees == (real[:, None] & (counts[:, None] <= seen[..., None]))[:, None]).all(),
+        f"{op}: samebits cannot express this mask. It takes causal masks and padding, the same for "
+        "every head, and no sliding window; for packed rows, use samebits.attention",
+    )
+    return Keys(
+        key_order=order.expand(batch, slots), keys_seen=seen.expand(batch, queries), causal=False
+    )
