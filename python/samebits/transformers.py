@@ -13,7 +13,9 @@ _Model = _TypeVar("_Model", bound=_torch.nn.Module)
 
 
 def convert(model: _Model, group: _Group | None = None, *, shards: int | None = None) -> _Model:
-    """Makes a Llama, Qwen2 or Qwen3 model run on samebits' kernels, in place, and returns it.
+    """Makes a model run on samebits' kernels, in place, and returns it.
+
+    It takes Llama, Mistral without a sliding window, Qwen2, Qwen3 and SmolLM3.
 
     With a `group`, each rank converts its own copy and keeps its part of the heads and of the MLP,
     on the group's device. `shards` is that of `o_proj` and `down_proj`, and models with equal

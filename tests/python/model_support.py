@@ -27,6 +27,8 @@ FAMILIES = {
             "original_max_position_embeddings": 64,
         },
     },
+    "mistral": {"num_key_value_heads": 2, "head_dim": 64, "sliding_window": None},
+    "smollm3": {"num_key_value_heads": 4, "hidden_size": 256, "no_rope_layer_interval": 2},
     "qwen2": {"num_key_value_heads": 1, "hidden_size": 256, "tie_word_embeddings": True},
     "qwen3": {
         "num_key_value_heads": 2,

@@ -118,7 +118,9 @@ LONG = {"short_factor": [1.0] * 64, "long_factor": [2.0] * 64, **YARN, "rope_typ
 @pytest.mark.parametrize(
     ("family", "changes", "shards", "words"),
     [
-        ("mistral", {"num_key_value_heads": 2}, 1, "architecture is MistralForCausalLM"),
+        ("olmo2", {}, 1, "architecture is Olmo2ForCausalLM; expected Llama, Mistral, "),
+        ("mistral", {"sliding_window": 4096}, 1, "sliding_window=4096"),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": 8}, 1, "sliding_window=8"),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, 1, "sliding window"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, 1, "'dynamic' fol"),
         ("llama", {"rope_parameters": LONG}, 1, "'longrope' follows the length"),

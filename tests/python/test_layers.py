@@ -204,3 +204,27 @@ def test_torchrun_starts_the_example():
     result = torchrun(EXAMPLE)
     assert result.stdout.endswith(f"{EXAMPLE_DIGEST}\n")
     assert result.stdout.startswith("world size 2 on ")
+
+
+@pytest.mark.parametrize("quant", [None, "token"])
+def test_local_slice_is_what_a_layer_loads_from_the_whole(quant):
+    whole = stock(256, 64, 0)
+    weight = whole.weight.detach()
+
+    def body(g):
+        for layer in (
+            sb.nn.Linear.from_linear(whole, quant=quant),
+            sb.nn.ColumnParallelLinear.from_linear(whole, g, quant=quant),
+            sb.nn.RowParallelLinear.from_linear(whole, g, shards=2, quant=quant),
+        ):
+            assert isinstance(layer, torch.nn.Linear)
+            own = layer.local_slice(sb.quantize(weight, quant) if quant else weight)
+            assert same(own.data, layer.weight)
+            assert quant is None or same(own.scale, layer.weight_scale)
+            assert same(layer.local_slice(whole.bias), layer.bias)
+            with pytest.raises(RuntimeError, match=r"shape \[256, 64\]; expected the whole weight"):
+                layer.local_slice(weight.T)
+        with pytest.raises(RuntimeError, match="already quantized or divided"):
+            sb.nn.Linear.from_linear(layer)
+
+    sb.launch(body, 2, device="cpu")

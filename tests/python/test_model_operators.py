@@ -1,4 +1,4 @@
-"""The operators that only converted models call."""
+"""RoPE, and the operators that only converted models call."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import FLOATS, KINDS, SEEDS, WIDTHS, assert_bits, layouts, same, to, values
 
-import samebits  # noqa: F401
+import samebits as sb
 from samebits import reference
 
 OPS = torch.ops.samebits
@@ -52,6 +52,43 @@ def test_rope_takes_any_strides_and_has_the_exact_gradient(device):
     assert all(same(OPS.rope(x, x, *angles)[1], result) for x in layouts(q.detach()))
     gradients = (torch.autograd.grad(y.sin().sum(), q) for y in (result, exact_rope(q, *angles)))
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("pairs", [32, 8, 3])
+def test_public_rope_turns_the_first_values_and_copies_the_rest(device, pairs):
+    q, k = (values((2, 5, heads, 64), torch.bfloat16, seed=heads) for heads in (4, 2))
+    positions, frequencies = torch.arange(7, 12), 0.8 ** torch.arange(float(pairs))
+    results = sb.rope(*to(device, q, k, positions, frequencies), factor=1.25)
+    packed = sb.rope(*to(device, q[1], k[1], positions, frequencies), factor=1.25)
+    for x, got, alone in zip((q, k), results, packed, strict=True):
+        turned = reference.rope(x[..., : 2 * pairs], positions, frequencies, 1.25)
+        assert_bits(got, torch.cat([turned, x[..., 2 * pairs :]], -1))
+        assert same(alone, got[1])
+
+
+def test_public_rope_compiles_and_has_the_exact_gradient():
+    q, angles = values((3, 2, 16), torch.float32).requires_grad_(), (torch.arange(3), torch.ones(4))
+    got = torch.compile(sb.rope, backend="aot_eager", fullgraph=True)(q, q, *angles)[0]
+    exact = torch.cat([exact_rope(q[..., :8], *angles, 1), q[..., 8:]], -1)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), q) for y in (got, exact)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"k": torch.ones(3, 1, 4)}, "with the same dim"),
+        ({"positions": torch.arange(4)}, r"positions has shape \[4\]; expected \[3\]"),
+        ({"positions": torch.ones(3)}, "positions"),
+        ({"frequencies": torch.ones(5)}, "expected 1 to 4 values"),
+        ({"frequencies": torch.ones(4).half()}, "frequencies is fp16"),
+        ({"frequencies": torch.ones(4, requires_grad=True)}, "requires a gradient"),
+    ],
+)
+def test_public_rope_refuses(changes, words):
+    x = torch.ones(3, 1, 8)
+    arguments = {"q": x, "k": x, "positions": torch.arange(3), "frequencies": torch.ones(4)}
+    with pytest.raises(RuntimeError, match=f"rope: .*{words}"):
+        sb.rope(**arguments | changes)
 
 
 @settings(max_examples=20)

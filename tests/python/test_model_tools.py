@@ -1,0 +1,81 @@
+"""Tools that look for `torch.nn.Linear` in a model, on a converted one."""
+
+import copy
+import io
+import threading
+
+import peft
+import pytest
+import torch
+from model_support import ROWS, VOCABULARY, converted, expected, on_ranks, stock
+from support import same
+
+import samebits as sb
+
+IDS = ROWS[1][None]
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "down_proj"]], ids=["all", "two"])
+def test_lora_trains_and_merges(targets):
+    config = peft.LoraConfig(target_modules=targets, r=4, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(converted("llama"), config)
+    assert same(model(IDS).logits[0], expected("llama")[1])
+    model(IDS, labels=IDS).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=1.0).step()
+    with torch.no_grad():
+        adapted = model(IDS).logits[0].float()
+        merged = model.merge_and_unload()
+        change = (adapted - expected("llama")[1]).norm()
+        assert (merged(IDS).logits[0] - adapted).norm() < 0.2 * change
+    assert type(merged.model.layers[0].mlp.down_proj) is sb.nn.Linear
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@torch.no_grad()
+def test_resized_head_still_runs_on_samebits(family):
+    model = converted(family)
+    model.resize_token_embeddings(VOCABULARY + 20, mean_resizing=False)
+    assert type(model.lm_head) is sb.nn.Linear
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == (family == "qwen2")
+    logits = model(IDS).logits[0]
+    assert logits.shape[1] == VOCABULARY + 20
+    assert same(logits[:, :VOCABULARY], expected(family)[1])
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_init_weights_draws_each_ranks_part_of_what_the_stock_model_draws(family):
+    seeding = threading.Lock()  # the ranks are threads, and share the generator
+
+    def initialized(model):
+        for module in model.modules():
+            module._is_hf_initialized = False
+        with seeding, torch.random.fork_rng([]):
+            torch.manual_seed(1)
+            model.init_weights()
+        return model
+
+    whole = initialized(stock(family)).state_dict()
+    assert not same(whole["lm_head.weight"], stock(family).lm_head.weight)
+
+    def body(g, model):
+        drawn = copy.deepcopy(initialized(model).state_dict())
+        model.load_state_dict(whole)
+        assert [
+            name for name, own in model.state_dict().items() if not same(own, drawn[name])
+        ] == []
+
+    for world in 1, 2:
+        on_ranks(stock(family), world, "cpu", body)
+
+
+@torch.no_grad()
+def test_model_can_be_pickled_whole():
+    torch.save(converted("qwen2"), file := io.BytesIO())
+    model = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert same(model(IDS).logits[0], expected("qwen2")[1])
+
+
+def test_head_that_is_already_samebits_is_left_alone():
+    model = stock("llama")
+    model.value_head = sb.nn.Linear(128, 1, shards=2)
+    assert sb.transformers.convert(model).value_head.shards == 2
