@@ -88,44 +88,45 @@ set_source_files_properties(src/ops/device.cpp
 
 if(SAMEBITS_WITH_CUDA)
   set(hopper_kernels
-    src/cuda/attention/main_kernel.cu
-    src/cuda/attention/merge_kernel.cu
-    src/cuda/gemm/peer_bf16.cu
-    src/cuda/gemm/peer_fp16.cu
-    src/cuda/gemm/strided_fp8.cu
-    src/cuda/gemm/wgmma_bf16_k_major.cu
-    src/cuda/gemm/wgmma_bf16_n_major.cu
-    src/cuda/gemm/wgmma_fp16_k_major.cu
-    src/cuda/gemm/wgmma_fp16_n_major.cu
-    src/cuda/gemm/wgmma_fp8_to_bf16.cu
-    src/cuda/gemm/wgmma_fp8_to_fp16.cu
-    src/cuda/gemm/wgmma_mxfp8_to_bf16.cu
-    src/cuda/gemm/wgmma_mxfp8_to_fp16.cu)
+    src/cuda/fused/peer_bf16.cu
+    src/cuda/fused/peer_fp16.cu
+    src/cuda/sm90/attention/main_kernel.cu
+    src/cuda/sm90/attention/merge_kernel.cu
+    src/cuda/sm90/gemm/strided_fp8.cu
+    src/cuda/sm90/gemm/wgmma_bf16_k_major.cu
+    src/cuda/sm90/gemm/wgmma_bf16_n_major.cu
+    src/cuda/sm90/gemm/wgmma_fp16_k_major.cu
+    src/cuda/sm90/gemm/wgmma_fp16_n_major.cu
+    src/cuda/sm90/gemm/wgmma_fp8_to_bf16.cu
+    src/cuda/sm90/gemm/wgmma_fp8_to_fp16.cu
+    src/cuda/sm90/gemm/wgmma_mxfp8_to_bf16.cu
+    src/cuda/sm90/gemm/wgmma_mxfp8_to_fp16.cu)
   set(portable_kernels
-    src/cuda/attention/rope.cu
-    src/cuda/collective/brief_all_reduce.cu
     src/cuda/collective/exchange.cu
-    src/cuda/collective/reduce_norm.cu
+    src/cuda/collective/small_all_reduce.cu
     src/cuda/collective/sum_parts.cu
-    src/cuda/gemm/fma.cu
-    src/cuda/gemm/mma_sync.cu
+    src/cuda/fused/reduce_norm.cu
+    src/cuda/portable/fma.cu
+    src/cuda/portable/mma_sync.cu
     src/cuda/rowwise/activations.cu
     src/cuda/rowwise/conversions.cu
     src/cuda/rowwise/copy.cu
     src/cuda/rowwise/norms.cu
     src/cuda/rowwise/reductions.cu
+    src/cuda/rowwise/rope.cu
     src/cuda/rowwise/softmax.cu)
   target_sources(samebits_internal PRIVATE ${hopper_kernels} ${portable_kernels}
-    src/cuda/attention/launch.cpp
     src/cuda/backend.cpp
-    src/cuda/collective/port.cpp
-    src/cuda/gemm/cost_model.cpp
-    src/cuda/gemm/gemm.cpp
-    src/cuda/gemm/launch_wgmma.cpp
-    src/cuda/gemm/peer_plan.cpp
-    src/cuda/gemm/plan.cpp
+    src/cuda/common/runtime.cpp
+    src/cuda/fused/peer_launch.cpp
+    src/cuda/fused/peer_plan.cpp
+    src/cuda/gemm.cpp
+    src/cuda/port.cpp
     src/cuda/rowwise/rows.cpp
-    src/cuda/runtime.cpp)
+    src/cuda/sm90/attention/launch.cpp
+    src/cuda/sm90/gemm/cost_model.cpp
+    src/cuda/sm90/gemm/launch.cpp
+    src/cuda/sm90/gemm/plan.cpp)
   set_source_files_properties(${hopper_kernels} PROPERTIES COMPILE_OPTIONS "${hopper_targets}")
   set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS "${portable_targets}")
   target_compile_options(samebits_internal PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")

@@ -6,8 +6,12 @@
 #include <mutex>
 
 #include "core/fail.h"
-#include "cuda/collective/port.h"
-#include "cuda/kernels.h"
+#include "cuda/collective/collective_kernels.h"
+#include "cuda/gemm.h"
+#include "cuda/port.h"
+#include "cuda/rowwise/launch.h"
+#include "cuda/sm90/attention/launch.h"
+#include "cuda/sm90/gemm/launch.h"
 
 namespace samebits::gpu {
 namespace {

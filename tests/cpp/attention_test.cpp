@@ -5,7 +5,7 @@
 #include "cpp/support.h"
 
 #ifdef SAMEBITS_WITH_CUDA
-#include "cuda/attention/params.h"
+#include "cuda/sm90/attention/config.h"
 #endif
 
 namespace samebits::test {
@@ -149,8 +149,10 @@ SAMEBITS_RUN_ON(AttentionArguments, both_devices());
 #ifdef SAMEBITS_WITH_CUDA
 TEST(AttentionKernels, ExistOnlyForTheirHeadSizes) {
   for (const int size : {32, 96, 256}) {
-    EXPECT_TRUE(refuses([&] { gpu::attention::main_kernel(DType::kFloat16, size); }, "head size"));
-    EXPECT_TRUE(refuses([&] { gpu::attention::merge_kernel(DType::kFloat16, size); }, "head size"));
+    AttentionProblem problem;
+    problem.head_size = size;
+    EXPECT_TRUE(refuses([&] { gpu::attention::main_kernel(problem); }, "head size"));
+    EXPECT_TRUE(refuses([&] { gpu::attention::merge_kernel(problem); }, "head size"));
   }
 }
 #endif

@@ -7,7 +7,7 @@
 #include "cpu/backend.h"
 
 #ifdef SAMEBITS_WITH_CUDA
-#include "cuda/gemm/peer_plan.h"
+#include "cuda/fused/peer_plan.h"
 #endif
 
 namespace samebits::test {

@@ -8,7 +8,7 @@
 #include "cpu/targets.h"
 
 #ifdef SAMEBITS_WITH_CUDA
-#include "cuda/gemm/plan.h"
+#include "cuda/gemm.h"
 #endif
 
 namespace samebits::test {

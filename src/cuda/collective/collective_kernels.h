@@ -2,6 +2,7 @@
 #pragma once
 
 #include "comm/collective.h"
+#include "cuda/common/runtime.h"
 
 namespace samebits::gpu {
 
@@ -14,10 +15,10 @@ inline constexpr int kExchangeThreads = 256;
 const void* exchange_kernel();
 
 // The same, for a one-shot all-reduce with aligned tensors and one piece of this size a channel.
-inline constexpr int kBriefPieceBytes = kExchangeThreads * 16;
-const void* brief_all_reduce_kernel(DType dtype);
+inline constexpr int kSmallPieceBytes = kExchangeThreads * 16;
+const void* small_all_reduce_kernel(DType dtype);
 
-// It takes (HeapHandle, Collective, RowProblem), and a thread for each kUsualPacks packs of a row.
-const void* reduce_norm_kernel(DType dtype, RowProblem::Sink sink, Scheme scheme);
+// The GPU has to be current.
+void sum_parts(const Gpu& gpu, const PartsProblem& problem, Stream stream);
 
 }  // namespace samebits::gpu

@@ -1,7 +1,7 @@
 // The tree over parts that some other transport has brought together.
 #include "core/dispatch.h"
+#include "cuda/collective/collective_kernels.h"
 #include "cuda/collective/rank_sum.cuh"
-#include "cuda/kernels.h"
 
 namespace samebits::gpu {
 namespace {

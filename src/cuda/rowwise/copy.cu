@@ -1,6 +1,6 @@
 // A tensor of any strides, made contiguous. A thread takes 16 bytes of a row.
-#include "cuda/kernels.h"
-#include "cuda/pack.cuh"
+#include "cuda/common/pack.cuh"
+#include "cuda/rowwise/launch.h"
 
 namespace samebits::gpu {
 namespace {

@@ -2,7 +2,7 @@
 #include <bit>
 
 #include "core/integer.h"
-#include "cuda/kernels.h"
+#include "cuda/rowwise/launch.h"
 #include "cuda/rowwise/row_kernels.h"
 
 namespace samebits::gpu {

@@ -9,7 +9,7 @@
 #include <cstdint>
 
 #include "arith/tree.h"
-#include "cuda/pack.cuh"
+#include "cuda/common/pack.cuh"
 #include "cuda/rowwise/cluster_exchange.cuh"
 #include "cuda/rowwise/row_kernels.h"
 

@@ -1,0 +1,53 @@
+// Attention on Hopper: persistent blocks, in which one warpgroup finds work items and loads their
+// tiles, and two run wgmma and the softmax on them. Prefill and decode are this one kernel. They
+// differ in how many of a block's rows are real, and in whether a query's segments are merged here
+// or by merge_kernel.cu.
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "cuda/sm90/attention/config.h"
+#include "cuda/sm90/attention/consumer.cuh"
+#include "cuda/sm90/attention/producer.cuh"
+#include "cuda/sm90/attention/scheduler.cuh"
+
+namespace samebits::gpu::attention {
+namespace {
+
+constexpr int kProducerRegisters = 56;
+constexpr int kConsumerRegisters = 224;
+
+template <class Config>
+__global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Params params) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  auto& shared = *static_cast<Shared<Config::kHeadSize>*>(
+      __cvta_shared_to_generic(uniform(cute::cast_smem_ptr_to_uint(memory))));
+  const int warp = uniform(static_cast<int>(threadIdx.x) / 32);
+  if (warp == 0) shared.initialize(params.consumers);
+  __syncthreads();
+
+  if (warp >= kConsumers * kConsumerWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    const int producer = warp - kConsumers * kConsumerWarps;
+    if (producer < kProducers) {
+      Producer<Config>(params, shared, producer).run();
+    } else {
+      Scheduler<Config>(params, shared).run();
+    }
+  } else {
+    // These touch global memory only once they have a work item, and the scheduler has by then
+    // waited for the previous kernel.
+    cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+    if (warp < params.consumers * kConsumerWarps) Consumer<Config>(params, shared, warp).run();
+  }
+}
+
+}  // namespace
+
+Kernel main_kernel(const AttentionProblem& problem) {
+  return with_config(problem, []<class Config>(Config) {
+    constexpr int kSharedBytes = sizeof(Shared<Config::kHeadSize>);
+    static_assert(kSharedBytes <= 227 << 10);
+    return Kernel{reinterpret_cast<const void*>(attend<Config>), kSharedBytes};
+  });
+}
+
+}  // namespace samebits::gpu::attention

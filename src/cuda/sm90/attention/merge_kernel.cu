@@ -1,0 +1,79 @@
+// Merges, in order, the segments that the main kernel has spread over thread blocks.
+#include "cuda/common/pack.cuh"
+#include "cuda/sm90/attention/config.h"
+#include "cuda/sm90/attention/params.h"
+#include "cuda/sm90/warp.cuh"
+
+namespace samebits::gpu::attention {
+namespace {
+
+// Segments whose loads are in flight together. Empty ones fill the last batch, and change nothing.
+constexpr int kBatch = 16;
+
+template <class Config>
+__global__ void __launch_bounds__(kMergeWarps * 32)
+    merge(const AttentionProblem p, const Partials partials) {
+  using T = typename Config::Element;
+  constexpr int kHeadSize = Config::kHeadSize;
+  constexpr int kColumns = kHeadSize / 32;
+  using Values = Pack<float, kColumns>;
+  const int query = blockIdx.x * kMergeWarps + threadIdx.x / 32;
+  const int column = lane() * kColumns;
+  const int token = query / p.heads();
+  const int head = query % p.heads();
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+  if (token >= (p.is_packed() ? 1 : p.batch) * p.queries) return;
+  const Sequence s =
+      p.sequence(p.is_packed() ? find_sequence(p, token, [&](int i) { return p.first_query_of(i); })
+                               : token / p.queries);
+  const int own_token = p.is_packed() ? token : token % p.queries;
+  const int seen = p.seen(s, own_token - s.first_query);
+  const int segments = ceil_div(max(seen, 0), kSegmentKeys);
+
+  // Each thread works out how one segment joins, and then all apply them in order.
+  arith::Weights total;
+  float totals[kColumns] = {};
+#pragma unroll 1
+  for (int done = 0; done < segments; done += kBatch) {
+    const std::int64_t first = std::int64_t{query} * partials.segments + done;
+    const int count = min(segments - done, kBatch);
+    const arith::Weights own = lane() < count ? partials.weights[first + lane()] : arith::Weights{};
+    Values values[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (i < count)
+        values[i] =
+            Values::load_aligned(partials.values + first * kHeadSize + column + i * kHeadSize);
+    }
+    const float neighbour = __shfl_up_sync(~0U, own.top, 1);
+    arith::Weights before{lane() == 0 ? total.top : neighbour};
+#pragma unroll
+    for (int distance = 1; distance < kBatch; distance *= 2) {
+      before.top = arith::top_score(before.top, __shfl_up_sync(~0U, before.top, distance));
+    }
+    const auto own_merge = arith::SegmentMerge(before, own, p.rate);
+    total.top = __shfl_sync(~0U, before.top, kBatch - 1);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const auto merged = of_lane(own_merge, i);
+      total.sum = merged(total.sum, __shfl_sync(~0U, own.sum, i));
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) totals[j] = merged(totals[j], values[i][j]);
+    }
+  }
+
+  const arith::AttentionResult result(total, seen);
+  T* out = p.out.at<T>(s.index, own_token, head) + column * p.out.stride;
+#pragma unroll
+  for (int j = 0; j < kColumns; ++j) out[j * p.out.stride] = arith::narrow<T>(result(totals[j]));
+}
+
+}  // namespace
+
+const void* merge_kernel(const AttentionProblem& problem) {
+  return with_config(
+      problem, []<class Config>(Config) { return reinterpret_cast<const void*>(merge<Config>); });
+}
+
+}  // namespace samebits::gpu::attention

@@ -1,0 +1,100 @@
+// The softmax over a segment's tiles, on wgmma's accumulators. A thread has parts of two rows, and
+// shares each with three neighbours.
+#pragma once
+
+#include "arith/tree.h"
+#include "cuda/sm90/attention/params.h"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace samebits::gpu::attention {
+
+// Which of a thread's two rows its accumulator `index` belongs to, and to which column.
+SAMEBITS_DEVICE constexpr int row_of(int index) { return index / 2 % 2; }
+SAMEBITS_DEVICE int column_of(int index) { return pair_column(index / 2) + index % 2; }
+
+using Scores = float[kTileKeys / 2];
+// In pairs, which are already where wgmma wants the rows of its next product.
+using RoundedWeights = std::uint32_t[kTileKeys / 4];
+
+struct SegmentWeights {
+  arith::Weights of[2];
+};
+
+class OnlineSoftmax {
+ public:
+  SAMEBITS_DEVICE explicit OnlineSoftmax(float rate) : rate_(rate) {}
+
+  // Hides the keys from `seen` on, in each row.
+  SAMEBITS_DEVICE static void mask(Scores& scores, const int (&seen)[2]) {
+    const int limits[] = {seen[0] - column_of(0), seen[1] - column_of(0)};
+#pragma unroll
+    for (int i = 0; i < kTileKeys / 2; ++i) {
+      if (i / 4 * 8 + i % 2 >= limits[row_of(i)]) scores[i] = -INFINITY;
+    }
+  }
+
+  SAMEBITS_DEVICE void raise_top(const Scores& scores) {
+    const auto larger = [](float a, float b) { return arith::top_score(a, b); };
+    float tops[8];
+#pragma unroll
+    for (int i = 0; i < kTileKeys / 2; ++i)
+      tops[i % 8] = i < 8 ? scores[i] : larger(tops[i % 8], scores[i]);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float* own = tops + 2 * row;
+      const float of_tile = larger(larger(own[0], own[1]), larger(own[4], own[5]));
+      const float top = over_row(larger(of_tile, top_[row]), larger);
+      rescale_[row] = arith::attention_weight(top_[row], top, rate_);
+      top_[row] = top;
+      cute::warpgroup_fence_operand(top_[row]);  // or it would sink below the wait that follows
+    }
+  }
+
+  template <class T>
+  SAMEBITS_DEVICE void weigh(RoundedWeights& weights, const Scores& scores) {
+    rescale(sums_);
+#pragma unroll
+    for (int pair = 0; pair < kTileKeys / 4; ++pair) {
+      const int row = pair % 2;
+      const float low = arith::attention_weight(scores[2 * pair], top_[row], rate_);
+      const float high = arith::attention_weight(scores[2 * pair + 1], top_[row], rate_);
+      weights[pair] = arith::narrow_pair<T>(low, high).bits;
+      sums_[2 * row] += low;
+      sums_[2 * row + 1] += high;
+    }
+  }
+
+  // Brings sums over the earlier tiles to the scale of the last one's weights.
+  template <int kCount>
+  SAMEBITS_DEVICE void rescale(float (&sums)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i] *= rescale_[row_of(i)];
+  }
+
+  // The next tile starts a new segment.
+  SAMEBITS_DEVICE SegmentWeights end_segment() {
+    static_assert(arith::kWeightSums == 8, "two in each of a row's four threads");
+    SegmentWeights ended;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      ended.of[row] = {top_[row], over_row(sums_[2 * row] + sums_[2 * row + 1], arith::Plus{})};
+      top_[row] = -INFINITY;
+      sums_[2 * row] = sums_[2 * row + 1] = 0.0F;
+    }
+    return ended;
+  }
+
+ private:
+  template <class Join>
+  SAMEBITS_DEVICE static float over_row(float value, Join join) {
+    value = join(value, __shfl_xor_sync(~0U, value, 1));
+    return join(value, __shfl_xor_sync(~0U, value, 2));
+  }
+
+  float rate_;
+  float top_[2] = {-INFINITY, -INFINITY};
+  float rescale_[2] = {};
+  float sums_[4] = {};
+};
+
+}  // namespace samebits::gpu::attention

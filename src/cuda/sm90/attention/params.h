@@ -1,0 +1,75 @@
+// What the host tells the attention kernels.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstddef>
+
+#include "arith/attention.h"
+#include "core/attention_problem.h"
+
+namespace samebits::gpu::attention {
+
+using arith::kSegmentKeys;
+using arith::kSegmentTiles;
+using arith::kTileKeys;
+
+// A thread block takes this many rows of queries at a time; see AttentionProblem::query.
+inline constexpr int kBlockRows = 128;
+inline constexpr int kConsumers = 2;
+inline constexpr int kThreads = (kConsumers + 1) * 128;
+// In shared memory a tile is panels of this many columns, each with swizzled rows of 128 bytes.
+inline constexpr int kPanelColumns = 64;
+inline constexpr int kPanelBytes = kTileKeys * kPanelColumns * 2;
+static_assert(kBlockRows == kTileKeys, "tiles of q, k and v share their layout and their loader");
+
+// When segments are spread over thread blocks, each query's wait here to be merged.
+struct Partials {
+  float* values;  // [query][segment][head size]
+  arith::Weights* weights;
+  int segments;  // the most that a query can have
+
+  // For a row of a sequence's matrix of queries.
+  SAMEBITS_HD std::int64_t first_of(const AttentionProblem& p, const Sequence& s, int kv_head,
+                                    int row) const {
+    const int token = (p.is_packed() ? s.first_query : s.index * p.queries) + row / p.group;
+    return std::int64_t{token * p.heads() + kv_head * p.group + row % p.group} * segments;
+  }
+};
+
+struct Params {
+  CUtensorMap k_map;
+  CUtensorMap v_map;
+  AttentionProblem problem;
+  int run_keys;  // the rows of the maps' boxes, a power of two; or 0 if there are no maps
+  int consumers;
+  // A work item is a block of rows, a head of keys, and every `splits`th segment.
+  int items_per_split;
+  int splits;
+  // If there is one, it starts at 0 and deals out the work items after each thread block's first.
+  int* counter;
+  Partials partials;  // for more than one split
+};
+
+// Packed sequences number their blocks of rows from here. That leaves a few gaps, but needs no sum
+// over the sequences before.
+SAMEBITS_HD int first_block_of(const AttentionProblem& p, int sequence, int first_query) {
+  return first_query * p.group / kBlockRows + sequence;
+}
+
+// The last packed sequence for which starts(index) is at most `value`.
+template <class Starts>
+SAMEBITS_HD int find_sequence(const AttentionProblem& p, int value, Starts starts) {
+  int index = 0;
+  for (int last = p.batch; index < last;) {
+    const int middle = index + (last - index + 1) / 2;
+    if (starts(middle) <= value) {
+      index = middle;
+    } else {
+      last = middle - 1;
+    }
+  }
+  return index;
+}
+
+}  // namespace samebits::gpu::attention

@@ -1,0 +1,118 @@
+// The producer's side: which boxes of x and w make up a stage, and to which blocks they go.
+#pragma once
+
+#include <cute/arch/copy_sm90_desc.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "cuda/sm90/gemm/schedule.cuh"
+
+namespace samebits::gpu {
+
+template <class Config>
+class Loader {
+ public:
+  SAMEBITS_DEVICE Loader(const WgmmaParams& params, const typename Config::Schedule& schedule)
+      : p_(params), first_shard_(schedule.first_shard()) {
+    const Tiling& tiling = params.tiling;
+    // Blocks across the cluster share x, and blocks down it share w.
+    x_first_ = params.shared.x_rows / tiling.cluster_n * schedule.rank_n();
+    w_first_ = (kKMajor ? Config::kWidth : Config::kBlockK) / tiling.cluster_m * schedule.rank_m();
+    for (int i = 0; i < tiling.cluster_n; ++i) {
+      x_mask_ |= 1U << (i * tiling.cluster_m + schedule.rank_m());
+    }
+    w_mask_ = ((1U << tiling.cluster_m) - 1) << (schedule.rank_n() * tiling.cluster_m);
+  }
+
+  SAMEBITS_DEVICE void prefetch_descriptors() const {
+    cute::prefetch_tma_descriptor(&p_.x_map);
+    cute::prefetch_tma_descriptor(&p_.w_map);
+    if (p_.staged) cute::prefetch_tma_descriptor(&p_.out_map);
+  }
+
+  // Starts this block's share of a stage's weights, counted over all shards, on their way to L2.
+  // That is safe even while another kernel writes them, because all of the GPU's writes go through
+  // L2.
+  SAMEBITS_DEVICE void prefetch_weights(const Tile& tile, int stage) const {
+    const int shard = stage / p_.stages_per_shard;
+    for_each_w_box(tile, stage - shard * p_.stages_per_shard,
+                   [&](const CUtensorMap& map, int, int first, int second, int inner, int outer) {
+                     cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map, first, second,
+                                                            first_shard_ + shard, inner, outer);
+                   });
+  }
+
+  SAMEBITS_DEVICE void load(const Tile& tile, int shard, int stage, std::byte* to,
+                            std::uint64_t* barrier) const {
+    const auto copier = [&](bool shared, std::uint16_t mask, bool weights) {
+      const auto hint = static_cast<std::uint64_t>(
+          weights && p_.streams_weights ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+      return [=, this](const CUtensorMap& map, int offset, int first, int second, int inner,
+                       int outer) {
+        if (shared) {
+          cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&map, barrier, mask, hint, to + offset, first,
+                                                 second, first_shard_ + shard, inner, outer);
+        } else {
+          cute::SM90_TMA_LOAD_5D::copy(&map, barrier, hint, to + offset, first, second,
+                                       first_shard_ + shard, inner, outer);
+        }
+      };
+    };
+    const auto load_x = [&] {
+      for_each_x_box(tile, stage, copier(p_.tiling.cluster_n > 1, x_mask_, kWeightsAreX));
+    };
+    if (kWeightsAreX) load_x();  // the weights have further to come
+    if (Config::kFormat != OperandFormat::kMxfp8Columns) {
+      for_each_w_box(tile, stage, copier(p_.tiling.cluster_m > 1, w_mask_, !kWeightsAreX));
+    }
+    if (!kWeightsAreX) load_x();
+  }
+
+ private:
+  using Hint = cute::TMA::CacheHintSm90;
+  static constexpr bool kKMajor = Config::kMajor == Major::kK;
+  static constexpr bool kWeightsAreX = Config::kFormat == OperandFormat::kMxfp8Rows;
+  static constexpr int kBlockK = Config::kBlockK;
+  static constexpr int kXRowBytes = Config::kTraits.x_row_bytes();
+
+  // These call visit(map, offset in the stage, first and second coordinate, inner and outer item).
+  template <class Visit>
+  SAMEBITS_DEVICE void for_each_x_box(const Tile& tile, int stage, Visit visit) const {
+#pragma unroll
+    for (int block = 0; block < Config::kDepth; ++block) {
+      visit(p_.x_map, (block * p_.shared.x_rows + x_first_) * kXRowBytes,
+            (stage * Config::kDepth + block) * kBlockK, tile.row + x_first_,
+            p_.inner.moves_x ? tile.inner : 0, p_.outer.moves_x ? tile.outer : 0);
+    }
+  }
+
+  template <class Visit>
+  SAMEBITS_DEVICE void for_each_w_box(const Tile& tile, int stage, Visit visit) const {
+    const int inner = p_.inner.moves_w ? tile.inner : 0;
+    const int outer = p_.outer.moves_w ? tile.outer : 0;
+#pragma unroll
+    for (int block = 0; block < Config::kDepth; ++block) {
+      const int k = (stage * Config::kDepth + block) * kBlockK;
+      const int offset =
+          Config::kDepth * p_.shared.x_rows * kXRowBytes + block * Config::kWBlockBytes;
+      if constexpr (kKMajor) {
+        visit(p_.w_map, offset + w_first_ * kBlockRowBytes, k, tile.column + w_first_, inner,
+              outer);
+      } else {
+#pragma unroll
+        for (int chunk = 0; chunk < Config::kChunks; ++chunk) {
+          visit(p_.w_map, offset + (chunk * kBlockK + w_first_) * Config::kChunkColumns * 2,
+                tile.column + chunk * Config::kChunkColumns, k + w_first_, inner, outer);
+        }
+      }
+    }
+  }
+
+  const WgmmaParams& p_;
+  int first_shard_;
+  int x_first_;
+  int w_first_;
+  std::uint16_t x_mask_ = 0;
+  std::uint16_t w_mask_;
+};
+
+}  // namespace samebits::gpu

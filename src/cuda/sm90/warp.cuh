@@ -1,0 +1,28 @@
+// Small things that a warp does.
+#pragma once
+
+#include <cstdint>
+
+#include "arith/pairs.cuh"
+
+namespace samebits::gpu {
+
+SAMEBITS_DEVICE int lane() { return threadIdx.x % 32; }
+
+// Tells the compiler that the whole warp has this value, so that it takes no thread's register.
+template <class Word>
+SAMEBITS_DEVICE Word uniform(Word value) {
+  return __shfl_sync(~0U, value, 0);
+}
+
+// Another thread's pointer, or anything else of that size.
+template <class Value>
+SAMEBITS_DEVICE Value of_lane(Value value, int other) {
+  const auto bits = __shfl_sync(~0U, arith::reinterpret<std::uint64_t>(value), other);
+  return arith::reinterpret<Value>(bits);
+}
+
+// For the branches that the compiler should move out of a loop's way.
+SAMEBITS_DEVICE bool unlikely(bool condition) { return __builtin_expect(condition, 0); }
+
+}  // namespace samebits::gpu
