@@ -8,6 +8,7 @@ from fp8_support import dequantized, quantized, quantized_linear
 from support import ROOT, assert_refused, bell, command, digest_of
 
 from samebits import reference
+from samebits.ops._activations import ACTIVATIONS
 
 DTYPES = {"kBf16": torch.bfloat16, "kFp16": torch.float16, "kFp32": torch.float32}
 STORED = (ROOT / "src/cli/stored_cases.inc").read_text()
@@ -40,8 +41,7 @@ def expected_digest(op, dtype, m, n, k, shards, exponent):
         return digest_of(dequantized(quantized(a, *schemes), dtype))
     weight = seeded(3, (k,), -3, 1.0)
     y, *others = {
-        "relu2": lambda: [reference.relu2(a)],
-        "silu_mul": lambda: [reference.silu_mul(a)],
+        **dict.fromkeys(ACTIVATIONS, lambda: [getattr(reference, op)(a)]),
         "rms_norm": lambda: [reference.rms_norm(a, weight)],
         "add_rms_norm": lambda: reference.add_rms_norm(a, seeded(2, (m, k), -3), weight),
         "softmax": lambda: [reference.softmax(a)],
@@ -60,6 +60,10 @@ def expected_digest(op, dtype, m, n, k, shards, exponent):
 def test_stored_digest_is_the_references(case):
     op, dtype, *sizes, digest = case
     assert expected_digest(op, DTYPES[dtype], *map(int, sizes)) == digest
+
+
+def test_every_activation_has_a_stored_digest():
+    assert set(ACTIVATIONS) <= {case[0] for case in CASES}
 
 
 def test_check_prints_a_line_for_each_law(device):

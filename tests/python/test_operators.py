@@ -5,6 +5,7 @@ import torch
 from support import values
 
 import samebits as sb
+from samebits.ops._activations import ACTIVATIONS
 
 OPS = torch.ops.samebits
 TOKEN = sb.ops._quantized.NUMBERS["token"]
@@ -40,6 +41,8 @@ PRODUCT = [None, 0, (8, 16), None, 0, (8,), 2, torch.bfloat16, True]
 NORM = [plain((16,)), 1e-6, plain((5, 16)), TOKEN, None, True]
 # A shape stands for a tensor that requires a gradient.
 SAMPLES = {
+    **{name: [(5, 16)] for name in ACTIVATIONS},
+    **{f"{name}_quantized": [plain((5, 16)), TOKEN, None] for name in ACTIVATIONS},
     "add": [(5, 16), (5, 16)],
     "add_rms_norm": [(5, 16), (5, 16), None, 1e-6],
     "add_rms_norm_quantized": [*map(plain, [(5, 16), (5, 16), (16,)]), 1e-6, TOKEN, None],
@@ -76,8 +79,6 @@ SAMPLES = {
     "quantize": [plain((5, 16)), TOKEN, None],
     "reduce_scatter": [(5, 16), *GROUP, False],
     "reduce_scatter_norm": [plain((5, 16)), *GROUP, *NORM, False],
-    "relu2": [(5, 16)],
-    "relu2_quantized": [plain((5, 16)), TOKEN, None],
     "replicated": [(5, 16), *GROUP],
     "require_alike": ["tokens", Given(lambda g: [torch.arange(3, device=g.device)]), *GROUP],
     "rms_norm": [(5, 16), (16,), 1e-6],
@@ -89,9 +90,7 @@ SAMPLES = {
         constant(torch.ones(4)),
         1.5,
     ],
-    "silu_mul": [(5, 16)],
     "silu_mul_apart": [(5, 16), (5, 16)],
-    "silu_mul_quantized": [plain((5, 16)), TOKEN, None],
     "softmax": [(5, 16), 0, torch.float32],
     "sum": [(5, 16), None],
     "sum_parts": [plain((5, 16)), plain((3, 5, 16)), True],

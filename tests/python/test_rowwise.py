@@ -1,4 +1,4 @@
-"""The sums, softmaxes and norms."""
+"""The sums, softmaxes, norms and activations."""
 
 import math
 
@@ -10,14 +10,19 @@ from support import FLOATS, KINDS, SEEDS, WIDTHS, assert_bits, layouts, same, to
 
 import samebits as sb
 from samebits import reference
+from samebits.ops._activations import ACTIVATIONS
+
+
+def operand(name, x):
+    return torch.cat([x, x.flip(-1)], -1) if ACTIVATIONS[name].is_gated else x
+
 
 OPS = {
     "sum": lambda x: sb.sum(x, -1),
     "mean": lambda x: sb.mean(x, -1),
     "softmax": sb.softmax,
     "log_softmax": sb.log_softmax,
-    "relu2": sb.relu2,
-    "silu_mul": lambda x: sb.silu_mul(torch.cat([x, x.flip(-1)], -1)),
+    **{name: lambda x, name=name: getattr(sb, name)(operand(name, x)) for name in ACTIVATIONS},
     "rms_norm": sb.rms_norm,
     "add_rms_norm": lambda x: torch.cat(sb.add_rms_norm(x, x.flip(-1)), -1),
 }
@@ -52,6 +57,17 @@ def test_norms_equal_the_reference(device, rows, width, dtype, kind, seed):
     assert_bits(y, expected[0])
     assert_bits(total, expected[1])
     assert same(sb.rms_norm(total, weight.to(device), 1e-5), y)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_activation_equals_the_reference_for_every_16_bit_value(target, name, dtype):
+    every = torch.arange(2**16).to(torch.int16)
+    x = every.view(torch.bfloat16 if dtype == torch.float32 else dtype).to(dtype).view(64, -1)
+    x = operand(name, x)
+    assert_bits(getattr(sb, name)(x.to(target)), getattr(reference, name)(x))
+    fused = getattr(sb, name)(x.to(target), quant="group")
+    assert same(fused.data, sb.quantize(getattr(sb, name)(x.to(target)), "group").data)
 
 
 def test_exp_is_the_references_over_its_whole_range(device):

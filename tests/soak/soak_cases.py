@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 import samebits as sb
+from samebits.ops._activations import ACTIVATIONS
 
 OPS = torch.ops.samebits
 HALVES = [torch.bfloat16, torch.float16]
@@ -107,7 +108,7 @@ def rows(draw):
 
     for function in sb.softmax, sb.log_softmax, sb.sum, sb.mean:
         yield case(function, matrix(), dim=-1, backward=True)
-    for function in sb.relu2, sb.silu_mul, sb.rms_norm:
+    for function in *(getattr(sb, name) for name in ACTIVATIONS), sb.rms_norm:
         yield case(function, matrix(), backward=True)
         yield case(function, matrix(), quant=draw.choice(SCHEMES))
     x = matrix()

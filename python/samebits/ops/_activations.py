@@ -1,6 +1,7 @@
 """Operations on each value alone: activations, and the residual's sum."""
 
-from typing import Any, overload
+from collections.abc import Callable
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -12,15 +13,46 @@ from ._quantized import Quantized
 from ._registration import Gradients, fake_like, keep_tensors, operator
 
 
+class Activation(NamedTuple):
+    """The operators of an entry of `kActivations`. If it is gated, x is [gate | up]."""
+
+    is_gated: bool
+    plain: Any
+    quantized: Any
+
+
+#: By their names. The tests and the soak run whatever is here.
+ACTIVATIONS: dict[str, Activation] = {}
+
+
+def _define(name: str, backward: Callable[..., Gradients], *, is_gated: bool) -> None:
+    """`backward` finds x in `ctx.saved_tensors`."""
+
+    def halved(x: Tensor) -> Tensor:
+        check_shape(
+            x.dim() > 0 and x.shape[-1] % 2 == 0,
+            lambda: f"{name}: x has shape {list(x.shape)}; expected [..., 2 * N]",
+        )
+        return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+
+    fake: Callable[..., Tensor] = halved if is_gated else fake_like
+    plain = operator(name, fake, backward, keep_tensors(1))
+    ACTIVATIONS[name] = Activation(is_gated, plain, quantizing_operator(f"{name}_quantized", fake))
+
+
+def _activate(name: str, x: Tensor, quant: Quant | None) -> Any:
+    if quant is None:
+        return call(ACTIVATIONS[name].plain, x)
+    return call_quantizing(name, ACTIVATIONS[name].quantized, quant, x)[0]
+
+
 @overload
 def relu2(x: Tensor, *, quant: None = None) -> Tensor: ...
 @overload
 def relu2(x: Tensor, *, quant: Quant) -> Quantized: ...
 def relu2(x: Tensor, *, quant: Quant | None = None) -> Any:
     """`relu(x) ** 2`."""
-    if quant is None:
-        return call(RELU2, x)
-    return call_quantizing("relu2", RELU2_QUANTIZED, quant, x)[0]
+    return _activate("relu2", x, quant)
 
 
 def _backward_relu2(ctx: Any, gradient: Tensor) -> Gradients:
@@ -28,8 +60,7 @@ def _backward_relu2(ctx: Any, gradient: Tensor) -> Gradients:
     return ((2 * x.float().relu() * gradient).to(x.dtype),)
 
 
-RELU2 = operator("relu2", fake_like, _backward_relu2, keep_tensors(1))
-RELU2_QUANTIZED = quantizing_operator("relu2_quantized", fake_like)
+_define("relu2", _backward_relu2, is_gated=False)
 
 
 @overload
@@ -38,17 +69,7 @@ def silu_mul(x: Tensor, *, quant: None = None) -> Tensor: ...
 def silu_mul(x: Tensor, *, quant: Quant) -> Quantized: ...
 def silu_mul(x: Tensor, *, quant: Quant | None = None) -> Any:
     """`silu(gate) * up`, where the last dimension of x is [gate | up]."""
-    if quant is None:
-        return call(SILU_MUL, x)
-    return call_quantizing("silu_mul", SILU_MUL_QUANTIZED, quant, x)[0]
-
-
-def _fake_silu_mul(x: Tensor) -> Tensor:
-    check_shape(
-        x.dim() > 0 and x.shape[-1] % 2 == 0,
-        lambda: f"silu_mul: x has shape {list(x.shape)}; expected [..., 2 * N]",
-    )
-    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+    return _activate("silu_mul", x, quant)
 
 
 def _gated_gradients(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,8 +89,7 @@ def _backward_silu_mul_apart(ctx: Any, gradient: Tensor) -> Gradients:
     return _gated_gradients(gradient, *ctx.saved_tensors)
 
 
-SILU_MUL = operator("silu_mul", _fake_silu_mul, _backward_silu_mul, keep_tensors(1))
-SILU_MUL_QUANTIZED = quantizing_operator("silu_mul_quantized", _fake_silu_mul)
+_define("silu_mul", _backward_silu_mul, is_gated=True)
 SILU_MUL_APART = operator("silu_mul_apart", fake_like, _backward_silu_mul_apart, keep_tensors(2))
 
 

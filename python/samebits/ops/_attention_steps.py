@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._activations import RELU2
+from ._activations import relu2
 from ._library import call
 from ._matmul import ADDMM, MATMUL
 from ._reductions import SOFTMAX
@@ -111,5 +111,5 @@ def attention_in_steps(q: Tensor, k: Tensor, v: Tensor, keys: Keys, scale: float
     spoiled = first_spoiled.repeat_interleave(q.shape[1] // k.shape[1], 1) < seen
     rounded = weights(q, k, gather.seen, scale)
     result = call(MATMUL, rounded, v.where(finite, 0), 1, None)
-    the_nan: Tensor = call(RELU2, v.new_full((1,), math.nan))  # with the kernels' bits
+    the_nan = relu2(v.new_full((1,), math.nan))  # with the kernels' bits
     return the_nan.where(spoiled, result.view(*q.shape[:3], -1)).masked_fill(seen == 0, 0)
