@@ -1,26 +1,25 @@
-# Finds a dependency's files: where it is installed; else in its pinned release, downloaded; else,
-# where only a package mirror can be reached, in the Debian package. Nothing needs root, and nothing
-# is written outside SAMEBITS_DEPENDENCY_DIR.
+# Finds a dependency's headers. An installed copy comes first, and then the pinned release, which
+# FetchContent downloads and checks. Where only a package mirror can be reached, the Debian package
+# stands in for the release. Nothing needs root, and all goes into SAMEBITS_DEPENDENCY_DIR.
+
+include(FetchContent)
 
 set(SAMEBITS_DEPENDENCY_DIR "${PROJECT_BINARY_DIR}/dependencies"
     CACHE PATH "Where fetched dependencies are kept")
 option(SAMEBITS_FETCH_ALL "Fetch dependencies even if they are installed" OFF)
 
-# Each of these unpacks into `directory`, or leaves no such directory.
-function(_samebits_fetch_release directory url sha256)
-  set(archive "${directory}.archive")
-  if(NOT EXISTS "${archive}")
-    file(DOWNLOAD "${url}" "${archive}" INACTIVITY_TIMEOUT 20 TLS_VERIFY ON)
-  endif()
-  file(SHA256 "${archive}" actual)
-  if(actual STREQUAL sha256)
-    file(ARCHIVE_EXTRACT INPUT "${archive}" DESTINATION "${directory}.partial")
-    file(GLOB root "${directory}.partial/*")
-    file(RENAME "${root}" "${directory}")
-  endif()
-  file(REMOVE_RECURSE "${archive}" "${directory}.partial")
+# Unpacks an archive into <SAMEBITS_DEPENDENCY_DIR>/<name>. A wrong hash stops the configuration.
+function(_samebits_fetch_content name url sha256)
+  set(FETCHCONTENT_BASE_DIR "${SAMEBITS_DEPENDENCY_DIR}/fetch_content")
+  # The prefix keeps it apart from a parent project's own copy. SOURCE_SUBDIR names no directory,
+  # because the dependency's own CMakeLists.txt would add its targets and its files to our install.
+  FetchContent_Declare(samebits_${name}
+    URL "${url}" URL_HASH SHA256=${sha256} TLS_VERIFY ON INACTIVITY_TIMEOUT 20
+    SOURCE_DIR "${SAMEBITS_DEPENDENCY_DIR}/${name}" SOURCE_SUBDIR not-built)
+  FetchContent_MakeAvailable(samebits_${name})
 endfunction()
 
+# Unpacks a package into `directory`, or leaves no such directory. apt checks the signatures.
 function(_samebits_fetch_debian directory package)
   find_program(SAMEBITS_APT_GET apt-get)
   if(NOT SAMEBITS_APT_GET)
@@ -59,19 +58,25 @@ function(samebits_locate name)
   set(directory "${SAMEBITS_DEPENDENCY_DIR}/${name}")
   if(NOT EXISTS "${directory}")
     message(STATUS "Fetching ${name}")
-    _samebits_fetch_release("${directory}" "${arg_URL}" "${arg_SHA256}")
-  endif()
-  if(NOT EXISTS "${directory}")
-    _samebits_fetch_debian("${directory}" "${arg_DEBIAN}")
-  endif()
-  foreach(headers "${directory}/${arg_SUBDIRECTORY}" "${directory}/include")
-    if(EXISTS "${headers}/${arg_HEADER}")
-      set(${name}_HEADERS "${headers}" PARENT_SCOPE)
-      return()
+    # FetchContent cannot go on after a failed download, so ask first whether the URL answers.
+    file(DOWNLOAD "${arg_URL}" RANGE_START 0 RANGE_END 0 INACTIVITY_TIMEOUT 20 TLS_VERIFY ON
+         STATUS status)
+    list(POP_FRONT status unreachable reason)
+    if(unreachable)
+      message(STATUS "Cannot reach ${arg_URL} (${reason}): trying Debian's ${arg_DEBIAN}")
+      _samebits_fetch_debian("${directory}" "${arg_DEBIAN}")
+      if(NOT EXISTS "${directory}")
+        message(FATAL_ERROR "${name} is not installed and could not be fetched from ${arg_URL}. "
+                            "Install it (on Debian and Ubuntu: ${arg_DEBIAN}).")
+      endif()
     endif()
-  endforeach()
-  message(FATAL_ERROR "${name} is not installed and could not be fetched from ${arg_URL}. "
-                      "Install it (on Debian and Ubuntu: ${arg_DEBIAN}).")
+  endif()
+  if(EXISTS "${directory}/share/doc")  # every Debian package has it, and none of the releases
+    set(${name}_HEADERS "${directory}/include" PARENT_SCOPE)
+  else()
+    _samebits_fetch_content(${name} "${arg_URL}" ${arg_SHA256})
+    set(${name}_HEADERS "${directory}/${arg_SUBDIRECTORY}" PARENT_SCOPE)
+  endif()
 endfunction()
 
 # A target for a dependency that is only headers.
@@ -81,38 +86,36 @@ function(samebits_header_library name)
   target_include_directories(dependency::${name} INTERFACE "${${name}_HEADERS}")
 endfunction()
 
-# Sets <name>_HEADERS to SUBDIRECTORY of a wheel, which pip fetches and checks against its hash.
+# Sets <name>_HEADERS to SUBDIRECTORY of a wheel. pip downloads it, since pip knows the user's index.
 function(samebits_locate_in_wheel name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "HEADER;REQUIREMENT;SHA256;SUBDIRECTORY" "")
   if(${name}_HEADERS)
     return()
   endif()
-  set(directory "${SAMEBITS_DEPENDENCY_DIR}/${name}")
-  if(NOT EXISTS "${directory}/${arg_SUBDIRECTORY}/${arg_HEADER}")
+  string(REPLACE "==" "-" release "${arg_REQUIREMENT}")
+  set(archive "${SAMEBITS_DEPENDENCY_DIR}/${release}.zip")  # FetchContent does not know .whl
+  if(NOT EXISTS "${archive}")
     message(STATUS "Fetching ${name}")
     find_package(Python REQUIRED COMPONENTS Interpreter)
     # A build's own Python often has no pip, and one that pip runs is kept from seeing it.
     set(clean "${CMAKE_COMMAND}" -E env --unset=PYTHONPATH --unset=PYTHONHOME)
-    set(work "${directory}.partial")
-    file(WRITE "${work}/requirement.txt" "${arg_REQUIREMENT} --hash=sha256:${arg_SHA256}\n")
-    set(download -m pip download --quiet --no-deps -r requirement.txt)
-    execute_process(COMMAND ${clean} "${Python_EXECUTABLE}" ${download} WORKING_DIRECTORY "${work}"
+    set(work "${archive}.partial")
+    set(download -m pip download --quiet --no-deps --only-binary :all: --dest "${work}"
+                 "${arg_REQUIREMENT}")
+    execute_process(COMMAND ${clean} "${Python_EXECUTABLE}" ${download}
                     RESULT_VARIABLE failed ERROR_QUIET)
     if(failed)
       execute_process(COMMAND ${clean} "${Python_EXECUTABLE}" -m venv "${work}/venv")
-      execute_process(COMMAND ${clean} "${work}/venv/bin/python" ${download}
-                      WORKING_DIRECTORY "${work}" RESULT_VARIABLE failed)
+      execute_process(COMMAND ${clean} "${work}/venv/bin/python" ${download} RESULT_VARIABLE failed)
     endif()
     if(failed)
       message(FATAL_ERROR "pip could not fetch ${arg_REQUIREMENT}. Set ${name}_HEADERS to the "
                           "directory that holds ${arg_HEADER}.")
     endif()
     file(GLOB wheel "${work}/*.whl")
-    file(ARCHIVE_EXTRACT INPUT "${wheel}" DESTINATION "${work}/files"
-         PATTERNS "${arg_SUBDIRECTORY}/*")
-    file(REMOVE_RECURSE "${directory}")
-    file(RENAME "${work}/files" "${directory}")
+    file(RENAME "${wheel}" "${archive}")
     file(REMOVE_RECURSE "${work}")
   endif()
-  set(${name}_HEADERS "${directory}/${arg_SUBDIRECTORY}" PARENT_SCOPE)
+  _samebits_fetch_content(${name} "${archive}" ${arg_SHA256})
+  set(${name}_HEADERS "${SAMEBITS_DEPENDENCY_DIR}/${name}/${arg_SUBDIRECTORY}" PARENT_SCOPE)
 endfunction()
