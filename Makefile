@@ -1,4 +1,4 @@
-# make run | test | test-gpu | soak | test-sanitizers | memcheck | benchmark | clean
+# make run | test | test-gpu | soak | test-sanitizers | memcheck | benchmark | wheel | clean
 # Whatever is missing but a C++20 compiler and Python goes into build/ and .venv/.
 
 BUILD ?= build/release
@@ -24,7 +24,7 @@ define compile
 	@$(CMAKE) --build $(1) --parallel $(JOBS) --target $(3) >&2
 endef
 
-.PHONY: run command tests test test-gpu soak test-sanitizers memcheck benchmark clean
+.PHONY: run command tests test test-gpu soak test-sanitizers memcheck benchmark wheel clean
 .NOTPARALLEL:
 
 run: command
@@ -81,6 +81,18 @@ benchmark: tests
 	$(WITH_PACKAGE) benchmarks/shared_gpu_collectives.py
 	$(WITH_PACKAGE) benchmarks/shared_gpu_linear.py
 	$(WITH_PACKAGE) -m torch.distributed.run --standalone --nproc-per-node 2 benchmarks/collectives.py
+
+# scikit-build-core works in $(BUILD) too, so the wheel holds the libraries that the tests run on.
+# The install carries all that they need but libtorch, which is the user's. So auditwheel has only
+# to check and tag the wheel, and without a patcher it fails if a library is missing.
+wheel: $(NEEDS_CMAKE) $(NEEDS_PACKAGES)
+	$(call compile,$(BUILD),$(WITH_TORCH),all)
+	@rm -f $(BUILD)/samebits-*.whl dist/samebits-*.whl
+	SKBUILD_BUILD_DIR=$(SAMEBITS_BUILD) CMAKE_EXECUTABLE=$$(realpath -s $$(command -v $(CMAKE))) \
+	  CMAKE_GENERATOR=$$(sed -n 's/^CMAKE_GENERATOR:INTERNAL=//p' $(BUILD)/CMakeCache.txt) \
+	  $(PYTHON) -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir $(BUILD) .
+	$(PYTHON) -m auditwheel repair --patcher none --exclude libtorch_cpu.so --wheel-dir dist \
+	  $(BUILD)/samebits-*.whl
 
 .venv/bin/python:
 	python3 -m venv .venv
