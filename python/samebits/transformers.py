@@ -17,10 +17,12 @@ def convert(model: _Model, group: _Group | None = None, *, shards: int | None = 
 
     It takes Llama, Mistral without a sliding window, Qwen2, Qwen3 and SmolLM3.
 
-    With a `group`, each rank converts its own copy and keeps its part of the heads and of the MLP,
-    on the group's device. `shards` is that of `o_proj` and `down_proj`, and models with equal
-    `shards` have equal logits. It is saved in the config, and a saved one is the default. Without
-    that it is required with a group, and is otherwise 1.
+    With a `group`, the model becomes tensor parallel. Each rank converts its own copy, and keeps
+    its part of the heads and of the MLP on the group's device.
+
+    `shards` is the number of slices in which `o_proj` and `down_proj` sum. Models with the same
+    `shards` give the same logits. It is saved in the config, and a saved value is the default.
+    If none was saved, it is required with a group and is 1 without one.
 
     Parameters keep their names, and `load_state_dict` takes the whole model's or this rank's.
     Modules keep their hooks and wrappers. What cannot be kept, or cannot keep the laws, is refused

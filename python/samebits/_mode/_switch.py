@@ -72,10 +72,11 @@ def disable() -> None:
 
 @contextlib.contextmanager
 def mode(*, strict: bool = False) -> Iterator[None]:
-    """Within it PyTorch's matrix products, softmaxes, sums, RMSNorm and attention are samebits'.
+    """A block in which PyTorch's own matmul, softmax, sum, RMSNorm and attention are
+    batch-invariant, because they run on samebits' kernels. It applies to the whole process.
 
-    With `strict`, any other reduction of floating-point values raises, where it would otherwise run
-    as PyTorch's and may depend on the batch.
+    Other reductions still run on PyTorch's kernels, and may depend on the batch. With `strict`,
+    those raise an error instead.
     """
 
     def without_own(levels: Levels) -> Levels:  # another thread's block may have begun meanwhile

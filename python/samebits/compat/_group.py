@@ -10,7 +10,12 @@ from ..distributed._launch import launched_group
 
 
 class GroupCoordinator:
-    """Around a `samebits.Group`, or else a new one over a process group, by default all ranks."""
+    """A group with the methods of vLLM's and SGLang's class of this name. Each calls its
+    counterpart in `samebits.Group`.
+
+    It wraps the `samebits.Group` that it is given. Given a process group, or nothing for all ranks,
+    it makes one.
+    """
 
     def __init__(self, group: "Group | dist.ProcessGroup | None" = None) -> None:
         self.group = group if isinstance(group, Group) else Group(group)

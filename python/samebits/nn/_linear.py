@@ -48,7 +48,7 @@ class Linear(LinearBase):
     def from_linear(
         cls, linear: torch.nn.Linear, *, shards: int = 1, quant: str | None = None
     ) -> "Linear":
-        """With a copy of its parameters."""
+        """Makes a layer from a copy of `linear`'s parameters."""
         return cls._of(linear, linear.weight.device, shards=shards, quant=quant)
 
     def forward(self, x: Tensor | Quantized) -> Tensor:
@@ -91,7 +91,7 @@ class ColumnParallelLinear(LinearBase):
         quant: str | None = None,
         sequence_parallel: bool = False,
     ) -> "ColumnParallelLinear":
-        """With a copy of this rank's part of it, on the group's device."""
+        """Makes a layer on the group's device from a copy of this rank's part of `linear`."""
         options = {"shards": shards, "quant": quant, "sequence_parallel": sequence_parallel}
         return cls._of(linear, group.device, group, **options)
 
@@ -149,7 +149,7 @@ class RowParallelLinear(LinearBase):
         quant: str | None = None,
         sequence_parallel: bool = False,
     ) -> "RowParallelLinear":
-        """With a copy of this rank's part of it, on the group's device."""
+        """Makes a layer on the group's device from a copy of this rank's part of `linear`."""
         options = {"shards": shards, "quant": quant, "sequence_parallel": sequence_parallel}
         return cls._of(linear, group.device, group, **options)
 

@@ -64,7 +64,8 @@ class LinearBase(torch.nn.Linear):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draws a whole `torch.nn.Linear`, so ranks that have one seed have parts of one layer."""
+        """Initializes a whole `torch.nn.Linear` and keeps this rank's part, so ranks with the same
+        seed hold parts of the same layer."""
         if self.weight.is_meta:
             return
         dtype = self._dtype if self.quant else self.weight.dtype

@@ -45,6 +45,7 @@ class RMSNorm(torch.nn.Module):
     def forward(
         self, x: Tensor, residual: Tensor | None = None, *, quant: Tensor | str | None = None
     ) -> Tensor | Quantized | tuple[Tensor | Quantized, Tensor]:
+        """With a `residual`, returns the norm of `x + residual`, and that sum."""
         if x.shape[-1:] != self.normalized_shape:
             raise RuntimeError(
                 f"RMSNorm: x has shape {list(x.shape)}; expected [..., {self.normalized_shape[0]}]"

@@ -30,12 +30,17 @@ def attention(
 ) -> Tensor:
     """`softmax(scale * q @ k.mT) @ v`, where a query's bits depend only on the keys that it sees.
 
-    The tensors are [batch, heads, tokens, dim] in bf16 or fp16, with a dim of 64 or 128, and k's
-    heads divide q's. If `causal`, a row's last query lines up with its last key. A query that sees
-    no key gives zeros. The others are int32 or int64, on q's device:
+    q, k and v are [batch, heads, tokens, dim] in bf16 or fp16, and dim is 64 or 128. k and v may
+    have fewer heads than q, as in grouped-query attention. `scale` defaults to 1 / sqrt(dim).
 
-    - `key_start`, `key_end`: [batch]. A row's real keys are that range of its slots.
-    - `cu_seqlens_q`, `cu_seqlens_k`: [batch + 1], where rows begin in packed [tokens, heads, dim].
+    If `causal`, each sequence's last query sees all its keys, and each earlier query one fewer. A
+    query that sees no key gives zeros.
+
+    The remaining arguments say where the keys are. They are int32 or int64, on q's device:
+
+    - `key_start`, `key_end`: [batch]. The range of each sequence's keys that is not padding.
+    - `cu_seqlens_q`, `cu_seqlens_k`: [batch + 1], where sequences begin in a packed
+      [tokens, heads, dim].
     - `block_table`: [batch, pages]. k and v are then [pages, page size, heads, dim].
     """
     keys = Keys(key_start, key_end, cu_seqlens_q, cu_seqlens_k, block_table, causal=causal)

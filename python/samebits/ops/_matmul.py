@@ -22,11 +22,11 @@ def matmul(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`torch.matmul`, with each row's bits independent of the others.
+    """A batch-invariant `torch.matmul`: each row's bits are independent of the other rows.
 
-    `shards` cuts K into equal slices that are summed alone, as that many ranks would sum them.
-    `out_dtype` is what they are rounded to; by default the inputs' type. `out` must be of that
-    type, and of the result's shape or else empty.
+    `shards` cuts K into that many equal slices and sums each separately, which gives the bits of a
+    tensor-parallel run. `out_dtype` is the result's type, and by default the inputs'. `out` must
+    have that type, and must have the result's shape or be empty.
     """
     if out is None:
         if is_any_autocast_enabled():
@@ -129,10 +129,13 @@ def linear(
     shards: int = 1,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`x[..., K] @ weight[N, K].T + bias`. The bias is added before rounding; see `matmul`.
+    """`x[..., K] @ weight[N, K].T + bias`, batch-invariant. The bias is added before rounding.
 
-    Quantized operands are both "mxfp8", or neither. A plain x beside a quantized weight is first
-    quantized, as "mxfp8" or else "group".
+    `shards` cuts K into that many equal slices and sums each separately, which gives the bits of a
+    tensor-parallel run. `out_dtype` is the result's type, and by default x's.
+
+    The weight may be `Quantized`. If x is not, it is quantized first: as "mxfp8" if the weight is,
+    and otherwise as "group". If either operand is "mxfp8", both must be.
     """
     if is_any_autocast_enabled():
         x, weight, bias = autocast(x, weight, bias)

@@ -61,10 +61,13 @@ QUANTIZE = quantizing_operator("quantize", fake_like)
 
 
 def quantize(x: Tensor, quant: Quant) -> Quantized:
-    """x in e4m3. `quant` is a static scale, one fp32 value on x's device, or the scheme by which
-    to compute the scales: "tensor", "token", "group", "block" or "mxfp8"; see `Quantized`.
+    """Quantizes x to FP8 (e4m3).
 
-    A function that takes `quant=` returns this of its plain result, without writing that.
+    `quant` names the scheme by which the scales are computed: "tensor", "token", "group", "block"
+    or "mxfp8"; see `Quantized`. Or it is a static scale: a tensor of one fp32 value on x's device.
+
+    Other functions take `quant=` too. They return the same bits as `quantize` of their usual
+    result, from one fused kernel.
     """
     result: Quantized = call_quantizing("quantize", QUANTIZE, quant, x)[0]
     return result

@@ -119,12 +119,15 @@ class Quantized:
         )
 
     def cpu(self) -> "Quantized":
+        """The same bytes on the CPU."""
         return self.to("cpu")
 
     def cuda(self, device: torch.device | str | int | None = None) -> "Quantized":
+        """The same bytes on a GPU."""
         return self._with(self.data.cuda(device), self.scale.cuda(device))
 
     def contiguous(self) -> "Quantized":
+        """The same values, with contiguous data and scales."""
         return self._with(self.data.contiguous(), self.scale.contiguous())
 
     def narrow(self, dim: int, start: int, length: int) -> "Quantized":
