@@ -10,6 +10,7 @@ import transformers
 from attention_support import error
 from model_support import FAMILIES, ROWS, converted, expected, on_ranks, stock
 from support import same
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import samebits as sb
 
@@ -118,7 +119,8 @@ LONG = {"short_factor": [1.0] * 64, "long_factor": [2.0] * 64, **YARN, "rope_typ
 @pytest.mark.parametrize(
     ("family", "changes", "shards", "words"),
     [
-        ("olmo2", {}, 1, "architecture is Olmo2ForCausalLM; expected Llama, Mistral, "),
+        ("gpt_neox", {}, 1, "architecture is GPTNeoXForCausalLM; expected .*Llama, "),
+        ("llama", {"layer_types": ["chunked_attention"] * 2}, 1, "has 'chunked_attention'"),
         ("mistral", {"sliding_window": 4096}, 1, "sliding_window=4096"),
         ("smollm3", {"use_sliding_window": True, "sliding_window": 8}, 1, "sliding_window=8"),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, 1, "sliding window"),
@@ -158,6 +160,26 @@ def test_other_refusals():
     ]:
         with pytest.raises(RuntimeError, match=words):
             call()
+
+
+def test_frequencies_that_are_not_the_configs_are_refused_but_rounded_ones_are_not():
+    model = stock("qwen2")
+    model.config.rope_parameters["rope_theta"] = 50.0
+    with pytest.raises(RuntimeError, match="rotary_emb has other frequencies than the config"):
+        sb.transformers.convert(model)
+    for dtype in torch.bfloat16, torch.float16:
+        sb.transformers.convert(stock("qwen3").to(dtype).float())
+
+
+def test_attention_or_rope_that_a_user_has_replaced_is_refused(monkeypatch):
+    model = stock("llama")
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS, "mine", lambda *_: None)
+    model.config._attn_implementation = "mine"
+    with pytest.raises(RuntimeError, match="attn_implementation='mine' is code of test_conv"):
+        sb.transformers.convert(model)
+    monkeypatch.setattr(sys.modules[type(model).__module__], "apply_rotary_pos_emb", lambda: None)
+    with pytest.raises(RuntimeError, match="apply_rotary_pos_emb is code of test_conv"):
+        sb.transformers.convert(stock("llama"))
 
 
 def test_older_transformers_is_refused(monkeypatch):

@@ -1,8 +1,10 @@
 """Tools that look for `torch.nn.Linear` in a model, on a converted one."""
 
 import copy
+import gc
 import io
 import threading
+import weakref
 
 import peft
 import pytest
@@ -73,6 +75,28 @@ def test_model_can_be_pickled_whole():
     torch.save(converted("qwen2"), file := io.BytesIO())
     model = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert same(model(IDS).logits[0], expected("qwen2")[1])
+
+
+def test_a_copy_sets_its_own_head_and_a_deleted_model_is_freed_at_once():
+    original = converted("llama")
+    model, head = copy.deepcopy(original), torch.nn.Linear(128, 5)
+    model.set_output_embeddings(new_embeddings=head)
+    assert (model.lm_head is head, original.lm_head is head) == (True, False)
+    weight = weakref.ref(model.model.embed_tokens.weight)
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_buffers_that_a_user_has_put_on_a_projection_follow_the_model():
+    model = stock("llama")
+    model.lm_head.register_buffer("calls", torch.tensor(0))
+    model.lm_head.register_buffer("mean", torch.ones(3))
+    head = sb.transformers.convert(model).half().lm_head
+    assert (head.calls.dtype, head.mean.dtype) == (torch.int64, torch.float16)
 
 
 def test_head_that_is_already_samebits_is_left_alone():

@@ -38,4 +38,6 @@ def checked_layers(op: str, family: Family, config: Any, layout: Layout) -> list
         if problem := _problem(spec, layout.shards):
             raise RuntimeError(f"{op}: {problem}")
         shards_per_rank(spec.attention.heads, layout.shards, ranks)
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
+        raise RuntimeError(f"{op}: layer_types has {min(others)!r}; expected 'full_attention'")
     return specs

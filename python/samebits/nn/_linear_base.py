@@ -167,7 +167,7 @@ class LinearBase(torch.nn.Linear):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """A quantized weight moves with the module, and keeps its types when that is cast."""
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.weight.device)).dtype
-        kept = {key: tensor.dtype for key, tensor in self._buffers.items() if tensor is not None}
+        kept = {key: getattr(self, key).dtype for key in ("weight", "weight_scale") if self.quant}
         try:
             for key, dtype in kept.items():
                 integer = torch.int32 if dtype == torch.float32 else torch.uint8

@@ -1,6 +1,7 @@
 """What `samebits.transformers.convert` refuses. All of it is found before anything is changed."""
 
 import collections
+import importlib
 import math
 import operator
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 from transformers.activations import SiLUActivation
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..._torch_compat import has_gradient_hooks, has_hooks, unwrapped
 from ...models import _decoder
@@ -52,7 +54,20 @@ def checked_family(model: Any) -> Family:
         refuse("the model is converted already")
     if getattr(base.config, "is_causal", True) is False:
         refuse("is_causal=False; expected a causal model")
+    _check_functions(family, base.config)
     return family
+
+
+def _check_functions(family: Family, config: Any) -> None:
+    """Those that attention calls. The `kernels` package only swaps in faster equivalents."""
+    chosen, source = config._attn_implementation, importlib.import_module(source_of(family))
+    for name, function in (
+        (f"attn_implementation={chosen!r}", ALL_ATTENTION_FUNCTIONS.get(chosen)),
+        *((name, getattr(source, name)) for name in ("apply_rotary_pos_emb", "rotate_half")),
+    ):
+        origin = getattr(function, "func", function).__module__ if function else "transformers"
+        if origin.partition(".")[0] not in ("transformers", "kernels"):
+            refuse(f"{name} is code of {origin}, which would be lost; expected transformers' own")
 
 
 def heads_of(model: Any) -> list[Any]:
@@ -119,21 +134,32 @@ def check_modules(
     if any(map(has_hooks, outer.modules())):
         refuse(f"{names[outer]} has a hook, and will no longer give cosines and sines")
     if _was_changed(outer, rope):
-        refuse(f"{names[outer]} has other frequencies than the config gives; set rope_parameters")
+        refuse(
+            f"{names[outer]} has other frequencies than the config gives; set rope_parameters "
+            "before the model is made"
+        )
 
 
 def _was_changed(stock: Any, rope: Rope) -> bool:
-    """Whether transformers' module has other frequencies than it began with, by the config."""
+    """Whether transformers' module has other frequencies than the config gives."""
     if stock.inv_freq.is_meta:
         return False
 
-    def is_ours(theirs: torch.Tensor) -> bool:
-        info, ours = torch.finfo(theirs.dtype), rope.frequencies.to(theirs.device)
-        close = max(info.eps, 1e-5), info.tiny
+    def is_ours(theirs: torch.Tensor, *close: Any) -> bool:
+        ours = rope.frequencies.to(theirs.device)
         return theirs.shape == ours.shape and torch.allclose(theirs.float(), ours, *close)
 
-    # After `to_empty`, both buffers hold anything.
-    is_edited = is_ours(stock.original_inv_freq) and not is_ours(stock.inv_freq)
+    # After `to_empty`, both buffers hold anything, so a table counts only if it looks like one.
+    now, first = stock.inv_freq, stock.original_inv_freq
+    is_table = (
+        torch.equal(now, first) and 0 < now[0] <= 1 and now[-1] >= 0 and (now.diff() <= 0).all()
+    )
+    if is_table and now[0] > now[-1]:  # which may have been through bf16 or fp16
+        is_edited = not is_ours(now, 2**-7, torch.finfo(torch.float16).tiny)
+    else:
+        info = torch.finfo(now.dtype)
+        close = max(info.eps, 1e-5), info.tiny
+        is_edited = is_ours(first, *close) and not is_ours(now, *close)
     return is_edited or not math.isclose(stock.attention_scaling, rope.factor, rel_tol=1e-6)
 
 

@@ -1,6 +1,7 @@
 """Keeps transformers' ways of tying, resizing and initializing weights right after conversion."""
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -50,11 +51,21 @@ def _tie_again(model: Any, outcome: Any) -> None:
         head.weight = theirs
 
 
-def _set_head(stock: Any, head: Any) -> None:
-    """`resize_token_embeddings` makes a new head, which would run on PyTorch's kernels."""
-    if type(head) is torch.nn.Linear:
-        convert_linear(head)
-    stock(head)
+class _SetHead:
+    """A model's `set_output_embeddings`. `resize_token_embeddings` makes a new head, which would
+    run on PyTorch's kernels."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = weakref.ref(model)  # so that `del model` frees its weights at once
+
+    def __reduce__(self) -> Any:
+        return type(self), (self._model(),)
+
+    def __call__(self, new_embeddings: Any) -> None:
+        if type(new_embeddings) is torch.nn.Linear:
+            convert_linear(new_embeddings)
+        model: Any = self._model()
+        type(model).set_output_embeddings(model, new_embeddings)
 
 
 def _initialize(stock: Any, module: Any) -> None:
@@ -77,7 +88,7 @@ def adapt(model: Any, is_divided: bool) -> None:
         unwrapped(model.lm_head).weight = model.get_input_embeddings().weight
         model.register_load_state_dict_pre_hook(_note_tie)
         model.register_load_state_dict_post_hook(_tie_again)
-    model.set_output_embeddings = functools.partial(_set_head, model.set_output_embeddings)
+    model.set_output_embeddings = _SetHead(model)
     if is_divided:
         for owner in {model, model.base_model}:
             owner._init_weights = functools.partial(_initialize, owner._init_weights)
