@@ -1,5 +1,6 @@
 #pragma once
 
+#include "samebits/activation.h"
 #include "samebits/attention.h"
 #include "samebits/matmul.h"
 #include "samebits/norm.h"
@@ -21,6 +22,7 @@ SAMEBITS_API void matmul(const View& out, const ConstView& a, const ConstView& b
 SAMEBITS_API void rms_norm(const View& out, const ConstView& x, const NormOptions& options = {});
 SAMEBITS_API void add_rms_norm(const View& out, const View& total, const ConstView& x,
                                const ConstView& residual, const NormOptions& options = {});
+SAMEBITS_API void activate(Activation activation, const View& out, const ConstView& x);
 SAMEBITS_API void relu2(const View& out, const ConstView& x);
 SAMEBITS_API void silu_mul(const View& out, const ConstView& x);
 SAMEBITS_API void softmax(const View& out, const ConstView& x);

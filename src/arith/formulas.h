@@ -30,32 +30,6 @@ SAMEBITS_HD float normalize(float x, float inverse_rms, float weight) {
   return round_to<T>(x * inverse_rms) * weight;
 }
 
-SAMEBITS_HD float relu2(float x) { return x < 0.0F ? 0.0F : x * x; }
-
-SAMEBITS_HD float silu(float x) { return x / (1.0F + exp(-x)); }
-
-#ifdef __CUDACC__
-// The GPU's division is these steps, and a branch for operands near the ends of the range. The
-// branch keeps neighbouring values from overlapping. For a 16-bit x within kSiluLimit it is never
-// needed, and the tests try every such x.
-inline constexpr float kSiluLimit = 64.0F;
-
-__device__ __forceinline__ float silu_within_limit(float x) {
-  const float divisor = 1.0F + detail::exp_within_range(-x, 1.0F, 1.0F);
-  float inverse;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(divisor));
-  inverse = fmaf(inverse, fmaf(-divisor, inverse, 1.0F), inverse);
-  const float quotient = x * inverse;
-  return fmaf(-fmaf(divisor, quotient, -x), inverse, quotient);
-}
-#endif
-
-// Rounds before `up`, as the two separate operations of transformers do.
-template <class T>
-SAMEBITS_HD float silu_mul(float gate, float up) {
-  return round_to<T>(silu(gate)) * up;
-}
-
 // It passes over a NaN, which spoils the row through the sum of the exponentials instead.
 struct Larger {
   SAMEBITS_HD float operator()(float a, float b) const {

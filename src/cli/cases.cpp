@@ -50,11 +50,17 @@ std::optional<Scheme> scheme_of(std::string_view op, int index) {
   return std::nullopt;
 }
 
+std::optional<ActivationInfo> activation_named(std::string_view name) {
+  const auto* found = std::ranges::find(kActivations, name, &ActivationInfo::name);
+  return found == kActivations.end() ? std::nullopt : std::optional(*found);
+}
+
 class Evaluator {
  public:
   Evaluator(const Case& c, const Evaluation& how)
       : case_(c),
         op_(part_of(c.op, 0)),
+        activation_(activation_named(op_)),
         how_(how),
         device_(how.device.value_or(Device::cpu())),
         rows_(how.first_row ? how.rows : c.m) {}
@@ -142,7 +148,7 @@ class Evaluator {
 
   void transform(const ConstView& a) {
     Dims shape = a.shape;
-    if (op_ == "silu_mul") shape[-1] /= 2;
+    if (activation_ && activation_->is_gated) shape[-1] /= 2;
     const auto scheme = op_ == "quantize" ? scheme_of(case_.op, 1).value_or(Scheme::kToken)
                                           : scheme_of(case_.op, 1);
     if (op_ == "dequantize") {
@@ -166,16 +172,14 @@ class Evaluator {
 
   void produce(const View& out, const ConstView& a) {
     if (how_.device) return run_kernel(out, a);
-    if (op_ == "relu2") return scalar::relu2(out, a);
-    if (op_ == "silu_mul") return scalar::silu_mul(out, a);
+    if (activation_) return scalar::activate(activation_->activation, out, a);
     if (op_ == "rms_norm") return scalar::rms_norm(out, a, norm_options());
     scalar::add_rms_norm(out, result(a.shape, a.dtype), a, residual(), norm_options());
   }
 
   template <class Out>
   void run_kernel(const Out& out, const ConstView& a) {
-    if (op_ == "relu2") return relu2(out, a, {});
-    if (op_ == "silu_mul") return silu_mul(out, a, {});
+    if (activation_) return activate(activation_->activation, out, a, {});
     if (op_ == "rms_norm") return rms_norm(out, a, {}, norm_options());
     const View total = result(a.shape, a.dtype);
     if (!how_.unfused) return add_rms_norm(out, total, a, residual(), {}, norm_options());
@@ -232,6 +236,7 @@ class Evaluator {
 
   const Case& case_;
   std::string_view op_;
+  std::optional<ActivationInfo> activation_;
   const Evaluation& how_;
   Device device_;
   std::int64_t rows_;

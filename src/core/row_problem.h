@@ -4,6 +4,7 @@
 
 #include "core/index_space.h"
 #include "core/scales.h"
+#include "samebits/activation.h"
 #include "samebits/view.h"
 
 namespace samebits {
@@ -20,8 +21,7 @@ struct RowOperand {
 struct RowProblem {
   enum class Producer : std::uint8_t {
     kIdentity,
-    kRelu2,
-    kSiluMul,
+    kActivation,
     kAdd,
     kRmsNorm,
     kAddRmsNorm,
@@ -42,9 +42,10 @@ struct RowProblem {
   Sink sink = Sink::kStore;
   Scheme scheme = Scheme::kToken;  // of x or of out, whichever is quantized
   bool interleaves = false;        // out is for the GPU's MXFP8 product: see WideningChain
+  Activation activation{};         // for Producer::kActivation
   std::int64_t width = 0;
   RowOperand<const void> x;
-  RowOperand<const void> second;  // what is added to x, or what silu(x) multiplies
+  RowOperand<const void> second;  // what is added to x, or what a gate multiplies
   RowOperand<const void> weight;  // one row, shared by all
   RowOperand<void> out;
   RowOperand<void> total;    // x + residual

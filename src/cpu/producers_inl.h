@@ -15,6 +15,7 @@
 #include <functional>
 #include <span>
 
+#include "arith/activations.h"
 #include "arith/formulas.h"
 #include "arith/quantization.h"
 #include "arith/tree.h"
@@ -148,22 +149,18 @@ struct Identity final : Producer {
   void fill(Span& span, Pass) const override { load_x<T>(span); }
 };
 
-template <class T>
-struct Relu2 final : Producer {
+template <class T, Activation kWhich>
+struct Activated final : Producer {
   using Producer::Producer;
 
   void fill(Span& span, Pass) const override {
-    load_x<T>(span);
-    for (float& value : span) value = arith::round_to<T>(arith::relu2(value));
-  }
-};
-
-template <class T>
-struct SiluMul final : Producer {
-  using Producer::Producer;
-
-  void fill(Span& span, Pass) const override {
-    combine<T>(span, [](float gate, float up) HWY_ATTR { return arith::silu_mul<T>(gate, up); });
+    if constexpr (arith::kIsGated<kWhich>) {
+      combine<T>(span,
+                 [](float gate, float up) HWY_ATTR { return arith::gated<kWhich, T>(gate, up); });
+    } else {
+      load_x<T>(span);
+      for (float& value : span) value = arith::round_to<T>(arith::activate<kWhich>(value));
+    }
   }
 };
 
@@ -268,10 +265,9 @@ inline void produce(const RowProblem& p, std::int64_t row, const Drain& drain) {
     switch (p.producer) {
       case RowProblem::Producer::kIdentity:
         return drain(x, at);
-      case RowProblem::Producer::kRelu2:
-        return drain(Relu2<T>(p, at), at);
-      case RowProblem::Producer::kSiluMul:
-        return drain(SiluMul<T>(p, at), at);
+      case RowProblem::Producer::kActivation:
+        return arith::with_activation(
+            p.activation, [&]<Activation kWhich>() { drain(Activated<T, kWhich>(p, at), at); });
       case RowProblem::Producer::kAdd:
         return drain(Added<T>(p, at), at);
       case RowProblem::Producer::kRmsNorm:

@@ -41,8 +41,8 @@ std::optional<RopeProblem> rope_problem(Device device, const View& q_out, const 
 
 using RowOutput = std::variant<View, QuantizedView>;
 
-std::optional<RowProblem> relu2_problem(Device device, const RowOutput& out, const ConstView& x);
-std::optional<RowProblem> silu_mul_problem(Device device, const RowOutput& out, const ConstView& x);
+std::optional<RowProblem> activation_problem(Device device, Activation activation,
+                                             const RowOutput& out, const ConstView& x);
 std::optional<RowProblem> silu_mul_problem(Device device, const View& out, const ConstView& x,
                                            const ConstView& up);
 std::optional<RowProblem> add_problem(Device device, const View& out, const ConstView& x,

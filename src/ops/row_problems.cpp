@@ -15,6 +15,7 @@ struct Operands {
   const View* total = nullptr;
   const View* summary = nullptr;
   Scheme scheme = Scheme::kToken;
+  Activation activation{};
 };
 
 RowProblem rows_of(Producer producer, Sink sink, const ConstView& x, const Operands& others) {
@@ -25,6 +26,7 @@ RowProblem rows_of(Producer producer, Sink sink, const ConstView& x, const Opera
   problem.producer = producer;
   problem.sink = sink;
   problem.scheme = others.scheme;
+  problem.activation = others.activation;
   problem.width = x.shape[-1];
   problem.x = along_row(&x);
   problem.second = along_row(others.second);
@@ -117,12 +119,13 @@ std::optional<RowProblem> fused_problem(const Checks& check, Producer producer,
 
 std::optional<RowProblem> binary_problem(const Checks& check, Producer producer, const View& out,
                                          const ConstView& x, std::string_view name,
-                                         const ConstView& second) {
+                                         const ConstView& second, Activation activation = {}) {
   check_rows(check, x);
   check.input(name, second);
   check.shape(name, second, x.shape);
   check.dtype(name, second, x.dtype);
-  return fused_problem(check, producer, out, x, {.second = &second}, name);
+  return fused_problem(check, producer, out, x, {.second = &second, .activation = activation},
+                       name);
 }
 
 std::optional<RowProblem> norm_problem(const Checks& check, const RowOutput& out,
@@ -182,31 +185,34 @@ std::optional<RowProblem> reduction_problem(const Checks& check, const View& out
 
 }  // namespace
 
-std::optional<RowProblem> relu2_problem(Device device, const RowOutput& out, const ConstView& x) {
-  const Checks check("relu2", device);
+std::optional<RowProblem> activation_problem(Device device, Activation activation,
+                                             const RowOutput& out, const ConstView& x) {
+  const auto index = static_cast<std::size_t>(activation);
+  if (index >= kActivations.size()) {
+    fail("activate", "activation is {}; expected one of the {} in kActivations", index,
+         kActivations.size());
+  }
+  const Checks check(kActivations[index].name, device);
   check_rows(check, x);
-  return fused_problem(check, Producer::kRelu2, out, x);
-}
-
-std::optional<RowProblem> silu_mul_problem(Device device, const RowOutput& out,
-                                           const ConstView& x) {
-  const Checks check("silu_mul", device);
-  check_rows(check, x);
+  if (!kActivations[index].is_gated) {
+    return fused_problem(check, Producer::kActivation, out, x, {.activation = activation});
+  }
   if (x.shape[-1] % 2 != 0) {
     fail(check.op(), "x has shape {}; expected [..., 2 * N], the gates and then what they multiply",
          to_string(x.shape));
   }
   const std::int64_t width = x.shape[-1] / 2;
   const ConstView up = x.narrow(-1, width, width);
-  auto problem =
-      fused_problem(check, Producer::kSiluMul, out, x.narrow(-1, 0, width), {.second = &up}, "x");
+  auto problem = fused_problem(check, Producer::kActivation, out, x.narrow(-1, 0, width),
+                               {.second = &up, .activation = activation}, "x");
   for_each_written(out, [&](const View& view) { check_same_or_apart(check, view, "x", x); });
   return problem;
 }
 
 std::optional<RowProblem> silu_mul_problem(Device device, const View& out, const ConstView& x,
                                            const ConstView& up) {
-  return binary_problem({"silu_mul", device}, Producer::kSiluMul, out, x, "up", up);
+  return binary_problem({"silu_mul", device}, Producer::kActivation, out, x, "up", up,
+                        Activation::kSiluMul);
 }
 
 std::optional<RowProblem> add_problem(Device device, const View& out, const ConstView& x,

@@ -12,20 +12,28 @@ void run(Device device, const std::optional<RowProblem>& problem, Stream stream)
 
 }  // namespace
 
+void activate(Activation activation, const View& out, const ConstView& x, Stream stream) {
+  run(x.device, activation_problem(x.device, activation, out, x), stream);
+}
+
+void activate(Activation activation, const QuantizedView& out, const ConstView& x, Stream stream) {
+  run(x.device, activation_problem(x.device, activation, out, x), stream);
+}
+
 void relu2(const View& out, const ConstView& x, Stream stream) {
-  run(x.device, relu2_problem(x.device, out, x), stream);
+  activate(Activation::kRelu2, out, x, stream);
 }
 
 void relu2(const QuantizedView& out, const ConstView& x, Stream stream) {
-  run(x.device, relu2_problem(x.device, out, x), stream);
+  activate(Activation::kRelu2, out, x, stream);
 }
 
 void silu_mul(const View& out, const ConstView& x, Stream stream) {
-  run(x.device, silu_mul_problem(x.device, out, x), stream);
+  activate(Activation::kSiluMul, out, x, stream);
 }
 
 void silu_mul(const QuantizedView& out, const ConstView& x, Stream stream) {
-  run(x.device, silu_mul_problem(x.device, out, x), stream);
+  activate(Activation::kSiluMul, out, x, stream);
 }
 
 void silu_mul(const View& out, const ConstView& x, const ConstView& up, Stream stream) {

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <vector>
 
+#include "arith/activations.h"
 #include "arith/chain.h"
 #include "arith/formulas.h"
 #include "arith/quantization.h"
@@ -132,8 +133,12 @@ void run_row(const RowProblem& p, const RowProblem::Offsets& row) {
   const auto second = read(p.second, offsets[RowProblem::kSecond], p.second.data ? p.width : 0);
   for (std::int64_t i = 0; i < p.width; ++i) {
     float& value = values[i];
-    if (p.producer == Producer::kRelu2) value = arith::relu2(value);
-    if (p.producer == Producer::kSiluMul) value = arith::silu_mul<T>(value, second[i]);
+    if (p.producer == Producer::kActivation) {
+      value = arith::with_activation(p.activation, [&]<Activation kWhich>() {
+        return arith::kIsGated<kWhich> ? arith::gated<kWhich, T>(value, second[i])
+                                       : arith::activate<kWhich>(value);
+      });
+    }
     if (p.producer == Producer::kAddRmsNorm) value = arith::round_to<T>(value + second[i]);
     if (p.producer != Producer::kDequantize) continue;
     value = with_scale(p.scheme, [&]<class Scale>(Scale) {
@@ -237,9 +242,13 @@ void add_rms_norm(const View& out, const View& total, const ConstView& x, const 
   run(add_rms_norm_problem(kCpu, out, total, x, residual, options));
 }
 
-void relu2(const View& out, const ConstView& x) { run(relu2_problem(kCpu, out, x)); }
+void activate(Activation activation, const View& out, const ConstView& x) {
+  run(activation_problem(kCpu, activation, out, x));
+}
 
-void silu_mul(const View& out, const ConstView& x) { run(silu_mul_problem(kCpu, out, x)); }
+void relu2(const View& out, const ConstView& x) { activate(Activation::kRelu2, out, x); }
+
+void silu_mul(const View& out, const ConstView& x) { activate(Activation::kSiluMul, out, x); }
 
 void softmax(const View& out, const ConstView& x) { run(softmax_problem(kCpu, out, x)); }
 

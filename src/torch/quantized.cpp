@@ -9,28 +9,12 @@ namespace {
 
 using DataAndScale = std::tuple<TorchTensor, TorchTensor>;
 
-using RowOperation = void (*)(const QuantizedView&, const ConstView&, Stream);
-
-DataAndScale quantized(std::string_view op, RowOperation operation, const TorchTensor& x,
-                       std::int64_t scheme, const OptionalTensor& scale) {
-  const Call call(op, x);
-  const ConstView input = call.view("x", x);
-  const QuantizedResult out(call, op == "silu_mul" ? halved(input.shape) : input.shape, scheme,
-                            scale);
-  operation(out.view, input, call.stream());
-  return {out.data, out.scale};
-}
-
 DataAndScale quantize_op(const TorchTensor& x, std::int64_t scheme, const OptionalTensor& scale) {
-  return quantized("quantize", quantize, x, scheme, scale);
-}
-
-DataAndScale relu2_op(const TorchTensor& x, std::int64_t scheme, const OptionalTensor& scale) {
-  return quantized("relu2", relu2, x, scheme, scale);
-}
-
-DataAndScale silu_mul_op(const TorchTensor& x, std::int64_t scheme, const OptionalTensor& scale) {
-  return quantized("silu_mul", silu_mul, x, scheme, scale);
+  const Call call("quantize", x);
+  const ConstView input = call.view("x", x);
+  const QuantizedResult out(call, input.shape, scheme, scale);
+  quantize(out.view, input, call.stream());
+  return {out.data, out.scale};
 }
 
 DataAndScale rms_norm_op(const TorchTensor& x, const OptionalTensor& weight, double eps,
@@ -92,8 +76,6 @@ TorchTensor linear_op(const TorchTensor& x, const OptionalTensor& x_scale, std::
 
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("quantize", boxed<quantize_op>);
-  library.impl("relu2_quantized", boxed<relu2_op>);
-  library.impl("silu_mul_quantized", boxed<silu_mul_op>);
   library.impl("rms_norm_quantized", boxed<rms_norm_op>);
   library.impl("add_rms_norm_quantized", boxed<add_rms_norm_op>);
   library.impl("dequantize", boxed<dequantize_op>);
@@ -104,8 +86,6 @@ void implement(torch::stable::detail::StableLibrary& library) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(samebits, library) {
   library.def("quantize(Tensor x, int scheme, Tensor? scale) -> (Tensor, Tensor)");
-  library.def("relu2_quantized(Tensor x, int scheme, Tensor? scale) -> (Tensor, Tensor)");
-  library.def("silu_mul_quantized(Tensor x, int scheme, Tensor? scale) -> (Tensor, Tensor)");
   library.def(
       "rms_norm_quantized(Tensor x, Tensor? weight, float eps, int scheme, Tensor? scale) "
       "-> (Tensor, Tensor)");

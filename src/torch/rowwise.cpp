@@ -10,22 +10,6 @@
 namespace samebits::binding {
 namespace {
 
-TorchTensor relu2_op(const TorchTensor& x) {
-  const Call call("relu2", x);
-  const ConstView input = call.view("x", x);
-  const auto out = call.allocate(input.shape, input.dtype);
-  relu2(as_row(out.view), as_row(input), call.stream());
-  return out.tensor;
-}
-
-TorchTensor silu_mul_op(const TorchTensor& x) {
-  const Call call("silu_mul", x);
-  const ConstView input = call.view("x", x);
-  const auto out = call.allocate(halved(input.shape), input.dtype);
-  silu_mul(out.view, input, call.stream());
-  return out.tensor;
-}
-
 TorchTensor silu_mul_apart_op(const TorchTensor& gate, const TorchTensor& up) {
   const Call call("silu_mul", gate);
   const ConstView input = call.view("gate", gate);
@@ -135,8 +119,6 @@ TorchTensor reduce_op(const TorchTensor& x, std::optional<ScalarType> out_dtype)
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
-  library.impl("relu2", boxed<relu2_op>);
-  library.impl("silu_mul", boxed<silu_mul_op>);
   library.impl("silu_mul_apart", boxed<silu_mul_apart_op>);
   library.impl("add", boxed<add_op>);
   library.impl("rms_norm", boxed<rms_norm_op>);
@@ -150,8 +132,6 @@ void implement(torch::stable::detail::StableLibrary& library) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(samebits, library) {
-  library.def("relu2(Tensor x) -> Tensor");
-  library.def("silu_mul(Tensor x) -> Tensor");
   library.def("silu_mul_apart(Tensor gate, Tensor up) -> Tensor");
   library.def("add(Tensor x, Tensor residual) -> Tensor");
   library.def("rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor");

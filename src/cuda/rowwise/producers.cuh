@@ -4,6 +4,7 @@
 // is made once, however many passes there are over it.
 #pragma once
 
+#include "arith/activations.h"
 #include "arith/formulas.h"
 #include "arith/quantization.h"
 #include "core/dispatch.h"
@@ -48,18 +49,23 @@ class Held {
 
 template <class T>
 __device__ __noinline__ RowPack<T> silu_of_any(RowPack<T> pack) {
-  return map<T>([](float x) { return arith::silu(x); }, pack);
+  return map<T>([](float x) { return arith::activate<Activation::kSiluMul>(x); }, pack);
 }
 
-template <class T>
-SAMEBITS_DEVICE RowPack<T> silu(const RowPack<T>& pack) {
-  if (sizeof(T) > 2 || largest_magnitude<T>(pack) > arith::to_bits(arith::kSiluLimit))
-    return silu_of_any<T>(pack);
-  return map<T>([](float x) { return arith::silu_within_limit(x); }, pack);
+template <Activation kWhich, class T>
+SAMEBITS_DEVICE RowPack<T> activate(const RowPack<T>& pack) {
+  if constexpr (kWhich == Activation::kSiluMul) {
+    if (sizeof(T) > 2 || largest_magnitude<T>(pack) > arith::to_bits(arith::kSiluLimit))
+      return silu_of_any<T>(pack);
+    return map<T>([](float x) { return arith::silu_within_limit(x); }, pack);
+  } else {
+    return map<T>([](float x) { return arith::activate<kWhich>(x); }, pack);
+  }
 }
 
 // What needs no more of a row than the value's own column.
-template <class T, class Team, RowProblem::Producer kFormula = RowProblem::Producer::kIdentity>
+template <class T, class Team, RowProblem::Producer kFormula = RowProblem::Producer::kIdentity,
+          Activation kWhich = Activation{}>
 class Elementwise : public Held<T, Team> {
  public:
   using Held<T, Team>::Held;
@@ -71,17 +77,17 @@ class Elementwise : public Held<T, Team> {
     auto& packs = this->packs_;
     RowPack<T> second[Team::kPacks];
     this->template read<T>(packs, team, span, p.x, RowProblem::kX);
-    if constexpr (kAdds || kFormula == Formula::kSiluMul) {
+    if constexpr (kAdds || kGates) {
       this->template read<T>(second, team, span, p.second, RowProblem::kSecond);
     }
 #pragma unroll
     for (int i = 0; i < Team::kPacks; ++i) {
       if constexpr (kAdds) {
         packs[i] = packs[i] + second[i];
-      } else if constexpr (kFormula == Formula::kRelu2) {
-        packs[i] = map<T>([](float x) { return arith::relu2(x); }, packs[i]);
-      } else if constexpr (kFormula == Formula::kSiluMul) {
-        packs[i] = silu<T>(packs[i]) * second[i];
+      } else if constexpr (kGates) {
+        packs[i] = activate<kWhich, T>(packs[i]) * second[i];
+      } else if constexpr (kFormula == Formula::kActivation) {
+        packs[i] = activate<kWhich, T>(packs[i]);
       }
     }
     // The total may overwrite either of its terms, so not while they will be read again.
@@ -95,6 +101,7 @@ class Elementwise : public Held<T, Team> {
  private:
   using Formula = RowProblem::Producer;
   static constexpr bool kAdds = kFormula == Formula::kAdd;
+  static constexpr bool kGates = kFormula == Formula::kActivation && arith::kIsGated<kWhich>;
 };
 
 template <class T, class Team>

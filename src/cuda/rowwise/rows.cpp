@@ -58,8 +58,7 @@ TeamKind general_team(const RowProblem& p) {
 const void* kernel_for(const RowProblem& p, TeamKind team) {
   if (is_softmax(p)) return softmax_kernel(p, team);
   if (is_norm(p)) return norm_kernel(p, team);
-  if (p.producer == Producer::kRelu2 || p.producer == Producer::kSiluMul ||
-      p.producer == Producer::kAdd) {
+  if (p.producer == Producer::kActivation || p.producer == Producer::kAdd) {
     return activation_kernel(p, team);
   }
   return p.sink == Sink::kMean ? reduction_kernel(p, team) : conversion_kernel(p, team);

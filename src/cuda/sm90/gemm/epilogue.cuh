@@ -68,8 +68,12 @@ class Epilogue {
   static constexpr int kChunkBytes = Config::kTraits.chunk_bytes();
   static constexpr int kChunkPairs = Chunk<Config>::kSize / 2;
 
+  SAMEBITS_DEVICE int end_row(const Tile& tile) const {
+    return Config::Schedule::end_row(p_, tile);
+  }
+
   SAMEBITS_DEVICE bool is_past_edge(const Tile& tile) const {
-    return tile.row + first_row_ >= p_.m;
+    return tile.row + first_row_ >= end_row(tile);
   }
 
   // Places past the edges read the nearest value within them, and are never stored.
@@ -80,7 +84,8 @@ class Epilogue {
     const T* rows[2];
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair) {
-      rows[pair] = item + p_.addend.at(lesser(tile.row + first_row_ + pair_row(pair), p_.m - 1), 0);
+      rows[pair] =
+          item + p_.addend.at(lesser(tile.row + first_row_ + pair_row(pair), end_row(tile) - 1), 0);
     }
     const int last = p_.addend.column_stride == 0 ? 0 : p_.n - 1;  // the stride is 0 or 1
 #pragma unroll
@@ -139,7 +144,7 @@ class Epilogue {
                 tile.outer * p_.outer.out_stride;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (row + pair_row(half) >= p_.m) continue;
+      if (row + pair_row(half) >= end_row(tile)) continue;
       const int first = column + pair_column(0);
       const std::int64_t step =
           Config::kFormat == OperandFormat::kMxfp8Rows ? p_.out.column_stride : 1;

@@ -94,7 +94,8 @@ class ScaleLoader {
     const int lane = threadIdx.x % 32;
     auto* slot = slot_.at<std::uint32_t>(block);
     copy<kMaxConsumers * kConsumerRows>(slot, (lane & 16) | (lane & 7) << 1 | (lane & 8) >> 3,
-                                        p_.shared.x_rows, p_.x_scales, group, tile.row, 1, p_.m);
+                                        p_.shared.x_rows, p_.x_scales, group, tile.row, 1,
+                                        Config::Schedule::end_row(p_, tile));
     if (Config::kFormat != OperandFormat::kFp8) return;
     if (p_.scaling == Scaling::kByPanel) {
       constexpr int kPanel = panel_columns(kWidth);

@@ -13,7 +13,8 @@ struct Tile {
 };
 
 // The tiles of one block of a persistent grid. The producers and the consumers each walk it, and
-// learn of tiles in no other way.
+// learn of tiles, and of where their rows end, in no other way. So a schedule may read those from
+// device memory; this one has them from the host.
 class DenseSchedule {
  public:
   class Iterator {
@@ -35,6 +36,9 @@ class DenseSchedule {
 
   SAMEBITS_DEVICE Iterator begin() const { return {*this, __clusterIdx().x}; }
   SAMEBITS_DEVICE unsigned end() const { return params_.tiling.count; }
+
+  // The row at which a tile's matrix ends.
+  SAMEBITS_DEVICE static int end_row(const WgmmaParams& params, const Tile&) { return params.m; }
 
   // How many tiles this block has.
   SAMEBITS_DEVICE unsigned size() const {

@@ -1,0 +1,63 @@
+// The formula of each of kActivations. The CPU, the GPU and the scalar loops all take it from here.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+
+#include "arith/elementary.h"
+#include "arith/formats.h"
+#include "samebits/activation.h"
+
+namespace samebits::arith {
+
+template <Activation>
+SAMEBITS_HD float activate(float x);
+
+template <>
+SAMEBITS_HD float activate<Activation::kRelu2>(float x) {
+  return x < 0.0F ? 0.0F : x * x;
+}
+
+template <>
+SAMEBITS_HD float activate<Activation::kSiluMul>(float x) {
+  return x / (1.0F + exp(-x));
+}
+
+#ifdef __CUDACC__
+// The GPU's division is these steps, and a branch for operands near the ends of the range. The
+// branch keeps neighbouring values from overlapping. For a 16-bit x within kSiluLimit it is never
+// needed, and the tests try every such x.
+inline constexpr float kSiluLimit = 64.0F;
+
+__device__ __forceinline__ float silu_within_limit(float x) {
+  const float divisor = 1.0F + detail::exp_within_range(-x, 1.0F, 1.0F);
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(divisor));
+  inverse = fmaf(inverse, fmaf(-divisor, inverse, 1.0F), inverse);
+  const float quotient = x * inverse;
+  return fmaf(-fmaf(divisor, quotient, -x), inverse, quotient);
+}
+#endif
+
+template <Activation kWhich>
+inline constexpr bool kIsGated = kActivations[static_cast<std::size_t>(kWhich)].is_gated;
+
+// Rounds before `up`, as the two separate operations of transformers do.
+template <Activation kWhich, class T>
+SAMEBITS_HD float gated(float gate, float up) {
+  return round_to<T>(activate<kWhich>(gate)) * up;
+}
+
+// Returns visit.operator()<which>().
+template <std::size_t kIndex = 0, class Visit>
+auto with_activation(Activation which, Visit visit) {
+  constexpr auto kThis = static_cast<Activation>(kIndex);
+  static_assert(kActivations[kIndex].activation == kThis, "kActivations is out of order");
+  if constexpr (kIndex + 1 < kActivations.size()) {
+    if (which != kThis) return with_activation<kIndex + 1>(which, visit);
+  }
+  return visit.template operator()<kThis>();
+}
+
+}  // namespace samebits::arith
