@@ -68,6 +68,12 @@ def keep_in_order(library: torch.library.Library, op: Any) -> None:
     library._register_effectful_op(op, EffectType.ORDERED)
 
 
+def call_unobserved(op: Any, *arguments: Any) -> Any:
+    """Out of sight of every mode, such as those that fake tensors or trace."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return op(*arguments)
+
+
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
 

@@ -1,24 +1,28 @@
 #include "errors.h"
 
-#include <optional>
-#include <string_view>
+#include <utility>
 
 namespace samebits::binding {
 namespace {
 
-thread_local std::optional<Error> last_error;
+thread_local ErrorCode kept_code = ErrorCode::kOther;
+
+std::int64_t take_error_code() {
+  return static_cast<std::int64_t>(std::exchange(kept_code, ErrorCode::kOther));
+}
 
 }  // namespace
 
 void keep_and_throw(const Error& error) {
-  last_error = error;
+  kept_code = error.code();
   throw error;
 }
 
-// The ErrorCode of the exception that has this message, if that is the thread's last.
-extern "C" SAMEBITS_API int samebits_error_code(const char* message) {
-  const bool is_last = last_error && std::string_view(message).starts_with(last_error->what());
-  return static_cast<int>(is_last ? last_error->code() : ErrorCode::kOther);
+void forget_error() { kept_code = ErrorCode::kOther; }
+
+STABLE_TORCH_LIBRARY_FRAGMENT(samebits_host, library) { library.def("take_error_code() -> int"); }
+STABLE_TORCH_LIBRARY_IMPL(samebits_host, CompositeExplicitAutograd, library) {
+  library.impl("take_error_code", boxed_for_host<take_error_code>);
 }
 
 }  // namespace samebits::binding

@@ -1,10 +1,10 @@
-// The life of a group, for ctypes: an operator cannot take a callback. Each function returns null,
-// or an error's message.
+// The life of a group.
 #include "groups.h"
 
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <bit>
 #include <map>
 #include <mutex>
 #include <string>
@@ -63,6 +63,25 @@ class Signals {
   static inline thread_local void* kept[3] = {};
 };
 
+void close_op(std::int64_t number) {
+  const auto outlives_the_lock = find_group("close", number);
+  const std::lock_guard lock(groups().mutex);
+  groups().by_number.erase(number);
+}
+
+void abandon_op(std::int64_t number) { find_group("abandon", number)->abandon(); }
+
+// `stream` is a cudaStream_t, or 0 on the CPU.
+void synchronize_op(std::int64_t number, std::int64_t stream) {
+  find_group("synchronize", number)->synchronize({std::bit_cast<void*>(stream)});
+}
+
+void barrier_op(std::int64_t number) { find_group("barrier", number)->barrier(); }
+
+std::int64_t shards_per_rank_op(std::int64_t k, std::int64_t shards, std::int64_t world_size) {
+  return shards_per_rank(k, shards, static_cast<int>(world_size));
+}
+
 }  // namespace
 
 std::shared_ptr<Group> find_group(std::string_view op, std::int64_t number) {
@@ -72,6 +91,23 @@ std::shared_ptr<Group> find_group(std::string_view op, std::int64_t number) {
   return found->second;
 }
 
+STABLE_TORCH_LIBRARY_FRAGMENT(samebits_host, library) {
+  library.def("close(int group) -> ()");
+  library.def("abandon(int group) -> ()");
+  library.def("synchronize(int group, int stream) -> ()");
+  library.def("barrier(int group) -> ()");
+  library.def("shards_per_rank(int k, int shards, int world_size) -> int");
+}
+STABLE_TORCH_LIBRARY_IMPL(samebits_host, CompositeExplicitAutograd, library) {
+  library.impl("close", boxed_for_host<close_op>);
+  library.impl("abandon", boxed_for_host<abandon_op>);
+  library.impl("synchronize", boxed_for_host<synchronize_op>);
+  library.impl("barrier", boxed_for_host<barrier_op>);
+  library.impl("shards_per_rank", boxed_for_host<shards_per_rank_op>);
+}
+
+// For ctypes, what no operator can do in PyTorch 2.10's stable ABI: take a callback, give memory
+// with a deleter, or run with the GIL. A result is null, or an error's message.
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -95,26 +131,6 @@ const char* samebits_join(std::int64_t number, int rank, int world_size, int cud
   });
 }
 
-const char* samebits_close(std::int64_t number) {
-  return reported([&] {
-    const auto outlives_the_lock = find_group("close", number);
-    const std::lock_guard lock(groups().mutex);
-    groups().by_number.erase(number);
-  });
-}
-
-const char* samebits_abandon(std::int64_t number) {
-  return reported([&] { find_group("abandon", number)->abandon(); });
-}
-
-const char* samebits_synchronize(std::int64_t number, void* stream) {
-  return reported([&] { find_group("synchronize", number)->synchronize({stream}); });
-}
-
-const char* samebits_barrier(std::int64_t number) {
-  return reported([&] { find_group("barrier", number)->barrier(); });
-}
-
 // `dtype` is a DType's value. The memory is the owner's until samebits_release.
 const char* samebits_empty(std::int64_t number, const std::int64_t* sizes, int dimensions,
                            int dtype, void** data, Tensor** owner) {
@@ -127,10 +143,6 @@ const char* samebits_empty(std::int64_t number, const std::int64_t* sizes, int d
 
 const char* samebits_release(Tensor* owner) {
   return reported([&] { delete owner; });
-}
-
-const char* samebits_check_shards(std::int64_t k, std::int64_t shards, int world_size) {
-  return reported([&] { shards_per_rank(k, shards, world_size); });
 }
 
 void samebits_raise_signal() { Signals::raise_again(); }

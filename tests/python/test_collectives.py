@@ -13,6 +13,8 @@ from support import FLOATS, KINDS, SEEDS, assert_bits, layouts, same, to, values
 
 import samebits as sb
 from samebits import compat, reference
+from samebits.distributed._heap import HeapTransport
+from samebits.distributed._transport import Transport
 
 on_gpu = pytest.mark.parametrize("ranks", ON_GPU, indirect=True)
 
@@ -232,6 +234,35 @@ def fused_norm(g):
 
 def test_fused_norm_equals_its_stages(ranks):
     ranks.run(fused_norm)
+
+
+def test_a_transport_needs_only_the_primitives(monkeypatch):
+    def body(g):
+        fused_norm(g)
+        x, weight = values((5, 64), torch.bfloat16), values((8, 64), torch.bfloat16, seed=1)
+        own = x.chunk(2, 1)[g.rank], weight.chunk(2, 1)[g.rank]
+        assert_bits(g.linear_all_reduce(*own, shards=2), sb.linear(x, weight, shards=2))
+
+    for name in "fused_norm", "fused_linear":
+        monkeypatch.setattr(HeapTransport, name, getattr(Transport, name))
+    sb.launch(body, 2)
+
+
+@pytest.mark.parametrize("scheme", ["static", "token", "block"])
+@pytest.mark.parametrize("residual_dtype", [torch.bfloat16, torch.float16])
+def test_norm_with_a_gradient_or_a_mixed_residual_equals_its_stages(scheme, residual_dtype):
+    def body(g):
+        x, summed = addends(g, (6, 128))
+        residual, quant = values((6, 128), residual_dtype, seed=3), quant_for(scheme, "cpu")
+        expected, total = sb.add_rms_norm(summed, residual, quant=quant)
+        y, own_total = g.reduce_scatter_norm(
+            x.requires_grad_(), residual=own_rows(g, residual), quant=quant, gather=True
+        )
+        assert own_total.requires_grad
+        assert_bits(own_total.detach(), own_rows(g, total))
+        assert_bits(y.dequantize(), expected.dequantize())
+
+    sb.launch(body, 2)
 
 
 def one_scale_for_each_rank(g):

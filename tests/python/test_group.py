@@ -1,5 +1,6 @@
 """Making a group, and what it refuses."""
 
+import contextlib
 import copy
 import ctypes
 import pickle
@@ -8,8 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import Processes, arrange, torchrun
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import samebits as sb
+from samebits.ops._errors import Code, code_of
 
 CAPABILITY_VERSION, PR_SET_DUMPABLE = 0x20080522, 4
 STARTED_BY_TORCHRUN = """
@@ -124,6 +128,49 @@ def test_a_group_is_not_copied_and_is_closed_after_launch():
         pickle.dumps(g)
     with pytest.raises(RuntimeError, match="the group is closed"):
         g.all_reduce(torch.ones(1))
+
+
+@pytest.mark.parametrize("mode", [FakeTensorMode, torch.inference_mode, sb.mode])
+def test_a_group_waits_refuses_and_closes_in_any_mode(mode):
+    def body(g):
+        with mode():
+            g.barrier()
+            with pytest.raises(RuntimeError, match="shards=3"):
+                sb.nn.Linear(64, 8, shards=3)
+            with pytest.raises(torch.OutOfMemoryError):
+                g.empty(1 << 30, torch.float32)
+
+    sb.launch(body, 1)
+
+
+def test_a_wait_is_no_part_of_a_graph():
+    def body(g):
+        def step(x):
+            y = g.all_reduce(x)
+            g.barrier()
+            return y + 1
+
+        def backend(graph, inputs):
+            codes.append(graph.code)
+            return graph
+
+        codes = [make_fx(step)(torch.ones(2)).code]
+        assert torch.compile(step, backend=backend)(torch.ones(2)).tolist() == [2, 2]
+        return "".join(codes)
+
+    assert "samebits_host" not in sb.launch(body, 1)[0]
+
+
+def test_an_error_carries_its_own_code_whatever_its_message():
+    def body(g):
+        with pytest.raises(RuntimeError) as fault:
+            g.all_reduce(torch.ones(1 + g.rank))
+        assert code_of(RuntimeError(str(fault.value))) == Code.OTHER
+        with contextlib.suppress(RuntimeError):
+            sb.linear(torch.ones(1, 2), torch.ones(1, 3))
+        return code_of(fault.value)
+
+    assert sb.launch(body, 2) == [Code.GROUP_FAULT] * 2
 
 
 def test_ranks_of_launch_inherit_the_gradient_mode():

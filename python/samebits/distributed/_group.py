@@ -10,15 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..ops._autocast import autocast
-from ..ops._library import FLOATS, call, call_below_autograd, is_traced
-from ..ops._norms import add_rms_norm, rms_norm
-from ..ops._quantize import Quant, quantize, scheme_of
-from ..ops._quantized import NUMBERS, SHARING, Quantized, unpacked
-from . import _collective_ops as collectives
+from ..ops._quantize import Quant
+from ..ops._quantized import Quantized
+from ._collective_ops import all_gather, all_reduce, reduce_scatter
 from ._connect import Device, connect, default_process_group
-from ._heap import DTYPES
-from ._transport import Transport, find, gathered_shape, own_shape
+from ._fused_norm import reduce_scatter_norm
+from ._parallel_linear import parallel_linear
+from ._transport import DTYPES, Transport, find, gathered_shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,16 +24,6 @@ class GraphCapture:
     """What `Group.graph_capture` yields. `stream` is None on the CPU."""
 
     stream: torch.cuda.Stream | None
-
-
-def _needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def _widens(op: str, x: Tensor, accumulate: torch.dtype | None) -> bool:
-    if accumulate not in (None, x.dtype, torch.float32):
-        raise RuntimeError(f"{op}: accumulate={accumulate}; expected torch.float32, or x's type")
-    return accumulate == torch.float32 and x.dtype != torch.float32
 
 
 class Group:
@@ -139,18 +127,14 @@ class Group:
     ) -> Tensor:
         """The sum of every rank's x. `out` may be x. With `accumulate=torch.float32` the tree is in
         fp32 and is rounded once."""
-        self._check("all_reduce", "x", x)
-        widens = _widens("all_reduce", x, accumulate)
-        return self._run("all_reduce", collectives.ALL_REDUCE, x, out, x.shape, widens)
+        return all_reduce(self, x, out, accumulate)
 
     def reduce_scatter(
         self, x: Tensor, *, out: Tensor | None = None, accumulate: torch.dtype | None = None
     ) -> Tensor:
         """This rank's rows of `all_reduce(x)`, once that is padded with zeros to a multiple of the
         world. `out` may be this rank's rows of x."""
-        self._check("reduce_scatter", "x", x, least_dimensions=1)
-        shape, widens = own_shape(x, self.world_size), _widens("reduce_scatter", x, accumulate)
-        return self._run("reduce_scatter", collectives.REDUCE_SCATTER, x, out, shape, widens)
+        return reduce_scatter(self, x, out, accumulate)
 
     def reduce_scatter_tensor(self, output: Tensor, input: Tensor) -> Tensor:
         """`reduce_scatter` into `output`. As in `torch.distributed`, `input` has the ranks' parts
@@ -164,9 +148,7 @@ class Group:
     def all_gather(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         """Every rank's rows, in the order of the ranks. x may also be `torch.float8_e4m3fn` or
         `torch.uint8`, and may be this rank's rows of `out`."""
-        self._check("all_gather", "x", x, least_dimensions=1, dtypes=DTYPES)
-        shape = gathered_shape(x, self.world_size)
-        return self._run("all_gather", collectives.ALL_GATHER, x, out, shape)
+        return all_gather(self, x, out)
 
     def reduce_scatter_norm(
         self,
@@ -184,31 +166,7 @@ class Group:
         With `gather`, it has x's rows in place of this rank's. `residual` is this rank's rows; with
         one, the result is a pair whose second is the new residual.
         """
-        op = "reduce_scatter_norm"
-        self._check(op, "x", x, least_dimensions=2)
-        self._check_norm(op, x, weight, eps, residual)
-        widens = _widens(op, x, accumulate)
-        scheme, scale = (None, None) if quant is None else scheme_of(op, quant)
-        if scale is not None:
-            self._check(op, "quant", scale, dtypes=(torch.float32,))
-            if scale.numel() != 1:
-                raise RuntimeError(f"{op}: quant has shape {list(scale.shape)}; expected one value")
-        is_mixed = residual is not None and residual.dtype != x.dtype
-        if is_mixed or _needs_gradient(x, weight, residual):
-            summed = self.reduce_scatter(x, accumulate=accumulate)
-            y, total = self._norm_in_steps(
-                summed, weight, eps, residual, len(x) if gather else None
-            )
-            y = y if quant is None else quantize(y, quant)
-            return y if residual is None else (y, total)
-        number = None if scheme is None else NUMBERS[scheme]
-        settings = weight, eps, residual, number, scale, gather, widens
-        data, scales, total = call(
-            collectives.REDUCE_SCATTER_NORM, x, self._number, self.world_size, *settings
-        )
-        if scheme is not None:
-            data = Quantized(data, scales if scale is None else scale, scheme, x.dtype)
-        return data if residual is None else (data, total)
+        return reduce_scatter_norm(self, x, weight, eps, residual, quant, gather, accumulate)
 
     def linear_all_reduce(
         self,
@@ -224,7 +182,7 @@ class Group:
         `shards` is that of the whole layer. Every rank passes the whole bias, and it is added once.
         The gradients are those of the undivided layer, if every rank computes the same loss.
         """
-        return self._linear(False, x, weight, bias, shards, out_dtype)
+        return parallel_linear(self, x, weight, bias, shards, out_dtype, scatters=False)
 
     def linear_reduce_scatter(
         self,
@@ -236,99 +194,4 @@ class Group:
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """This rank's rows of `linear_all_reduce`, padded with zeros as by `reduce_scatter`."""
-        return self._linear(True, x, weight, bias, shards, out_dtype)
-
-    def _linear(
-        self,
-        scatters: bool,
-        x: Tensor | Quantized,
-        weight: Tensor | Quantized,
-        bias: Tensor | None,
-        shards: int,
-        out_dtype: torch.dtype | None,
-    ) -> Tensor:
-        op = "linear_reduce_scatter" if scatters else "linear_all_reduce"
-        if isinstance(x, Quantized) and not isinstance(weight, Quantized):
-            raise RuntimeError(f"{op}: x is quantized and weight is not")
-        x, weight, bias = autocast(x, weight, bias)
-        left, right = unpacked(x), unpacked(weight)
-        self._check(op, "x", left[0], least_dimensions=1 + scatters, dtypes=DTYPES[:4])
-        self._check(op, "weight", right[0], least_dimensions=2, dtypes=DTYPES[:4])
-        if bias is not None:
-            self._check(op, "bias", bias, shape=weight.shape[:1])
-        if isinstance(weight, Quantized) and self.world_size > 1:
-            of_x = SHARING[x.scheme][1] if isinstance(x, Quantized) else 128
-            group = SHARING[weight.scheme][1] or of_x or 1
-            if x.shape[-1] % group != 0:
-                raise RuntimeError(
-                    f"{op}: {self.world_size} ranks cut K={x.shape[-1] * self.world_size} "
-                    f"inside a group of {group} that shares a scale"
-                )
-        settings = bias, shards, out_dtype or x.dtype, scatters, self._number, self.world_size
-        result: Tensor = call(collectives.LINEAR, *left, *right, *settings)
-        return result
-
-    def _norm_in_steps(
-        self,
-        x: Tensor,
-        weight: Tensor | None,
-        eps: float,
-        residual: Tensor | None,
-        rows: int | None,
-    ) -> tuple[Any, Tensor | None]:
-        if residual is None:
-            y, total = rms_norm(x, weight, eps), None
-        else:
-            y, total = add_rms_norm(x, residual, weight, eps)
-        return y if rows is None else self.all_gather(y).narrow(0, 0, rows), total
-
-    def _check(
-        self,
-        op: str,
-        name: str,
-        x: Tensor,
-        *,
-        least_dimensions: int = 0,
-        shape: Sequence[int] | None = None,
-        dtypes: tuple[torch.dtype, ...] = FLOATS,
-    ) -> None:
-        """Before anything is sent, so that the rank stays in step."""
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{op}: {name} is a {type(x).__name__}; expected a tensor")
-        if x.device != self.device:
-            raise RuntimeError(f"{op}: {name} is on {x.device}, but the group is on {self.device}")
-        if x.dtype not in dtypes:
-            raise RuntimeError(
-                f"{op}: {name} is {x.dtype}; expected {' or '.join(map(str, dtypes))}"
-            )
-        if x.dim() < least_dimensions or (shape is not None and list(x.shape) != list(shape)):
-            expected = f"{least_dimensions} or more dimensions" if shape is None else list(shape)
-            raise RuntimeError(f"{op}: {name} has shape {list(x.shape)}; expected {expected}")
-
-    def _check_norm(
-        self, op: str, x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None
-    ) -> None:
-        if weight is not None:
-            self._check(op, "weight", weight, shape=x.shape[-1:])
-        if residual is not None:
-            self._check(op, "residual", residual, shape=own_shape(x, self.world_size))
-        if not 0 <= eps <= torch.finfo(torch.float32).max:
-            raise RuntimeError(f"{op}: eps={eps}; it must be at least 0, and finite in fp32")
-
-    def _run(
-        self,
-        name: str,
-        op: Any,
-        x: Tensor,
-        out: Tensor | None,
-        shape: Sequence[int],
-        *options: bool,
-    ) -> Tensor:
-        if out is not None:
-            self._check(name, "out", out, shape=shape, dtypes=(x.dtype,))
-        if out is None or is_traced(x, out) or not out.is_contiguous():
-            result: Tensor = call(op, x, self._number, self.world_size, *options)
-            return result if out is None else out.copy_(result)
-        call_below_autograd(getattr(find(name, self._number), name), out, x.contiguous(), *options)
-        torch.autograd.graph.increment_version(out)
-        return out
+        return parallel_linear(self, x, weight, bias, shards, out_dtype, scatters=True)

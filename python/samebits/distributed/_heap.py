@@ -1,60 +1,23 @@
 """The transport over the symmetric heap, which the C++ library runs."""
 
 import contextlib
-import ctypes
-import math
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int, c_int64, c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..ops._errors import PATH, Code, code_of, raise_if_out_of_memory
-from ..ops._library import FLOATS
+from ..ops._errors import Code, code_of, raise_if_out_of_memory
+from ..ops._host import host_function
 from ..ops._registration import operator
+from . import _heap_ctypes as native
 from ._transport import Norm, Normalized, Product, Transport, find
 
-#: Every rank's bytes, from this one's.
-AllGather = Callable[[bytes], list[bytes]]
-
-# In the order of samebits::DType.
-DTYPES = (*FLOATS, torch.float8_e4m3fn, torch.uint8)
-
-_Callback = ctypes.CFUNCTYPE(c_bool, c_void_p, c_void_p, c_int64)
-_library = ctypes.CDLL(PATH)
-_raise_signal = ctypes.PyDLL(PATH).samebits_raise_signal
-
-
-def _function(name: str, *types: Any) -> Callable[..., None]:
-    function = getattr(_library, f"samebits_{name}")
-    function.argtypes, function.restype = types, c_char_p
-
-    def call(*arguments: object) -> None:
-        if error := function(*arguments):
-            raise RuntimeError(error.decode(errors="replace"))
-
-    return call
-
-
-_join = _function("join", c_int64, c_int, c_int, c_int, c_int64, c_double, _Callback)
-_close = _function("close", c_int64)
-_abandon = _function("abandon", c_int64)
-_synchronize = _function("synchronize", c_int64, c_void_p)
-_barrier = _function("barrier", c_int64)
-_empty = _function("empty", c_int64, POINTER(c_int64), c_int, c_int, c_void_p, c_void_p)
-_release = _function("release", c_void_p)
-_check_shards = _function("check_shards", c_int64, c_int64, c_int)
-
-
-def shards_per_rank(k: int, shards: int, world_size: int) -> int:
-    """Raises, with the numbers that would work, if the world would change the order of the sum."""
-    if not isinstance(shards, int) or abs(shards) >= 1 << 63:
-        raise RuntimeError(f"linear: shards={shards!r}; expected a whole number")
-    _check_shards(k, shards, world_size)
-    return shards // world_size
+_close = host_function("close")
+_abandon = host_function("abandon")
+_synchronize = host_function("synchronize")
+_barrier = host_function("barrier")
 
 
 def _fake_norm(x: Tensor, *settings: Any) -> Normalized:
@@ -75,16 +38,6 @@ HEAP_REDUCE_SCATTER_NORM = operator("heap_reduce_scatter_norm", _fake_norm)
 HEAP_LINEAR = operator("heap_linear", _fake_linear)
 
 
-class _GpuMemory:
-    def __init__(self, address: int, size: int) -> None:
-        self.__cuda_array_interface__ = {
-            "data": (address, False),
-            "shape": (size,),
-            "typestr": "|u1",
-            "version": 2,
-        }
-
-
 def _aligned(x: Tensor | None) -> Tensor | None:
     if x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0):
         return x
@@ -103,32 +56,15 @@ class HeapTransport(Transport):
         device: torch.device,
         heap_size: int,
         timeout: float,
-        all_gather: AllGather,
+        all_gather: native.AllGather,
         turn: "threading.Lock | None" = None,
     ) -> None:
         super().__init__(rank, world_size, device)
         self._turn, self._has_turn = turn, False
         self.has_raised_fault = False
-        raised: list[BaseException] = []
-
-        def callback(own: int, everyone: int, size: int) -> bool:
-            try:
-                messages = b"".join(all_gather(ctypes.string_at(own, size)))
-                if len(messages) != size * world_size:
-                    raise RuntimeError("Group: the ranks have different versions of samebits")
-                ctypes.memmove(everyone, messages, len(messages))
-            except BaseException as error:
-                raised.append(error)
-            return not raised
-
-        index = device.index if device.type == "cuda" else -1
-        arguments = rank, world_size, index, heap_size, timeout, _Callback(callback)
-        try:
-            self._call(_join, self.number, *arguments)
-        except RuntimeError:
-            if raised:
-                raise raised[0] from None
-            raise
+        self._call(
+            native.join, self.number, rank, world_size, device, heap_size, timeout, all_gather
+        )
 
     @contextlib.contextmanager
     def taking_turns(self) -> Iterator[None]:
@@ -159,7 +95,7 @@ class HeapTransport(Transport):
         finally:
             if turn is not None:
                 turn.acquire()
-            _raise_signal()
+            native.raise_signal()
 
     def _is_capturing(self) -> bool:
         return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -177,7 +113,7 @@ class HeapTransport(Transport):
 
     def synchronize(self) -> None:
         on_gpu = self.device.type == "cuda"
-        stream = torch.cuda.current_stream(self.device).cuda_stream if on_gpu else None
+        stream = torch.cuda.current_stream(self.device).cuda_stream if on_gpu else 0
         self._call(_synchronize, self.number, stream)
 
     def barrier(self) -> None:
@@ -185,25 +121,9 @@ class HeapTransport(Transport):
         self._call(_barrier, self.number)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        data, owner = c_void_p(), c_void_p()
         self.synchronize()
-        described = (c_int64 * len(shape))(*shape), len(shape), DTYPES.index(dtype)
-        self._call(_empty, self.number, *described, byref(data), byref(owner))
-        address, size = data.value or 0, math.prod(shape) * dtype.itemsize
-        on_gpu = self.device.type == "cuda"
-        memory = (
-            _GpuMemory(address, size) if on_gpu else (ctypes.c_char * size).from_address(address)
-        )
-        weakref.finalize(memory, _release, owner).atexit = False
-        tensor = torch.empty(0, dtype=dtype, device=self.device)
-        if size == 0:
-            return tensor.new_empty(shape)
-        # Either keeps `memory` for as long as the storage lives.
-        if on_gpu:
-            flat = torch.as_tensor(memory, device=self.device)
-        else:
-            flat = torch.frombuffer(memory, dtype=torch.uint8)
-        return tensor.set_(flat.untyped_storage()).resize_(shape)
+        address, owner = self._call(native.allocate, self.number, shape, dtype)
+        return native.as_tensor(address, owner, shape, dtype, self.device)
 
     def all_reduce(self, out: Tensor, x: Tensor, widens: bool) -> None:
         self._call(HEAP_ALL_REDUCE, out, x, self.number, widens)
@@ -214,12 +134,12 @@ class HeapTransport(Transport):
     def all_gather(self, out: Tensor, x: Tensor) -> None:
         self._call(HEAP_ALL_GATHER, out, x, self.number)
 
-    def reduce_scatter_norm(self, x: Tensor, norm: Norm) -> Normalized:
+    def fused_norm(self, x: Tensor, norm: Norm) -> Normalized:
         weight, eps, residual, scheme, scale, gather, widens = norm
         args = x, _aligned(weight), eps, _aligned(residual), scheme, scale, gather
         result: Normalized = self._call(HEAP_REDUCE_SCATTER_NORM, *args, self.number, widens)
         return result
 
-    def linear(self, product: Product) -> Tensor:
+    def fused_linear(self, product: Product) -> Tensor:
         result: Tensor = self._call(HEAP_LINEAR, *product, self.number)
         return result

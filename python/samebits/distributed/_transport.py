@@ -10,10 +10,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..ops._library import FLOATS
 from ..ops._quantize import quantized_like
+
+#: What can travel, in the order of samebits::DType.
+DTYPES = (*FLOATS, torch.float8_e4m3fn, torch.uint8)
 
 #: The data, the scale and x + residual. Those that there are not, or that were given, are empty.
 Normalized = tuple[Tensor, Tensor, Tensor]
+
+_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
 # The compiler treats 0 and 1 as special, and would compile a function again for them.
 _numbers = itertools.count(2)
@@ -63,8 +69,21 @@ class Product(NamedTuple):
         return self.x.new_empty((*shape[:-1], self.weight.shape[0]), dtype=self.out_dtype)
 
 
-class Transport(abc.ABC):
+class Primitives(abc.ABC):
     """Tensors are contiguous and on the device, and their shapes and types have been checked."""
+
+    @abc.abstractmethod
+    def all_reduce(self, out: Tensor, x: Tensor, widens: bool) -> None: ...
+
+    @abc.abstractmethod
+    def reduce_scatter(self, out: Tensor, x: Tensor, widens: bool) -> None: ...
+
+    @abc.abstractmethod
+    def all_gather(self, out: Tensor, x: Tensor) -> None: ...
+
+
+class Transport(Primitives):
+    """A rank's connection to the others. A call of a primitive is a collective of its own."""
 
     name: str
 
@@ -77,6 +96,21 @@ class Transport(abc.ABC):
     def close(self) -> None:
         _open.pop(self.number, None)
         self.leave()
+
+    def one_collective(
+        self, request: str, outputs: list[Tensor]
+    ) -> contextlib.AbstractContextManager[Primitives]:
+        """Primitives for the steps of one operation, which every rank describes by the same
+        `request`. The body adds its results to `outputs`, for a fault to spoil."""
+        return contextlib.nullcontext(self)
+
+    def fused_norm(self, x: Tensor, norm: Norm) -> Normalized | None:
+        """None if the transport has no kernel for this, and then the steps run."""
+        return None
+
+    def fused_linear(self, product: Product) -> Tensor | None:
+        """As `fused_norm`. Its tensors may have any strides, and the kernel checks their shapes."""
+        return None
 
     def taking_turns(self) -> contextlib.AbstractContextManager[None]:
         """Within it, no other rank of this process disturbs the capture of a graph."""
@@ -98,28 +132,17 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
 
-    @abc.abstractmethod
-    def all_reduce(self, out: Tensor, x: Tensor, widens: bool) -> None: ...
-
-    @abc.abstractmethod
-    def reduce_scatter(self, out: Tensor, x: Tensor, widens: bool) -> None: ...
-
-    @abc.abstractmethod
-    def all_gather(self, out: Tensor, x: Tensor) -> None: ...
-
-    @abc.abstractmethod
-    def reduce_scatter_norm(self, x: Tensor, norm: Norm) -> Normalized: ...
-
-    @abc.abstractmethod
-    def linear(self, product: Product) -> Tensor:
-        """Its tensors may have any strides, and have yet to be checked."""
-
 
 def find(op: str, number: int) -> Transport:
     transport = _open.get(number)
     if transport is None:
         raise RuntimeError(f"{op}: the group is closed")
     return transport
+
+
+def describe(op: str, shape: Sequence[int], dtype: torch.dtype, widens: bool = False) -> str:
+    """A request, as the ranks compare it and as an error quotes it."""
+    return f"{op} of {_NAMES.get(dtype, dtype)} {list(shape)}" + ", summed in fp32" * widens
 
 
 def own_shape(x: Tensor, world_size: int) -> list[int]:

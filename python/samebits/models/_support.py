@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..distributed._heap import shards_per_rank
+from ..distributed._parallel_linear import shards_per_rank
 from ..ops._attention import HEAD_SIZES
 from ._description import Family, LayerSpec
 from ._layout import Layout

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..distributed._group import Group
-from ..distributed._heap import shards_per_rank
+from ..distributed._parallel_linear import shards_per_rank
 from ..ops._quantize import quantize, scheme_of
 from ..ops._quantized import Quantized, scale_dtype, scale_shape
 

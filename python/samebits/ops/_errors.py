@@ -1,12 +1,12 @@
 """The C++ library's errors, by their codes."""
 
-import ctypes
 import enum
-from pathlib import Path
 
 import torch
 
-PATH = f"{Path(__file__).parents[1]}/lib/libsamebits_torch.so"
+from ._host import host_function
+
+_take_error_code = host_function("take_error_code")
 
 
 class Code(enum.IntEnum):
@@ -20,8 +20,11 @@ class Code(enum.IntEnum):
 
 
 def code_of(error: RuntimeError) -> Code:
-    """For the last error that the library has raised on this thread."""
-    return Code(ctypes.CDLL(PATH).samebits_error_code(str(error).encode(errors="replace")))
+    """The first to catch an error takes its code from the thread, and the error then carries it."""
+    attributes = vars(error)
+    if "_samebits_code" not in attributes:
+        attributes["_samebits_code"] = _take_error_code()
+    return Code(attributes["_samebits_code"])
 
 
 def raise_if_out_of_memory(error: RuntimeError) -> None:

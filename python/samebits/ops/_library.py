@@ -1,4 +1,4 @@
-"""Loads the compiled operators, and calls them."""
+"""Calls the compiled operators."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,12 +14,10 @@ from .._torch_compat import (
     is_below_autograd,
     is_in_forward_mode,
 )
-from ._errors import PATH, raise_if_out_of_memory
+from ._errors import raise_if_out_of_memory
 
 #: For CMAKE_PREFIX_PATH, so that `find_package(samebits)` finds the C++ library in this package.
 cmake_prefix_path: str = str(Path(__file__).parents[1])
-
-torch.ops.load_library(PATH)
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
