@@ -1,4 +1,4 @@
-# make run | test | test-gpu | soak | test-sanitizers | memcheck | benchmark | wheel | clean
+# make run | test | test-gpu | soak | test-sanitizers | memcheck | benchmark | cost-model | wheel | clean
 # Whatever is missing but a C++20 compiler and Python goes into build/ and .venv/.
 
 BUILD ?= build/release
@@ -24,7 +24,7 @@ define compile
 	@$(CMAKE) --build $(1) --parallel $(JOBS) --target $(3) >&2
 endef
 
-.PHONY: run command tests test test-gpu soak test-sanitizers memcheck benchmark wheel clean
+.PHONY: run command tests test test-gpu soak test-sanitizers memcheck benchmark cost-model wheel clean
 .NOTPARALLEL:
 
 run: command
@@ -81,6 +81,9 @@ benchmark: tests
 	$(WITH_PACKAGE) benchmarks/shared_gpu_collectives.py
 	$(WITH_PACKAGE) benchmarks/shared_gpu_linear.py
 	$(WITH_PACKAGE) -m torch.distributed.run --standalone --nproc-per-node 2 benchmarks/collectives.py
+
+cost-model: tests
+	@$(BUILD)/bin/samebits_cost_model $(ARGS)
 
 # scikit-build-core works in $(BUILD) too, so the wheel holds the libraries that the tests run on.
 # The install carries all that they need but libtorch, which is the user's. So auditwheel has only

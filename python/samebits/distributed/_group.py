@@ -27,16 +27,18 @@ class GraphCapture:
 
 
 class Group:
-    """The ranks of a `torch.distributed` process group, by default all. Every rank makes one, and
-    then makes the same calls in the same order. Sums follow the tree over ranks, so their bits do
-    not depend on the rank, the message, the order of arrival or the transport.
+    """Deterministic collectives over a `torch.distributed` process group, by default all ranks.
+
+    Every rank makes a Group, and then makes the same calls in the same order. Sums are in a fixed
+    order, so their bits do not depend on the rank, the message's size, timing or the transport.
 
     `device` is by default the current GPU if the process group has NCCL, and else the CPU.
     `transport` is "heap" for up to 16 ranks on one machine, "distributed" for others, or "auto".
     `heap_size` is the bytes that each rank sets aside; a larger message goes in pieces.
 
-    If a rank is later than `timeout` seconds, dies, leaves or asks for something else, the call's
-    result is NaN. It, or else `synchronize`, and every later call raise an error naming that rank.
+    If a rank is later than `timeout` seconds, dies, leaves or makes a different call, the result
+    is NaN. That call or the next `synchronize` raises an error that names the rank, and so does
+    every later call.
     """
 
     rank: int
@@ -99,8 +101,11 @@ class Group:
         find("barrier", self._number).barrier()
 
     def empty(self, shape: Sequence[int] | int, dtype: torch.dtype) -> Tensor:
-        """A tensor in the heap, which peers read where it lies. Every rank calls this together.
-        These have three quarters of `heap_size`, and their room is never used again."""
+        """Allocates a tensor in the symmetric heap, which collectives read without copying it.
+
+        Every rank calls this together. Three quarters of `heap_size` is set aside for such tensors,
+        and their memory is not reused when they are freed.
+        """
         sizes = [shape] if isinstance(shape, int) else list(shape)
         if dtype not in DTYPES or not all(isinstance(n, int) and 0 <= n < 1 << 63 for n in sizes):
             raise RuntimeError(
@@ -163,8 +168,8 @@ class Group:
     ) -> Any:
         """`rms_norm(reduce_scatter(x) + residual, weight, eps, quant=quant)`, in one kernel.
 
-        With `gather`, it has x's rows in place of this rank's. `residual` is this rank's rows; with
-        one, the result is a pair whose second is the new residual.
+        The result has this rank's rows, or with `gather` all rows. `residual` has this rank's rows.
+        If it is given, the result is a pair: the norm, and the new residual.
         """
         return reduce_scatter_norm(self, x, weight, eps, residual, quant, gather, accumulate)
 
