@@ -24,7 +24,7 @@ def test_soak_runs_every_kernel():
         sb.launch(lambda g: [c.run() for c in collectives(Draw(1, "cuda"), g)], 2, device="cuda")
         torch.cuda.synchronize()
     launched = " ".join({event.name for event in profile.events() if "samebits" in event.name})
-    assert {name for name in kernels | {"PeerParams"} if f"::{name}" not in launched} == set()
+    assert {name for name in kernels | {"PeerPolicy"} if f"::{name}" not in launched} == set()
 
 
 def test_soak_passes_on_the_cpu():
