@@ -95,6 +95,15 @@ def cpu_backend(process_group: Any) -> Any:
     return process_group._get_backend(torch.device("cpu"))
 
 
+def all_gather_into(backend: Any) -> Any:
+    """The method that gathers into one tensor."""
+    return backend._allgather_base
+
+
+def gloo_contexts(backend: Any) -> int:
+    return len(backend.options._devices)
+
+
 def unwrapped(module: Any) -> Any:
     """Without PyTorch's wrappers for checkpointing, offloading and compiling."""
     # These take seconds to import.

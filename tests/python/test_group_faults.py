@@ -28,18 +28,24 @@ def ones(g, *shape, dtype=torch.float32):
     return torch.ones(shape, dtype=dtype, device=g.device)
 
 
-def late(g):
+def short_timeout(ranks):
+    """It covers joining too, which takes seconds for processes that share a GPU."""
+    return 10 if ranks.takes_turns else 3
+
+
+def late(g, timeout):
     x = ones(g, 8)
     g.barrier()
     if g.rank == 2:
-        time.sleep(4.5)
+        time.sleep(timeout + 1.5)
     return error_of(g, lambda: g.all_reduce(x))
 
 
 def test_a_late_rank_is_named(ranks):
     ranks.run(sb.Group.barrier)  # the processes have started before the short timeout does
-    for error in ranks.run_on_new_group(late, timeout=3):
-        assert "rank 2 did not arrive within 3 s" in error
+    timeout = short_timeout(ranks)
+    for error in ranks.run_on_new_group(late, timeout, timeout=timeout):
+        assert f"rank 2 did not arrive within {timeout} s" in error
 
 
 def disagreeing(g, what):
@@ -219,7 +225,7 @@ def test_ctrl_c_ends_launch(device):
     assert "has failed" in errors[0]
 
 
-def replayed_by_all_but_one(g):
+def replayed_by_all_but_one(g, timeout):
     x, graph = ones(g, 4, 256), torch.cuda.CUDAGraph()
     with g.graph_capture() as capture:
         g.reduce_scatter_norm(x, quant="token")
@@ -227,7 +233,7 @@ def replayed_by_all_but_one(g):
             total, q = g.all_reduce(x), g.reduce_scatter_norm(x, quant="token")
     g.barrier()
     if g.rank == 2:
-        time.sleep(4.5)
+        time.sleep(timeout + 1.5)
         return None
     error = error_of(g, lambda: graph.replay() or total)
     assert q.scale.isnan().all()
@@ -238,8 +244,10 @@ def replayed_by_all_but_one(g):
 @pytest.mark.parametrize("ranks", ON_GPU, indirect=True)
 def test_a_replay_cannot_hide_a_fault(ranks):
     ranks.run(sb.Group.barrier)
-    for error in filter(None, ranks.run_on_new_group(replayed_by_all_but_one, timeout=3)):
-        assert "rank 2 did not arrive within 3 s" in error
+    timeout = short_timeout(ranks)
+    errors = ranks.run_on_new_group(replayed_by_all_but_one, timeout, timeout=timeout)
+    for error in filter(None, errors):
+        assert f"rank 2 did not arrive within {timeout} s" in error
 
 
 @pytest.mark.parametrize("name", arrangements("cpu-processes", "gpu-processes"))

@@ -13,7 +13,7 @@ import torch
 from ranks import Processes, arrange, error_of, torchrun
 
 import samebits as sb
-from samebits.distributed import _connect
+from samebits.distributed import _connect, _transfers
 from samebits.ops import _errors
 
 PROMPTLY = 20
@@ -195,3 +195,26 @@ def without_peer_access(g):
 def test_gpus_that_cannot_share_memory_fall_back_with_a_warning():
     with Processes("cpu", "gloo", "distributed", 2) as ranks:
         assert ranks.run(without_peer_access) == ["distributed"] * 2
+
+
+def giving_up_before_the_first_transfer(g):
+    """NCCL's first transfer blocks on the host for as long as a peer has not made its own."""
+    warm_up, released = _transfers.Transfers.warm_up, threading.Event()
+
+    def blocks_or_fails(*_):
+        if g.rank == 1:
+            raise RuntimeError("it ran out of time")
+        released.wait(2 * PROMPTLY)
+
+    _transfers.Transfers.warm_up, start = blocks_or_fails, time.monotonic()
+    try:
+        with pytest.raises(RuntimeError, match="it ran out of time"):
+            sb.Group(transport="distributed")
+    finally:
+        _transfers.Transfers.warm_up = warm_up
+        released.set()
+    return time.monotonic() - start < PROMPTLY and can_join("distributed")
+
+
+def test_rank_that_gives_up_before_the_first_transfer_hangs_no_other(three):
+    assert three.run(giving_up_before_the_first_transfer) == [True] * 3

@@ -56,7 +56,8 @@ class DistributedTransport(Transport):
                     self.world_size, torch.device("cpu") if wire.waits_on_host else device
                 )
             self._transfers = Transfers(wire, self.world_size)
-            self._transfers.warm_up(device)
+            stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+            rendezvous.watching(lambda: self._transfers.warm_up(device, stream))
 
             def give_up() -> None:
                 ledger.give_up()

@@ -73,6 +73,7 @@ class StoreRendezvous:
             [earlier] = self._seats([self.rank])
             if earlier is not None and earlier.process == self._seat.process:
                 self._seat.session, self._seat.failures = earlier.session, earlier.failures
+                self._seat.reason = earlier.reason  # a peer may have yet to read it
             yield
         except (dist.DistNetworkError, dist.DistStoreError) as error:
             raise RuntimeError(

@@ -24,12 +24,17 @@ class Transfers(Primitives):
     def __init__(self, wire: Wire, world_size: int) -> None:
         self._wire, self.world_size = wire, world_size
 
-    def warm_up(self, device: torch.device) -> None:
+    def warm_up(self, device: torch.device, stream: torch.cuda.Stream | None) -> None:
         """NCCL connects, on the host, at a transfer's first use; and a kernel's first use could
-        wait for a transfer that never ends."""
+        wait for a transfer that never ends. This waits for every rank, and has no timeout."""
+        if stream is not None:  # on a thread that does nothing else
+            torch.cuda.set_device(device)
+            torch.cuda.set_stream(stream)
         own = torch.zeros(self.world_size, dtype=torch.int64, device=device)
         self._wire.all_to_all(_bytes(torch.empty_like(own)), _bytes(own))
         self._wire.all_gather(_bytes(torch.empty_like(own)), _bytes(own[:1]))
+        if stream is not None:
+            stream.synchronize()
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
         """`out` may end before the last ranks' parts do."""

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._torch_compat import all_gather_into, gloo_contexts
 from ._liveness import expect_nothing
 from ._rendezvous import StoreRendezvous
 
@@ -56,7 +57,7 @@ class GlooWire(Wire):
         self._move(lambda to, of: self._backend.alltoall_base(to, of, [], [], options), out, x)
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
-        self._move(self._backend._allgather_base, out, x)
+        self._move(all_gather_into(self._backend), out, x)
 
     def _move(self, start: Callable[[Tensor, Tensor], Any], out: Tensor, x: Tensor) -> None:
         # A transfer that was given up may still write.
@@ -79,6 +80,6 @@ class GlooWire(Wire):
             return
         # Gloo cannot abort, and its destructor would wait for the transfer. But a receive that
         # times out makes it drop all of its connections, which ends that.
-        for context, peer in itertools.product(range(len(backend.options._devices)), self._peers):
+        for context, peer in itertools.product(range(gloo_contexts(backend)), self._peers):
             with contextlib.suppress(RuntimeError):
                 expect_nothing(backend, peer, context).wait(datetime.timedelta(milliseconds=1))
