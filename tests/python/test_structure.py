@@ -45,7 +45,7 @@ INCLUDES = {
     "torch": ["samebits"],
 }
 # The command and the bindings call the public API only, but for these helpers in headers.
-SHARED_HELPERS = {"core/attempt.h", "core/format.h", "core/integer.h"}
+SHARED_HELPERS = {"core/attempt.h", "core/format.h"}
 HOSTS = {"transformers", "trl", "sglang", "vllm"}
 
 

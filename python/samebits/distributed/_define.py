@@ -12,7 +12,7 @@ import torch
 
 from .._torch_compat import keep_in_order
 from ..ops._library import call_below_autograd
-from ..ops._registration import Gradients, on_one_device
+from ..ops._registration import Gradients, operator
 
 _library = torch.library.Library("samebits", "FRAGMENT")
 GROUP = "SymInt group, SymInt world_size"
@@ -25,12 +25,9 @@ def define(
     backward: Callable[..., Gradients] | None = None,
     keep: Callable[..., None] | None = None,
 ) -> Any:
-    """`keep` saves what `backward` needs."""
+    """Defines it with `run` as its kernel. The other arguments are those of `operator`."""
     name = _library.define(schema)
     _library.impl(name, functools.partial(call_below_autograd, run), "CompositeExplicitAutograd")
-    op = getattr(torch.ops.samebits, name).default
-    torch.library.register_fake(op, on_one_device(op, fake), lib=_library)
+    op = operator(name, fake, backward, keep)
     keep_in_order(_library, op)
-    if backward is not None:
-        torch.library.register_autograd(op, backward, setup_context=keep, lib=_library)
     return op

@@ -1,4 +1,4 @@
-"""Gives a compiled operator its fake kernel and its gradient.
+"""Gives an operator its fake kernel and its gradient.
 
 A fake kernel gives the result without its values, for torch.compile and the meta device. It checks
 what a shape depends on, and the real kernel checks the rest when it runs.
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._torch_compat import schema_arguments, short_name
-from . import _library as _library  # defines the operators
+from . import _host as _host  # loads the operators
 
 Gradients = tuple[Tensor | None, ...]
 

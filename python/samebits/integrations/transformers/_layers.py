@@ -4,7 +4,7 @@ hooks and wrappers, and is called as transformers calls its own."""
 import dataclasses
 import functools
 import importlib
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -69,6 +69,11 @@ def __getattr__(name: str) -> type:
     raise AttributeError(name)
 
 
+def is_parallel_linear(module: Any) -> TypeGuard[LinearBase]:
+    """Whether it is one rank's part of a layer, even a part that happens to be all of it."""
+    return isinstance(module, LinearBase) and type(module) is not Linear
+
+
 def _keep_own_parts(stock: Any, ours: LinearBase) -> None:
     for name, whole in list(stock.named_parameters(recurse=False)):
         part = ours.local_slice(whole.detach()).clone(memory_format=torch.contiguous_format)
@@ -82,7 +87,7 @@ def _take_over(module: Any, ours: Any) -> None:
     stock = unwrapped(module)
     for name, child in ours.named_children():
         _take_over(getattr(stock, name), child)
-    if isinstance(ours, LinearBase) and type(ours) is not Linear:
+    if is_parallel_linear(ours):
         _keep_own_parts(stock, ours)
     if isinstance(ours, RMSNorm):
         ours.eps = stock.variance_epsilon

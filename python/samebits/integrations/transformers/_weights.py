@@ -7,9 +7,7 @@ from typing import Any
 import torch
 
 from ..._torch_compat import unwrapped
-from ...nn import Linear
-from ...nn._linear_base import LinearBase
-from ._layers import convert_linear
+from ._layers import convert_linear, is_parallel_linear
 
 
 def _is_tied(model: Any) -> bool:
@@ -70,7 +68,7 @@ class _SetHead:
 
 def _initialize(stock: Any, module: Any) -> None:
     """Ranks have one seed, so each draws the whole layer, or all would get the same part."""
-    if not isinstance(module, LinearBase) or type(module) is Linear:
+    if not is_parallel_linear(module):
         stock(module)
         return
     own = module.weight
