@@ -62,6 +62,7 @@ add_library(samebits_internal STATIC
   src/cpu/port.cpp
   src/cpu/rope.cpp
   src/cpu/rows.cpp
+  src/cpu/sample.cpp
   src/cpu/targets.cpp
   src/cpu/thread_pool.cpp
   src/ops/attention.cpp
@@ -77,8 +78,10 @@ add_library(samebits_internal STATIC
   src/ops/rope.cpp
   src/ops/row_problems.cpp
   src/ops/rowwise.cpp
+  src/ops/sample.cpp
   src/ops/scalar.cpp
   src/ops/scalar_attention.cpp
+  src/ops/scalar_sample.cpp
   src/ops/shards.cpp
   src/ops/tensor.cpp)
 target_include_directories(samebits_internal PUBLIC include src)
@@ -114,6 +117,7 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/rowwise/norms.cu
     src/cuda/rowwise/reductions.cu
     src/cuda/rowwise/rope.cu
+    src/cuda/rowwise/sample.cu
     src/cuda/rowwise/softmax.cu)
   target_sources(samebits_internal PRIVATE ${hopper_kernels} ${portable_kernels}
     src/cuda/backend.cpp

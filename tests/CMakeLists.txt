@@ -13,6 +13,7 @@ add_executable(samebits_tests
   cpp/quantized_linear_test.cpp
   cpp/reduce_norm_test.cpp
   cpp/rowwise_test.cpp
+  cpp/sample_test.cpp
   cpp/stress_test.cpp
   cpp/support.cpp)
 target_compile_options(samebits_tests PRIVATE -Og)  # builds sooner, and runs about as fast

@@ -11,6 +11,7 @@
 #include "samebits/quantize.h"
 #include "samebits/reduce.h"
 #include "samebits/rope.h"
+#include "samebits/sample.h"
 #include "samebits/scalar.h"
 #include "samebits/softmax.h"
 #include "samebits/tensor.h"

@@ -7,6 +7,7 @@
 #include "samebits/quantize.h"
 #include "samebits/reduce.h"
 #include "samebits/rope.h"
+#include "samebits/sample.h"
 
 /// The arithmetic in plain loops on one CPU thread: slow, and there to check the kernels against.
 /// Each function takes what its namesake takes, on the CPU, and gives the same bits. Nothing here
@@ -36,6 +37,8 @@ SAMEBITS_API void attention(const View& out, const ConstView& q, const ConstView
 SAMEBITS_API void rope(const View& q_out, const View& k_out, const ConstView& q, const ConstView& k,
                        const IndexView& positions, const ConstView& frequencies,
                        const RopeOptions& options = {});
+SAMEBITS_API void sample(const Samples& out, const ConstView& logits, const IndexView& seeds,
+                         const IndexView& positions, const SampleOptions& options = {});
 
 /// Rounds contiguous `from` to the type of `to`, to nearest even. e4m3 saturates at 448. The
 /// values of `from` need not be aligned, so it may point into a mapped file.

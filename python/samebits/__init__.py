@@ -17,6 +17,7 @@ from .ops._quantize import quantize
 from .ops._quantized import Quantized
 from .ops._reductions import log_softmax, mean, softmax, sum
 from .ops._rope import rope
+from .ops._sampling import sample
 
 __all__ = [
     "Group",
@@ -38,6 +39,7 @@ __all__ = [
     "relu2",
     "rms_norm",
     "rope",
+    "sample",
     "silu_mul",
     "softmax",
     "sum",

@@ -73,6 +73,8 @@ class Evaluator {
       attend(a);
     } else if (op_ == "rope") {
       rotate(a);
+    } else if (op_ == "sample") {
+      draw(a);
     } else if (op_.ends_with("softmax") || op_ == "sum" || op_ == "mean") {
       reduce(a);
     } else {
@@ -130,20 +132,38 @@ class Evaluator {
     attention(out, q, k, v, {}, {.workspace = workspace(attention_workspace_bytes(q, k, v))});
   }
 
-  // Row i is at position i * n.
-  void rotate(const ConstView& a) {
+  // Row i of the case has i * step.
+  const std::int32_t* multiples_of(std::int64_t step) {
     std::vector<std::int32_t> numbers(rows_);
     for (std::int64_t i = 0; i < rows_; ++i) {
-      numbers[i] = static_cast<std::int32_t>((how_.first_row.value_or(0) + i) * case_.n);
+      numbers[i] = static_cast<std::int32_t>((how_.first_row.value_or(0) + i) * step);
     }
-    const ConstView words = place({numbers.data(), kFp32, Device::cpu(), {rows_}});
-    const IndexView positions{static_cast<const std::int32_t*>(words.data), device_, {1, rows_}};
+    return static_cast<std::int32_t*>(place({numbers.data(), kFp32, Device::cpu(), {rows_}}).data);
+  }
+
+  // Row i is at position i * n.
+  void rotate(const ConstView& a) {
+    const IndexView positions{multiples_of(case_.n), device_, {1, rows_}};
     const ConstView frequencies = place(seeded({case_.k / 2}, kFp32, 2, -2));
     const ConstView q = as_one_head(a).transpose(1, 2);
     const View out = as_one_head(result(a.shape, a.dtype)).transpose(1, 2);
     const View none = out.narrow(2, 0, 0);
     how_.device ? rope(out, none, q, none, positions, frequencies, {})
                 : scalar::rope(out, none, q, none, positions, frequencies);
+  }
+
+  // Row i has the seed -i, and is at position i. Unless n is 0, it is top_k, and every filter is
+  // on.
+  void draw(const ConstView& a) {
+    const IndexView seeds{multiples_of(-1), device_, {rows_}};
+    const IndexView positions{multiples_of(1), device_, {rows_}};
+    SampleOptions options{.temperature = 0.7};
+    if (case_.n > 0) options = {0.7, case_.n, 0.6, 0.01};
+    const auto count = static_cast<std::size_t>(rows_);
+    const Samples out{{static_cast<std::int64_t*>(result({rows_, 2}, kFp32).data), count},
+                      {static_cast<float*>(result({rows_}, kFp32).data), count}};
+    how_.device ? sample(out, a, seeds, positions, {}, options)
+                : scalar::sample(out, a, seeds, positions, options);
   }
 
   void transform(const ConstView& a) {

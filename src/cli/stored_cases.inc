@@ -97,3 +97,7 @@
 {"rope", kBf16, 9, 30011, 128, 1, 0, "106c73c003451920babd1f2eb00bdba8"},
 {"rope", kFp16, 9, 1, 64, 1, 2, "003b4a2cedb93da50fb5921fec5bc398"},
 {"rope", kFp32, 9, 1000003, 20, 1, 0, "7fe155fb6fdef3c4a8a0559d7abdd58d"},
+{"sample", kBf16, 5, 0, 151936, 1, 1, "bfce922b8abbdda023a6d069bd54d1e7"},
+{"sample", kBf16, 9, 40, 49152, 1, 1, "c110d3dc806666b13580c01a01622f17"},
+{"sample", kFp16, 33, 7, 1001, 1, 0, "cce5135ea894847cc6af98442ba76255"},
+{"sample", kFp32, 33, 300, 2000, 1, -1, "d445b1ab3ca7d51d5b3604195a30504b"},

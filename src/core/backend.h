@@ -9,6 +9,7 @@
 #include "core/gemm_problem.h"
 #include "core/rope_problem.h"
 #include "core/row_problem.h"
+#include "core/sample_problem.h"
 #include "samebits/device.h"
 
 namespace samebits {
@@ -44,6 +45,7 @@ class Backend {
   virtual void rows(const RowProblem& problem, Stream stream) = 0;
   virtual void sum_parts(const PartsProblem& problem, Stream stream) = 0;
   virtual void rope(const RopeProblem& problem, Stream stream) = 0;
+  virtual void sample(const SampleProblem& problem, Stream stream) = 0;
   virtual std::int64_t attention_workspace_bytes(const AttentionProblem& problem) = 0;
   virtual void attention(const AttentionProblem& problem, std::byte* workspace, Stream stream) = 0;
 

@@ -59,6 +59,7 @@ class CpuBackend final : public Backend {
   void rows(const RowProblem& problem, Stream) override { cpu::rows(problem); }
   void sum_parts(const PartsProblem& problem, Stream) override { cpu::sum_parts(problem); }
   void rope(const RopeProblem& problem, Stream) override { cpu::rope(problem); }
+  void sample(const SampleProblem& problem, Stream) override { cpu::sample(problem); }
   std::int64_t attention_workspace_bytes(const AttentionProblem&) override { return 0; }
   void attention(const AttentionProblem& problem, std::byte*, Stream) override {
     cpu::attention(problem);

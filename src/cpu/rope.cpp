@@ -3,7 +3,9 @@
 
 #include <algorithm>
 
+#include "arith/formulas.h"
 #include "arith/rotation.h"
+#include "arith/tree.h"
 #include "core/dispatch.h"
 #include "cpu/kernels.h"
 #include "cpu/thread_pool.h"
@@ -18,25 +20,55 @@ HWY_BEFORE_NAMESPACE();
 namespace samebits::cpu::HWY_NAMESPACE {
 namespace {
 
+// One head's values, after its norm if it has one.
+template <class T>
+class Head {
+ public:
+  Head(const RopeProblem& p, const RopeProblem::Operand& of, const T* first)
+      : of_(of), first_(first) {
+    if (of.weight == nullptr) return;
+    const int width = static_cast<int>(2 * p.pairs);
+    float squares[RopeProblem::kWidestNorm] = {};
+    for (int i = 0; i < width; ++i) squares[i] = given(i) * given(i);
+    inverse_ = arith::inverse_rms(arith::tree(squares, width, arith::Plus{}), width, p.eps);
+  }
+
+  T operator[](std::int64_t i) const {
+    if (of_.weight == nullptr) return first_[i * of_.x.stride];
+    const T weight = static_cast<const T*>(of_.weight)[i * of_.weight_stride];
+    return arith::narrow<T>(arith::normalize<T>(given(i), inverse_, arith::widen(weight)));
+  }
+
+ private:
+  float given(std::int64_t i) const { return arith::widen(first_[i * of_.x.stride]); }
+
+  const RopeProblem::Operand& of_;
+  const T* first_;
+  float inverse_ = 1.0F;
+};
+
 template <class T>
 void rotate_token(const RopeProblem& p, std::int64_t row, std::int64_t token) {
   constexpr std::int64_t kPiece = 64;
   const std::int64_t position = p.positions.at(row, token);
   for (std::int64_t first = 0; first < p.pairs; first += kPiece) {
     const std::int64_t count = std::min(kPiece, p.pairs - first);
-    arith::Rotation rotations[kPiece];
-    for (std::int64_t i = 0; i < count; ++i) {
+    arith::Rotation rotations[kPiece] = {};
+    for (std::int64_t i = 0; p.frequencies != nullptr && i < count; ++i) {
       rotations[i] = {position, p.frequencies[(first + i) * p.frequency_stride], p.factor};
     }
-    for (const RopeProblem::Operand* of : {&p.q, &p.k}) {
-      for (std::int64_t head = 0; head < of->heads; ++head) {
-        const T* from = of->x.at<const T>(row, token, head) + first * of->x.stride;
-        T* to = of->out.at<T>(row, token, head) + first * of->out.stride;
+    for (const RopeProblem::Operand* of : {&p.q, &p.k, &p.v}) {
+      T* heads = of->heads == 0 ? nullptr : p.destination<T>(*of, row, token);
+      for (std::int64_t head = 0; heads != nullptr && head < of->heads; ++head) {
+        const Head<T> from(p, *of, of->x.at<const T>(row, token, head));
+        T* to = heads + head * of->out.head_stride + first * of->out.stride;
         for (std::int64_t i = 0; i < count; ++i) {
-          const float x = arith::widen(from[i * of->x.stride]);
-          const float y = arith::widen(from[(i + p.pairs) * of->x.stride]);
-          to[i * of->out.stride] = arith::narrow<T>(rotations[i].first(x, y));
-          to[(i + p.pairs) * of->out.stride] = arith::narrow<T>(rotations[i].second(x, y));
+          const T x = from[first + i];
+          const T y = from[first + i + p.pairs];
+          const float turned_x = rotations[i].first(arith::widen(x), arith::widen(y));
+          const float turned_y = rotations[i].second(arith::widen(x), arith::widen(y));
+          to[i * of->out.stride] = of->turns ? arith::narrow<T>(turned_x) : x;
+          to[(i + p.pairs) * of->out.stride] = of->turns ? arith::narrow<T>(turned_y) : y;
         }
       }
     }

@@ -117,6 +117,11 @@ class CudaBackend final : public Backend {
     gpu::rope(gpu_, problem, stream);
   }
 
+  void sample(const SampleProblem& problem, Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    gpu::sample(gpu_, problem, stream);
+  }
+
   std::int64_t attention_workspace_bytes(const AttentionProblem& problem) override {
     return attention::workspace_bytes(gpu_, problem);
   }

@@ -9,12 +9,14 @@
 #include "core/gemm_problem.h"
 #include "core/rope_problem.h"
 #include "core/row_problem.h"
+#include "core/sample_problem.h"
 #include "samebits/attention.h"
 #include "samebits/matmul.h"
 #include "samebits/norm.h"
 #include "samebits/quantize.h"
 #include "samebits/reduce.h"
 #include "samebits/rope.h"
+#include "samebits/sample.h"
 
 namespace samebits {
 
@@ -38,6 +40,11 @@ std::optional<RopeProblem> rope_problem(Device device, const View& q_out, const 
                                         const ConstView& q, const ConstView& k,
                                         const IndexView& positions, const ConstView& frequencies,
                                         const RopeOptions& options);
+
+std::optional<SampleProblem> sample_problem(Device device, const Samples& out,
+                                            const ConstView& logits, const IndexView& seeds,
+                                            const IndexView& positions,
+                                            const SampleOptions& options);
 
 using RowOutput = std::variant<View, QuantizedView>;
 

@@ -136,21 +136,31 @@ std::optional<IndexView> Call::indices(std::string_view name, const OptionalTens
   return indices(name, *tensor);
 }
 
-Call::Result Call::allocate(const Dims& shape, DType dtype) const {
+TorchTensor Call::empty(const Dims& shape, std::int32_t type, std::string_view type_name) const {
   const Dims strides = contiguous_strides(shape);
   const bool on_gpu = device_.type == DeviceType::kCuda;
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(
-          shape.size(), shape.begin(), strides.begin(), torch_dtype(dtype),
+          shape.size(), shape.begin(), strides.begin(), type,
           on_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
           on_gpu ? device_.index : -1, &handle) != AOTI_TORCH_SUCCESS) {
     // Tools that shrink a batch until it fits look for " out of memory.".
     throw Error(ErrorCode::kOutOfMemory,
-                formatted("{}: out of memory. A tensor of {} {} does not fit on {}", op_,
-                          to_string(dtype), to_string(shape), to_string(device_)));
+                formatted("{}: out of memory. A tensor of {} {} does not fit on {}", op_, type_name,
+                          to_string(shape), to_string(device_)));
   }
-  const TorchTensor tensor(handle);
-  return {tensor, {tensor.mutable_data_ptr(), dtype, device_, shape, strides}};
+  return TorchTensor(handle);
+}
+
+Call::Result Call::allocate(const Dims& shape, DType dtype) const {
+  const TorchTensor tensor = empty(shape, torch_dtype(dtype), to_string(dtype));
+  return {tensor, {tensor.mutable_data_ptr(), dtype, device_, shape}};
+}
+
+Call::IndexResult Call::allocate_indices(std::int64_t count) const {
+  const TorchTensor tensor = empty({count}, aoti_torch_dtype_int64(), "int64");
+  return {tensor,
+          {static_cast<std::int64_t*>(tensor.mutable_data_ptr()), static_cast<std::size_t>(count)}};
 }
 
 std::span<std::byte> Call::workspace(std::int64_t bytes) {

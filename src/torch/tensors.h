@@ -45,6 +45,12 @@ class Call {
   View view(std::string_view name, const TorchTensor& tensor) const;
   std::optional<ConstView> view(std::string_view name,
                                 const std::optional<TorchTensor>& tensor) const;
+  // For a tensor that is written. A lazy clone first gets memory of its own.
+  View output(std::string_view name, const TorchTensor& tensor) const {
+    View result = view(name, tensor);
+    result.data = tensor.mutable_data_ptr();
+    return result;
+  }
   DType dtype(std::string_view name, ScalarType type) const;
   DType dtype(std::string_view name, std::optional<ScalarType> type, DType otherwise) const {
     return type ? dtype(name, *type) : otherwise;
@@ -68,11 +74,18 @@ class Call {
   // Contiguous, from PyTorch's allocator.
   Result allocate(const Dims& shape, DType dtype) const;
 
+  struct IndexResult {
+    TorchTensor tensor;
+    std::span<std::int64_t> values;
+  };
+  IndexResult allocate_indices(std::int64_t count) const;
+
   // It is aligned, and lives as long as this call.
   std::span<std::byte> workspace(std::int64_t bytes);
 
  private:
   View view(std::string_view name, const TorchTensor& tensor, DType dtype) const;
+  TorchTensor empty(const Dims& shape, std::int32_t type, std::string_view type_name) const;
 
   std::string_view op_;
   Device device_;

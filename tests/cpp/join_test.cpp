@@ -41,6 +41,7 @@ class StandIn final : public Backend {
   void rows(const RowProblem&, Stream) override { unused(); }
   void sum_parts(const PartsProblem&, Stream) override { unused(); }
   void rope(const RopeProblem&, Stream) override { unused(); }
+  void sample(const SampleProblem&, Stream) override { unused(); }
   std::int64_t attention_workspace_bytes(const AttentionProblem&) override { unused(); }
   void attention(const AttentionProblem&, std::byte*, Stream) override { unused(); }
 

@@ -339,3 +339,41 @@ def test_compiled_attention_has_the_same_bits_and_gradients(device):
         got, wanted = (f(q, k, v, key_start=start) for f in (compiled, sb.attention))
         assert same(got, wanted)
         assert all(map(same, *(torch.autograd.grad(y, (q, k, v), q) for y in (got, wanted))))
+
+
+def test_result_goes_into_out(device):
+    q, k, v = (values((2, 4, 9, 64), torch.bfloat16, seed=s).to(device) for s in range(3))
+    compiled = torch.compile(sb.attention, backend="aot_eager", fullgraph=True)
+    for function in sb.attention, compiled:
+        wide = q.new_zeros(2, 9, 4, 72)
+        out = wide[..., :64].transpose(1, 2)
+        assert same(function(q, k, v, scale=-0.2, out=out), sb.attention(q, k, v, scale=-0.2))
+        assert same(out, sb.attention(q, k, v, scale=-0.2))
+        assert not wide[..., 64:].any()
+    for wrong, words in [
+        (q, "overlaps q"),
+        (q[:1].clone(), "out has shape"),
+        (q.float(), "out is fp32"),
+        (q.clone().requires_grad_(), "out= has no gradient"),
+    ]:
+        with pytest.raises(RuntimeError, match=words):
+            sb.attention(q, k, v, out=wrong)
+
+
+@pytest.mark.parametrize("sequences", [31, 32, 33, 1025, 1100])
+def test_each_of_many_packed_sequences_finds_its_keys(device, sequences):
+    """Some have no query. The table is wide, so that the fewer are split and merged."""
+    counts = torch.arange(sequences) % 3
+    owners = torch.arange(sequences).repeat_interleave(counts)
+    q = values((len(owners), 2, 64), torch.bfloat16)
+    k, v = (values((sequences, 4, 1, 64), torch.bfloat16, seed=s) for s in (1, 2))
+    table = torch.arange(sequences)[:, None].expand(-1, 512)
+    offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+    places = zip(
+        ("cu_seqlens_q", "block_table", "key_end"),
+        to(device, offsets, table, torch.full((sequences,), 4)),
+        strict=True,
+    )
+    got = sb.attention(*to(device, q, k, v), causal=False, **dict(places))
+    apart = sb.attention(q[:, :, None], *(x[owners].transpose(1, 2) for x in (k, v)))
+    assert same(got, apart[:, :, 0])

@@ -37,6 +37,11 @@ def expected_digest(op, dtype, m, n, k, shards, exponent):
     if op == "rope":
         frequencies = (bell(2, k // 2) / 4).float()
         return digest_of(reference.rope(a[:, None], torch.arange(m) * n, frequencies))
+    if op == "sample":
+        filters = (n, 0.6, 0.01) if n else ()
+        drawn = [reference.sample(row, -i, i, 0.7, *filters) for i, row in enumerate(a)]
+        tokens, logprobs = zip(*drawn, strict=True)
+        return digest_of(torch.tensor(tokens).view(torch.float32), torch.stack(logprobs))
     if op == "dequantize":
         return digest_of(dequantized(quantized(a, *schemes), dtype))
     weight = seeded(3, (k,), -3, 1.0)

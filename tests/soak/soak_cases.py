@@ -151,6 +151,12 @@ def attention(draw):
     paged = qkv((sum(lengths), heads), (pages, page, kv_heads))
     yield case(sb.attention, *paged, **by_offsets, block_table=table)
 
+    # So many sequences that a counter deals them out.
+    many = draw.size(600, 900)
+    steps = {"cu_seqlens_q": draw.indices(range(many + 1))}
+    steps["block_table"] = draw.indices(draw.choices(range(pages), k=many))[:, None]
+    yield case(sb.attention, draw.tensor(many, heads, dim, dtype=dtype), *paged[1:], **steps)
+
     def rope(q, k):
         return OPS.rope(q, k, positions, frequencies, 1.0)
 
@@ -158,9 +164,35 @@ def attention(draw):
     frequencies = draw.tensor(dim // 2, dtype=torch.float32)
     yield case(rope, *(x.transpose(1, 2) for x in prefill[:2]), backward=True)
 
+    def rope_and_cache(q, k, weight):
+        pages = k.new_zeros(2, slots.numel(), 1, kv_heads, dim)
+        turn = positions, frequencies, 1.0
+        return OPS.rope_and_cache(q, k, k, *pages, slots, *turn, weight, weight, 1e-6), pages
+
+    slots = draw.indices(draw.sample(range(positions.numel()), positions.numel())).view(-1, tokens)
+    for weight in None, draw.tensor(dim, dtype=dtype):
+        yield case(rope_and_cache, *(x.transpose(1, 2) for x in prefill[:2]), weight)
+
+
+def sampling(draw):
+    for vocabulary in draw.size(8, 200_000, draw.choice([1, 8])), draw.size(40_000, 200_000, 8):
+        count = draw.size(1, 64)
+        logits = draw.tensor(count, vocabulary, dtype=draw.choice([*HALVES, torch.float32]))
+        settings = {
+            name: torch.tensor(draw.choices(choices, k=count), device=draw.device)
+            for name, choices in [
+                ("temperature", [0.0, 0.7, 1.0]),
+                ("top_k", [0, 20]),
+                ("top_p", [0.1, 0.9, 1.0]),
+            ]
+        }
+        numbers = draw.indices(range(count))
+        yield case(sb.sample, logits, numbers, numbers, **settings)
+
 
 def on_one_rank(draw):
-    return [c for family in (products, quantized_products, rows, attention) for c in family(draw)]
+    families = products, quantized_products, rows, attention, sampling
+    return [c for family in families for c in family(draw)]
 
 
 def collectives(draw, g):

@@ -8,7 +8,7 @@ from torch import Tensor
 from ._attention_gradients import GRADIENTS
 from ._attention_steps import Keys
 from ._autocast import autocast
-from ._library import call, require
+from ._library import call, call_into, require
 from ._registration import operator
 
 HEAD_SIZES = (64, 128)
@@ -27,6 +27,7 @@ def attention(
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     block_table: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`softmax(scale * q @ k.mT) @ v`, where a query's bits depend only on the keys that it sees.
 
@@ -42,15 +43,21 @@ def attention(
     - `cu_seqlens_q`, `cu_seqlens_k`: [batch + 1], where sequences begin in a packed
       [tokens, heads, dim].
     - `block_table`: [batch, pages]. k and v are then [pages, page size, heads, dim].
+
+    `out` takes the result in place. It has q's shape and dtype, and gets no gradient.
     """
     keys = Keys(key_start, key_end, cu_seqlens_q, cu_seqlens_k, block_table, causal=causal)
     q, k, v = autocast(q, k, v)
-    return attend(q, k, v, keys, scale)
+    return attend(q, k, v, keys, scale, out)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, keys: Keys, scale: float | None) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, keys: Keys, scale: float | None, out: Tensor | None = None
+) -> Tensor:
     if scale is not None and scale < 0:
         q, scale = -q, -scale
+    if out is not None:
+        return call_into("attention", ATTENTION_OUT, (q, k, v, *keys, scale), out)
     # As in PyTorch, a q that is a transposed [batch, tokens, heads, dim] gives a result that is.
     tokens_first = q.dim() == 4 and q.stride(2) > q.stride(1)
     result: Tensor = call(ATTENTION, q, k, v, *keys, scale, bool(tokens_first))
@@ -74,6 +81,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 
 ATTENTION = operator("attention", _fake_attention, _backward, _keep)
+ATTENTION_OUT = operator("attention_out", lambda *_: None)
 
 
 class RealKeys(NamedTuple):

@@ -51,6 +51,16 @@ def call(op: Any, *arguments: object) -> Any:
         raise
 
 
+def call_into(name: str, op: Any, arguments: tuple[object, ...], out: torch.Tensor) -> torch.Tensor:
+    """Calls an operator that writes its last argument."""
+    if _is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (*arguments, out)):
+        raise RuntimeError(f"{name}: out= has no gradient, but an argument requires one")
+    call(op, *arguments, out)
+    if not _is_compiling():
+        torch.autograd.graph.increment_version(out)
+    return out
+
+
 def is_traced(*tensors: torch.Tensor) -> bool:
     """Whether the compiler or autograd has to see what is done with them."""
     if _is_compiling() or is_in_forward_mode():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._torch_compat import check_shape, is_any_autocast_enabled
 from ._autocast import autocast
-from ._library import FLOATS, call
+from ._library import FLOATS, call, call_into
 from ._quantized import DEQUANTIZE, Quantized, unpacked
 from ._registration import Gradients, keep_tensors, operator, sum_to
 
@@ -38,14 +38,9 @@ def matmul(
             f"matmul: out is {out.dtype} but the result is {out_dtype or a.dtype}; "
             "pass out_dtype to ask for another type"
         )
-    if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad or out.requires_grad):
-        raise RuntimeError("matmul: out= has no gradient, but an argument requires one")
-    if out.numel() == 0:
+    if out.numel() == 0 and not out.requires_grad:
         out.resize_(product_shape(a, b))
-    call(MATMUL_OUT, a, b, shards, out)
-    if not torch.compiler.is_compiling():
-        torch.autograd.graph.increment_version(out)
-    return out
+    return call_into("matmul", MATMUL_OUT, (a, b, shards), out)
 
 
 def product_shape(a: Tensor, b: Tensor) -> Sequence[int]:

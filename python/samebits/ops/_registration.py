@@ -80,6 +80,6 @@ def no_gradients(ctx: Any, *gradients: Tensor) -> Gradients:
 
 
 def end_gradient(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, ...]) -> None:
-    """At a quantized tensor's data and scale, or at what was made from those."""
+    """At an operator's first two results, such as a quantized tensor's data and scale."""
     ctx.mark_non_differentiable(*((output,) if isinstance(output, Tensor) else output[:2]))
     ctx.set_materialize_grads(False)

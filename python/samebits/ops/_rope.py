@@ -65,3 +65,4 @@ def _backward_rope(ctx: Any, of_q: Tensor, of_k: Tensor) -> Gradients:
 
 
 ROPE = operator("rope", _fake_rope, _backward_rope, _keep_angles)
+ROPE_AND_CACHE = operator("rope_and_cache", fake_like)

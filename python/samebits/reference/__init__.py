@@ -5,6 +5,7 @@ none of samebits' kernels, and need NumPy. `chain` reproduces outputs recorded f
 tensor cores.
 """
 
+import bisect
 import math
 from collections.abc import Sequence
 
@@ -26,15 +27,18 @@ __all__ = [
     "fma",
     "fp8_linear",
     "from_e8m0",
+    "gumbel",
     "linear",
     "log",
     "log_softmax",
     "quantize",
+    "random_words",
     "relu2",
     "rms_norm",
     "rope",
     "row_mean",
     "row_sum",
+    "sample",
     "silu_mul",
     "softmax",
     "to_e4m3",
@@ -318,6 +322,61 @@ def rope(x: Tensor, positions: Tensor, frequencies: Tensor, factor: float = 1.0)
     cosine, sine = (-sine).where(odd, cosine) * signed, cosine.where(odd, sine) * signed
     a, b = x.float().tensor_split(2, -1)
     return torch.cat([fma(a, cosine, -(b * sine)), fma(b, cosine, a * sine)], -1).to(x.dtype)
+
+
+def random_words(seed: int, position: int, count: int) -> np.ndarray:
+    """32 bits for each of `count` tokens, from Philox4x32-10. The key is the seed, and tokens
+    4 * i to 4 * i + 3 are the result for the counter (i, 0, position)."""
+    low, half = np.uint64(2**32 - 1), np.uint64(32)
+    key = np.array(divmod(seed % 2**64, 2**32)[::-1], np.uint64)
+    words = np.zeros((4, -(-count // 4)), np.uint64)
+    words[0] = np.arange(words.shape[1])
+    words[3], words[2] = divmod(position % 2**64, 2**32)
+    for _ in range(10):
+        a, b = words[0] * np.uint64(0xD2511F53), words[2] * np.uint64(0xCD9E8D57)
+        mixed = b >> half ^ words[1] ^ key[0], a >> half ^ words[3] ^ key[1]
+        words = np.stack([mixed[0], b & low, mixed[1], a & low])
+        key = key + np.array([0x9E3779B9, 0xBB67AE85], np.uint64) & low
+    return words.T.reshape(-1)[:count].astype(np.int64)
+
+
+def gumbel(words: np.ndarray) -> Tensor:
+    """-log(-log(1 - u)), where u is (word + 1/2) / 2^32 and stays below 1."""
+    u = fma(torch.from_numpy(words).float(), _constant("0x1p-32"), _constant("0x1p-33"))
+    u = u.minimum(_constant("0x1.fffffep-1"))
+    return -log(torch.where(u < 2**-10, fma(0.5 * u, u, u), -log(1 - u)))
+
+
+def sample(
+    logits: Tensor,
+    seed: int,
+    position: int,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+) -> tuple[int, Tensor]:
+    """A token of logits[vocabulary], and its log-probability."""
+    divisor, share, ratio = torch.tensor([temperature, top_p, min_p], dtype=torch.float32)
+    logits = logits.float()
+    tempered = logits / divisor if divisor > 0 else logits
+    logprobs, shifted = log_softmax(tempered), tempered - tempered.max()
+    keys = logits.masked_fill(logits.isnan(), -torch.inf)
+    if divisor > 0 and not logprobs.isnan().any():
+        floor = log(ratio[None]) if ratio >= 2**-126 else -torch.inf
+        kept = logits[shifted >= floor].sort(descending=True).values[: max(top_k, 0) or None]
+        if share < 1:
+            masses = exp(shifted)
+            enough = share * row_sum(masses * (logits >= kept[-1]))
+
+            def is_needless(i: int) -> bool:
+                return bool(row_sum(masses * (logits > kept[i])) >= enough)
+
+            kept = kept[: bisect.bisect_left(range(len(kept)), True, lo=1, key=is_needless)]
+        keys = shifted + gumbel(random_words(seed, position, len(logits)))
+        keys = keys.masked_fill(logits < kept[-1], -torch.inf)
+    token = int(keys.argmax())  # the first of the largest
+    return token, logprobs[token]
 
 
 def to_e4m3(x: Tensor, scale: Tensor) -> Tensor:

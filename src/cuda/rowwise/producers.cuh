@@ -29,6 +29,13 @@ class Held {
     return widen(pack(at));
   }
 
+  // Between passes. The compiler would otherwise keep what one pass made of the packs for the next,
+  // and spill it.
+  SAMEBITS_DEVICE void forget_origin() {
+#pragma unroll
+    for (RowPack<T>& pack : packs_) pack.forget_origin();
+  }
+
  protected:
   // All loads are started before any is used.
   template <class In>
@@ -138,8 +145,7 @@ class RmsNorm : public Source {
       : Source(team, problem, offsets) {
     const float squares = team.reduce(
         static_cast<Source&>(*this), 0.0F, [](float x) { return x * x; }, arith::Plus{});
-#pragma unroll
-    for (int i = 0; i < Team::kPacks; ++i) this->packs_[i].forget_origin();
+    this->forget_origin();
     inverse_ = arith::inverse_rms(squares, problem.width, problem.eps);
   }
 

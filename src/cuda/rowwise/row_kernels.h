@@ -60,5 +60,7 @@ const void* conversion_kernel(const RowProblem& problem, TeamKind team);
 const void* norm_kernel(const RowProblem& problem, TeamKind team);
 const void* reduction_kernel(const RowProblem& problem, TeamKind team);
 const void* softmax_kernel(const RowProblem& problem, TeamKind team);
+// This one takes a SampleProblem of those logits in place of the RowProblem.
+const void* sampling_kernel(const RowProblem& logits, TeamKind team);
 
 }  // namespace samebits::gpu

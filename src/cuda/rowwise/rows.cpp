@@ -148,21 +148,25 @@ TeamKind choose_team(const Gpu& gpu, const RowProblem& p) {
   return team;
 }
 
-void launch_rows(const Gpu& gpu, const RowProblem& p, Stream stream) {
-  const TeamKind team = choose_team(gpu, p);
-  auto [threads, shape] = layout_of(gpu, p, team.packs);
-  shape.backward = p.sink == Sink::kMeasure;
+Launch launch_of(const Gpu& gpu, const RowProblem& p, const void* kernel, const Layout& layout) {
+  const auto& [threads, shape] = layout;
   const std::int64_t groups = shape.bands != 0 ? p.rows.count / p.matrix_rows * shape.bands
                                                : ceil_div(p.rows.count, threads.y);
-  launch_kernel(
-      gpu, "rows",
-      {.kernel = kernel_for(p, team),
-       .blocks = groups * shape.blocks,
-       .threads = threads,
-       .cluster = shape.clustered ? shape.blocks : 1,
-       .shared_bytes = static_cast<int>(2 * sizeof(float) * threads.y * shape.partials(threads.x)),
-       .overlaps_previous = gpu.is_hopper()},
-      stream, p, shape);
+  return {
+      .kernel = kernel,
+      .blocks = groups * shape.blocks,
+      .threads = threads,
+      .cluster = shape.clustered ? shape.blocks : 1,
+      .shared_bytes = static_cast<int>(2 * sizeof(float) * threads.y * shape.partials(threads.x)),
+      .overlaps_previous = gpu.is_hopper()};
+}
+
+void launch_rows(const Gpu& gpu, const RowProblem& p, Stream stream) {
+  const TeamKind team = choose_team(gpu, p);
+  Layout layout = layout_of(gpu, p, team.packs);
+  layout.shape.backward = p.sink == Sink::kMeasure;
+  launch_kernel(gpu, "rows", launch_of(gpu, p, kernel_for(p, team), layout), stream, p,
+                layout.shape);
 }
 
 }  // namespace
@@ -183,6 +187,19 @@ void rows(const Gpu& gpu, const RowProblem& problem, Stream stream) {
   pass = problem;
   pass.scheme = Scheme::kStatic;
   launch_rows(gpu, pass, stream);
+}
+
+// Rows take different paths through this kernel, so even a narrow one has a block to itself.
+void sample(const Gpu& gpu, const SampleProblem& problem, Stream stream) {
+  const RowProblem& p = problem.logits;
+  const auto layout_for = [&](TeamKind team) {
+    return whole_rows(gpu, ceil_div(p.width, team.packs * kPackColumns));
+  };
+  TeamKind team{kUsualPacks, true, Reach::kOneSpan};
+  if (!is_dense(p) || layout_for(team).shape.spans > 1) team = general_team(p);
+  const Layout layout = layout_for(team);
+  launch_kernel(gpu, "sample", launch_of(gpu, p, sampling_kernel(p, team), layout), stream, problem,
+                layout.shape);
 }
 
 }  // namespace samebits::gpu

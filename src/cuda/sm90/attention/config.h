@@ -34,6 +34,9 @@ struct Kernel {
 
 Kernel main_kernel(const AttentionProblem& problem);
 
+// One thread of it sets Params::counter to 0.
+const void* clearing_kernel();
+
 // A warp of it merges one query's segments.
 inline constexpr int kMergeWarps = 4;
 const void* merge_kernel(const AttentionProblem& problem);

@@ -53,7 +53,9 @@ class Plan {
     params.splits = splits_;
     if (has_counter_) {
       params.counter = reinterpret_cast<int*>(workspace);
-      check(cudaMemsetAsync(workspace, 0, sizeof(int), native(stream)), "attention");
+      launch_kernel(gpu, "attention",
+                    {.kernel = clearing_kernel(), .threads = 1, .overlaps_previous = true}, stream,
+                    params.counter);
     }
     if (splits_ > 1) {
       std::byte* values = workspace + kCounterBytes;

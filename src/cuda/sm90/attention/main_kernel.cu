@@ -40,7 +40,17 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Pa
   }
 }
 
+// A memset would keep both of its neighbours from starting early. Whatever waits for this kernel
+// has also waited for the one before it.
+__global__ void clear(int* counter) {
+  cudaTriggerProgrammaticLaunchCompletion();
+  cudaGridDependencySynchronize();
+  *counter = 0;
+}
+
 }  // namespace
+
+const void* clearing_kernel() { return reinterpret_cast<const void*>(clear); }
 
 Kernel main_kernel(const AttentionProblem& problem) {
   return with_config(problem, []<class Config>(Config) {

@@ -1,6 +1,7 @@
 // Merges, in order, the segments that the main kernel has spread over thread blocks.
 #include "cuda/common/pack.cuh"
 #include "cuda/sm90/attention/config.h"
+#include "cuda/sm90/attention/find_sequence.cuh"
 #include "cuda/sm90/attention/params.h"
 #include "cuda/sm90/warp.cuh"
 
@@ -21,8 +22,9 @@ __global__ void __launch_bounds__(kMergeWarps * 32)
   const int column = lane() * kColumns;
   const int token = query / p.heads();
   const int head = query % p.heads();
-  cudaGridDependencySynchronize();
+  // The next kernel can then get ready on the multiprocessors that the main one leaves idle.
   cudaTriggerProgrammaticLaunchCompletion();
+  cudaGridDependencySynchronize();
   if (token >= (p.is_packed() ? 1 : p.batch) * p.queries) return;
   const Sequence s =
       p.sequence(p.is_packed() ? find_sequence(p, token, [&](int i) { return p.first_query_of(i); })

@@ -57,19 +57,4 @@ SAMEBITS_HD int first_block_of(const AttentionProblem& p, int sequence, int firs
   return first_query * p.group / kBlockRows + sequence;
 }
 
-// The last packed sequence for which starts(index) is at most `value`.
-template <class Starts>
-SAMEBITS_HD int find_sequence(const AttentionProblem& p, int value, Starts starts) {
-  int index = 0;
-  for (int last = p.batch; index < last;) {
-    const int middle = index + (last - index + 1) / 2;
-    if (starts(middle) <= value) {
-      index = middle;
-    } else {
-      last = middle - 1;
-    }
-  }
-  return index;
-}
-
 }  // namespace samebits::gpu::attention

@@ -1,6 +1,7 @@
 // How attention is cut into work items, from lengths that only the device knows.
 #pragma once
 
+#include "cuda/sm90/attention/find_sequence.cuh"
 #include "cuda/sm90/attention/key_range.cuh"
 #include "cuda/sm90/warp.cuh"
 
