@@ -24,6 +24,9 @@ def convert(model: _Model, group: _Group | None = None, *, shards: int | None = 
     `shards` give the same logits. It is saved in the config, and a saved value is the default.
     If none was saved, it is required with a group and is 1 without one.
 
+    Its `generate` also takes `seeds`, an integer for each row, and then draws with
+    `samebits.sample`.
+
     Parameters keep their names, and `load_state_dict` takes the whole model's or this rank's.
     Modules keep their hooks and wrappers. What cannot be kept, or cannot keep the laws, is refused
     by name, and the model is then left as it was.

@@ -5,50 +5,90 @@ import types
 
 import pytest
 import torch
-from model_support import FAMILIES, ROWS, converted, stock
+from model_support import FAMILIES, ROWS, expected, stock
 from support import same
 
 import samebits as sb
 from samebits.models import _families
-from samebits.models._decoder import Decoder
 from samebits.models._layout import Layout
+from samebits.models._paged import PagedKeys
+from samebits.models._served import ServedModel
 
 
-class PagedKeys:
-    """One row's keys, in pages of 16 that are in reverse order."""
+def served(family, group, layers=range(2), **changes):
+    model = stock(family, **changes)
+    config = types.SimpleNamespace(**json.loads(model.config.to_json_string()))
+    layout = Layout(group if group.world_size > 1 else None, 4, group.device, model.dtype)
+    stage = ServedModel(_families.FAMILIES[family], config, layout, layers)
+    loaded = {name for name, whole in model.state_dict().items() if stage.load(name, whole)}
+    assert loaded == set(stage.state_dict())
+    return stage
 
-    def __init__(self, device):
-        self.table = torch.arange(3, -1, -1, device=device)[None]
-        self.pages, self.positions = {}, None
 
-    def attend(self, layer, q, k, v, scale):
-        pages = self.pages.setdefault(layer, k.new_zeros(2, 4, 16, *k.shape[2:]))
-        pages[:, self.table[0, self.positions // 16], self.positions % 16] = torch.cat([k, v])
-        options = {"block_table": self.table, "key_end": self.positions[-1:] + 1, "scale": scale}
-        return sb.attention(q.transpose(1, 2), *pages, **options).transpose(1, 2)
+def pages_of(stage, device):
+    def empty(attention):
+        shape = 2, 4, 16, attention.cached_heads, attention.head_dim
+        return torch.zeros(shape, dtype=attention.o_proj.weight.dtype, device=device).unbind()
+
+    return {int(i): empty(layer.self_attn) for i, layer in stage.model.layers.items()}
 
 
 def test_every_family_has_a_test_model():
     assert set(FAMILIES) == set(_families.FAMILIES)
 
 
+@pytest.mark.parametrize(("world_size", "stages"), [(1, [range(2)]), (4, [range(1), range(1, 2)])])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_decoder_with_paged_keys_has_the_bits_of_the_converted_model(device, family):
-    model, row = stock(family), ROWS[2][None]
-    config = types.SimpleNamespace(**json.loads(model.config.to_json_string()))
-    with torch.no_grad():
-        expected = converted(family).model(row).last_hidden_state
+def test_served_model_has_the_bits_of_the_converted_one(device, family, world_size, stages):
+    """In prefill and in decode, with its pages in reverse order."""
 
-    @torch.no_grad()
     def body(g):
-        decoder = Decoder(_families.FAMILIES[family], config, Layout(g, 4, g.device, model.dtype))
-        decoder.load_state_dict(model.model.state_dict())
-        keys, states = PagedKeys(g.device), []
-        for keys.positions in torch.arange(33, device=g.device).split([31, 1, 1]):
-            states.append(decoder(row.to(g.device)[:, keys.positions], keys.positions[None], keys))
-        return torch.cat(states, 1)
+        models = [served(family, g, layers) for layers in stages]
+        pages = {i: of for model in models for i, of in pages_of(model, g.device).items()}
+        table, logits = torch.arange(3, -1, -1, device=g.device)[None], []
+        for positions in torch.arange(33, device=g.device)[None].split([31, 1, 1], 1):
+            slots = table[0, positions // 16] * 16 + positions % 16
+            offsets = torch.tensor([0, positions.shape[1]], device=g.device)
+            keys = PagedKeys(pages, slots, offsets, positions[:, -1] + 1, table)
+            x = models[0].embed(ROWS[2].to(g.device)[positions])
+            for model in models:
+                last = model.run(x, positions, keys, wanted=offsets[1:] - 1)
+                x = model.run(x, positions, keys)
+            assert same(last[:, -1], x[:, -1])
+            assert last[:, :-1].isnan().all()
+            logits.append(models[-1].lm_head.logits(x[0]))
+        return torch.cat(logits)
 
-    assert all(same(got, expected) for got in sb.launch(body, 2, device=device, timeout=100.0))
+    results = sb.launch(body, world_size, device=device, timeout=100.0)
+    assert all(same(got, expected(family)[2]) for got in results)
+
+
+def test_divided_embeddings_keep_every_bit(device):
+    whole = torch.tensor([0.0, -0.0, 1e-40, -3.0]).bfloat16().repeat(300, 32)
+    whole[:, 5] = torch.arange(300) % 256
+
+    def body(g):
+        model = served("llama", g)
+        model.load("model.embed_tokens.weight", whole)
+        return model.embed(torch.arange(300, device=g.device))
+
+    assert all(same(got, whole) for got in sb.launch(body, 4, device=device, timeout=100.0))
+
+
+def test_weight_that_does_not_fit_is_refused():
+    def body(g):
+        model, name = served("llama", g), "model.layers.0.mlp.up_proj.weight"
+        for arguments, words in [
+            ((name, torch.ones(96, 128)), r"expected the whole tensor, \[192, 128\]"),
+            ((name, torch.ones(192, 128).to(torch.float8_e4m3fn)), "and not quantized"),
+            ((name + "_scale", torch.ones(1)), "the model has no weight"),
+            (("lm_head.bias", torch.ones(300)), "the model has no weight"),
+            (("model.layers.2.mlp.up_proj.weight", torch.ones(1)), "the model has no weight"),
+        ]:
+            with pytest.raises(RuntimeError, match=words):
+                model.load(*arguments)
+
+    sb.launch(body, 2)
 
 
 @torch.no_grad()

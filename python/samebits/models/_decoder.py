@@ -1,8 +1,8 @@
-"""The decoder of every family, whole or as one rank's part. Its parameters have the names that
-checkpoints give them, and `load_state_dict` takes the whole model's."""
+"""The decoder layer of every family, whole or as one rank's part. Its parameters have the names
+that checkpoints give them, and `load_state_dict` takes the whole model's."""
 
+import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -11,22 +11,51 @@ from torch import Tensor
 from .._torch_compat import has_global_forward_hooks, has_hooks
 from ..nn import RMSNorm
 from ..nn._linear import replicated
-from ..ops._activations import ADD, SILU_MUL_APART
+from ..ops._activations import ADD, SILU_MUL_APART, silu_mul
 from ..ops._library import call
 from ..ops._norms import rms_norm
 from ..ops._rope import ROPE
-from ._description import Family, LayerSpec
+from ._description import LayerSpec
+from ._joined import Joined
 from ._layout import Layout
-from ._rope import Angles, Rope
-from ._support import checked_layers
+from ._rope import Angles
+
+
+@dataclasses.dataclass
+class Heads:
+    """A layer's q, k and v as they were projected, [batch, tokens, heads, dim], and what is still
+    to be done to them. A store of keys may fuse those steps with its write."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    q_norm: Any
+    k_norm: Any
+    angles: Angles | None
+    #: Which head of k and v each run of q's heads reads.
+    kv_order: list[int]
+
+    def repeated(self, x: Tensor) -> Tensor:
+        """k or v, with a head for each run."""
+        if len(self.kv_order) == x.shape[2]:
+            return x
+        return torch.stack([x[:, :, head] for head in self.kv_order], 2)
+
+    def finished(self) -> tuple[Tensor, Tensor, Tensor]:
+        """As attention takes them."""
+        q = self.q if self.q_norm is None else self.q_norm(self.q)
+        k = self.k if self.k_norm is None else self.k_norm(self.k)
+        if (angles := self.angles) is not None:
+            q, k = call(ROPE, q, k, angles.positions, angles.frequencies, angles.factor)
+        return q, self.repeated(k), self.repeated(self.v)
 
 
 class KeyStore(Protocol):
     """Where keys and values are kept, and which of them each query sees, during one call of a
     model. This is all that differs between transformers and an engine with a paged cache."""
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-        """Stores k and v, and returns attention's result. All are [batch, tokens, heads, dim]."""
+    def attend(self, layer: int, heads: Heads, scale: float | None) -> Tensor:
+        """Stores the finished k and v, and returns attention's result in the shape of q."""
 
 
 def _is_watched(module: Any, kind: type) -> bool:
@@ -34,10 +63,20 @@ def _is_watched(module: Any, kind: type) -> bool:
     return type(module) is not kind or has_hooks(module) or has_global_forward_hooks()
 
 
-def _add(x: Tensor, residual: Tensor) -> Tensor:
+def add(x: Tensor, residual: Tensor) -> Tensor:
     """Under autocast the residual can be the wider."""
     result: Tensor = call(ADD, x.to(residual.dtype), residual)
     return result
+
+
+def add_and_normalize(norm: Any, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The norm of x + residual, and that sum."""
+    if residual is not None and not _is_watched(norm, RMSNorm):
+        normalized, x = norm(x, residual)
+        return normalized, x
+    if residual is not None:
+        x = add(x, residual.to(torch.promote_types(x.dtype, residual.dtype)))
+    return norm(x), x
 
 
 class HeadRMSNorm(RMSNorm):
@@ -53,6 +92,8 @@ class HeadRMSNorm(RMSNorm):
 
 
 class Attention(torch.nn.Module):
+    _joined: Joined | None = None
+
     def __init__(self, layer: LayerSpec, index: int, layout: Layout) -> None:
         super().__init__()
         spec, size = layer.attention, layer.attention.head_size
@@ -83,21 +124,25 @@ class Attention(torch.nn.Module):
             for _ in "qk"
         )
 
-    def _heads(self, x: Tensor, norm: Any = None) -> Tensor:
-        x = x.unflatten(-1, (-1, self.head_dim))
-        return x if norm is None else norm(x)
+    @property
+    def cached_heads(self) -> int:
+        """How many heads of keys this rank stores."""
+        return len(self._kv_order)
+
+    def join(self, device: torch.device) -> None:
+        self._joined = Joined([self.q_proj, self.k_proj, self.v_proj], device)
 
     def forward(self, x: Tensor, angles: Angles, keys: KeyStore) -> Tensor:
         x = replicated(x, self.group)
-        q = self._heads(self.q_proj(x), self.q_norm)
-        k = self._heads(self.k_proj(x), self.k_norm)
-        v = self._heads(self.v_proj(x))
-        if self.use_rope:
-            q, k = call(ROPE, q, k, angles.positions, angles.frequencies, angles.factor)
-        if len(self._kv_order) > k.shape[2]:
-            k, v = (torch.stack([t[:, :, head] for head in self._kv_order], 2) for t in (k, v))
+        if self._joined is None:
+            projected = [self.q_proj(x), self.k_proj(x), self.v_proj(x)]
+        else:
+            projected = self._joined.split(self._joined(x))
+        q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in projected)
+        turns = angles if self.use_rope else None
+        heads = Heads(q, k, v, self.q_norm, self.k_norm, turns, self._kv_order)
         scale = None if self.scaling == self.head_dim**-0.5 else self.scaling
-        result: Tensor = self.o_proj(keys.attend(self.layer_idx, q, k, v, scale).flatten(2))
+        result: Tensor = self.o_proj(keys.attend(self.layer_idx, heads, scale).flatten(2))
         return result
 
 
@@ -108,6 +153,8 @@ class SiLU(torch.nn.Module):
 
 
 class Mlp(torch.nn.Module):
+    _joined: Joined | None = None
+
     def __init__(self, layer: LayerSpec, layout: Layout) -> None:
         super().__init__()
         hidden, features, bias = layer.hidden_size, layer.mlp.features, layer.mlp.bias
@@ -117,18 +164,23 @@ class Mlp(torch.nn.Module):
         self.down_proj = layout.row_linear(features, hidden, bias)
         self.act_fn = SiLU()
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = replicated(x, self.group)
+    def join(self, device: torch.device) -> None:
+        self._joined = Joined([self.gate_proj, self.up_proj], device)
+
+    def _activated(self, x: Tensor) -> Any:
+        if self._joined is not None:
+            return silu_mul(self._joined(x))
         gate, up = self.gate_proj(x), self.up_proj(x)
         if _is_watched(self.act_fn, SiLU):
-            activated = self.act_fn(gate) * up
-        else:
-            activated = call(SILU_MUL_APART, gate, up)
-        result: Tensor = self.down_proj(activated)
+            return self.act_fn(gate) * up
+        return call(SILU_MUL_APART, gate, up)
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.down_proj(self._activated(replicated(x, self.group)))
         return result
 
 
-def _norm(spec: LayerSpec, layout: Layout) -> RMSNorm:
+def residual_norm(spec: LayerSpec, layout: Layout) -> RMSNorm:
     return RMSNorm(spec.hidden_size, spec.norm_eps, device=layout.device, dtype=layout.dtype)
 
 
@@ -137,43 +189,16 @@ class DecoderLayer(torch.nn.Module):
         super().__init__()
         self.self_attn = Attention(spec, index, layout)
         self.mlp = Mlp(spec, layout)
-        self.input_layernorm = _norm(spec, layout)
-        self.post_attention_layernorm = _norm(spec, layout)
+        self.input_layernorm = residual_norm(spec, layout)
+        self.post_attention_layernorm = residual_norm(spec, layout)
 
-    def forward(self, x: Tensor, angles: Angles, keys: KeyStore) -> Tensor:
-        return self.run(x, lambda normalized: self.self_attn(normalized, angles, keys))
+    def forward(
+        self, x: Tensor, residual: Tensor | None, angles: Angles, keys: KeyStore
+    ) -> tuple[Tensor, Tensor]:
+        """The hidden state comes in and goes out as two terms, which the next norm adds."""
+        normalized, residual = add_and_normalize(self.input_layernorm, x, residual)
+        return self.after_attention(self.self_attn(normalized, angles, keys), residual)
 
-    def run(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
-        """`attend` calls `self_attn`, whose arguments a host may have changed."""
-        mixed, norm = attend(self.input_layernorm(x)), self.post_attention_layernorm
-        if _is_watched(norm, RMSNorm):
-            residual = _add(mixed, x.to(torch.promote_types(mixed.dtype, x.dtype)))
-            normalized = norm(residual)
-        else:
-            normalized, residual = norm(mixed, x)
-        return _add(self.mlp(normalized), residual)
-
-
-class Decoder(torch.nn.Module):
-    """From tokens to the last hidden states, for a host that brings no model of its own."""
-
-    def __init__(self, family: Family, config: Any, layout: Layout) -> None:
-        super().__init__()
-        specs = checked_layers("Decoder", family, config, layout)
-        self.embed_tokens = torch.nn.Embedding(
-            config.vocab_size, config.hidden_size, device=layout.device, dtype=layout.dtype
-        )
-        self.layers = torch.nn.ModuleList(DecoderLayer(s, i, layout) for i, s in enumerate(specs))
-        self.norm = _norm(specs[-1], layout)
-        self.rotary_emb = Rope(
-            config, specs[0].attention.head_size, self.embed_tokens.weight.device
-        )
-
-    def forward(self, tokens: Tensor, positions: Tensor, keys: KeyStore) -> Tensor:
-        """Both are [batch, tokens]."""
-        x = self.embed_tokens(tokens)
-        angles = self.rotary_emb(x, positions)
-        for layer in self.layers:
-            x = layer(x, angles, keys)
-        result: Tensor = self.norm(x)
-        return result
+    def after_attention(self, mixed: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        normalized, residual = add_and_normalize(self.post_attention_layernorm, mixed, residual)
+        return self.mlp(normalized), residual

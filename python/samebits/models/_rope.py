@@ -55,7 +55,7 @@ def _yarn_factor(settings: Mapping[str, Any], stretch: Decimal) -> Decimal:
     return growth(1)
 
 
-def _frequencies(config: Any, head_size: int) -> tuple[list[float], float]:
+def _frequencies(op: str, config: Any, head_size: int) -> tuple[list[float], float]:
     """Each kind slows some share of each frequency by its stretch."""
     settings = config.rope_parameters
     kind = settings["rope_type"]
@@ -67,14 +67,14 @@ def _frequencies(config: Any, head_size: int) -> tuple[list[float], float]:
     }
     if kind in ("dynamic", "longrope"):
         raise RuntimeError(
-            f"convert: rope_type={kind!r} follows the length of the longest row, so a token's bits "
+            f"{op}: rope_type={kind!r} follows the length of the longest row, so a token's bits "
             f"would depend on its batch; use one of {list(slowings)}"
         )
     if kind not in slowings:
-        raise RuntimeError(f"convert: rope_type={kind!r}; expected one of {list(slowings)}")
+        raise RuntimeError(f"{op}: rope_type={kind!r}; expected one of {list(slowings)}")
     if settings.get("partial_rotary_factor") not in (None, 1):
         raise RuntimeError(
-            f"convert: partial_rotary_factor={settings['partial_rotary_factor']}; expected 1"
+            f"{op}: partial_rotary_factor={settings['partial_rotary_factor']}; expected 1"
         )
     with decimal.localcontext(decimal.Context(prec=40, rounding=decimal.ROUND_HALF_EVEN, traps=[])):
         stretch = Decimal(settings.get("factor") or 1)
@@ -90,11 +90,11 @@ def _frequencies(config: Any, head_size: int) -> tuple[list[float], float]:
 
 
 class Rope(torch.nn.Module):
-    """It moves with its model, and stays in fp32 when that is cast."""
+    """It moves with its model, and stays in fp32 when that is cast. Its errors name `op`."""
 
-    def __init__(self, config: Any, head_size: int, device: torch.device) -> None:
+    def __init__(self, op: str, config: Any, head_size: int, device: torch.device) -> None:
         super().__init__()
-        self._values, self.factor = _frequencies(config, head_size)
+        self._values, self.factor = _frequencies(op, config, head_size)
         self._move(device)
 
     def _move(self, device: torch.device) -> None:

@@ -13,7 +13,7 @@ from ...distributed._launch import launched_group
 from ...models._layout import Layout
 from ...models._rope import Rope
 from ...models._support import checked_layers
-from . import _inputs, _layers, _refusals, _weights
+from . import _inputs, _layers, _refusals, _seeds, _weights
 from ._step import require_alike
 
 
@@ -71,7 +71,7 @@ def convert(model: Any, group: Group | None, shards: int | None) -> None:
     peers = group if group is not None and group.world_size > 1 else None
     layout, device = Layout(peers, shards, "meta"), base.embed_tokens.weight.device
     specs = checked_layers("convert", family, config, layout)
-    rope = Rope(config, family.layer(config, 0).attention.head_size, device)
+    rope = Rope("convert", config, family.layer(config, 0).attention.head_size, device)
     # Layers may have been added or dropped since the config was written.
     specs = (specs + specs[-1:] * len(base.layers))[: len(base.layers)]
     _refusals.check_modules(model, family, specs, rope, peers is not None)
@@ -86,6 +86,7 @@ def convert(model: Any, group: Group | None, shards: int | None) -> None:
     for head in _refusals.heads_of(model):
         _layers.convert_linear(head)
     _weights.adapt(model, peers is not None)
+    _seeds.adapt(model)
     model.create_masks_for_generate = _inputs.mask_for_static_cache
     if peers is not None:
         model._get_static_cache_init_shape = _no_shape

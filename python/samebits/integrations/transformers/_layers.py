@@ -51,7 +51,8 @@ class DecoderLayer(_decoder.DecoderLayer):
                 "forward: call a converted model as `model(...)`, so that its hooks run"
             )
         arguments["samebits_step"].compare_once(hidden_states)
-        return self.run(hidden_states, lambda x: self.self_attn(hidden_states=x, **arguments)[0])
+        mixed = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **arguments)[0]
+        return _decoder.add(*self.after_attention(mixed, hidden_states))
 
 
 @functools.cache

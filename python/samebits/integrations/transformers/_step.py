@@ -10,6 +10,7 @@ from transformers import StaticCache
 from ..._torch_compat import is_in_backward
 from ...distributed._collective_ops import REQUIRE_ALIKE
 from ...distributed._group import Group
+from ...models._decoder import Heads
 from ...ops._attention import attend
 from ...ops._attention_steps import Keys
 from ...ops._library import call
@@ -125,5 +126,5 @@ class CachedKeys:
     def __init__(self, step: Step, cache: Any) -> None:
         self._step, self._cache = step, cache
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-        return self._step.attend(q, k, v, scale, self._cache, layer)
+    def attend(self, layer: int, heads: Heads, scale: float | None) -> Tensor:
+        return self._step.attend(*heads.finished(), scale, self._cache, layer)

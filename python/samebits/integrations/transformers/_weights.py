@@ -1,13 +1,13 @@
 """Keeps transformers' ways of tying, resizing and initializing weights right after conversion."""
 
 import functools
-import weakref
 from typing import Any
 
 import torch
 
 from ..._torch_compat import unwrapped
 from ._layers import convert_linear, is_parallel_linear
+from ._override import Override
 
 
 def _is_tied(model: Any) -> bool:
@@ -49,21 +49,11 @@ def _tie_again(model: Any, outcome: Any) -> None:
         head.weight = theirs
 
 
-class _SetHead:
-    """A model's `set_output_embeddings`. `resize_token_embeddings` makes a new head, which would
-    run on PyTorch's kernels."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = weakref.ref(model)  # so that `del model` frees its weights at once
-
-    def __reduce__(self) -> Any:
-        return type(self), (self._model(),)
-
-    def __call__(self, new_embeddings: Any) -> None:
-        if type(new_embeddings) is torch.nn.Linear:
-            convert_linear(new_embeddings)
-        model: Any = self._model()
-        type(model).set_output_embeddings(model, new_embeddings)
+def _set_head(model: Any, new_embeddings: Any) -> None:
+    """`resize_token_embeddings` makes a new head, which would run on PyTorch's kernels."""
+    if type(new_embeddings) is torch.nn.Linear:
+        convert_linear(new_embeddings)
+    type(model).set_output_embeddings(model, new_embeddings)
 
 
 def _initialize(stock: Any, module: Any) -> None:
@@ -86,7 +76,7 @@ def adapt(model: Any, is_divided: bool) -> None:
         unwrapped(model.lm_head).weight = model.get_input_embeddings().weight
         model.register_load_state_dict_pre_hook(_note_tie)
         model.register_load_state_dict_post_hook(_tie_again)
-    model.set_output_embeddings = _SetHead(model)
+    model.set_output_embeddings = Override(model, _set_head)
     if is_divided:
         for owner in {model, model.base_model}:
             owner._init_weights = functools.partial(_initialize, owner._init_weights)

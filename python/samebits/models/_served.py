@@ -1,0 +1,124 @@
+"""A whole language model as a serving engine runs it: with no gradients, with joined projections,
+and as one stage of a pipeline."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..nn._linear_base import LinearBase
+from ._decoder import DecoderLayer, Heads, KeyStore, add, add_and_normalize, residual_norm
+from ._description import Family
+from ._layout import Layout
+from ._rope import Rope
+from ._support import checked_layers
+from ._vocabulary import VocabularySlice
+
+
+@dataclasses.dataclass(frozen=True)
+class _ForSome:
+    """Stores every token's keys, and gives attention's result for some tokens."""
+
+    keys: KeyStore
+    tokens: Tensor
+
+    def attend(self, layer: int, heads: Heads, scale: float | None) -> Tensor:
+        return self.keys.attend(layer, heads, scale)[:, self.tokens]
+
+
+def _placed(layer: DecoderLayer, device: torch.device) -> DecoderLayer:
+    """Gives a layer from the meta device its memory."""
+    layer.self_attn.join(device)
+    layer.mlp.join(device)
+    for module in layer.modules():
+        if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
+            module.to_empty(device=device, recurse=False)
+    return layer
+
+
+class ServedModel(torch.nn.Module):
+    """The `layers` of one stage, on one rank. Its parameters have the checkpoint's names, and hold
+    nothing until `load` has been given each. Their addresses never change, so graphs stay valid."""
+
+    def __init__(self, family: Family, config: Any, layout: Layout, layers: range) -> None:
+        super().__init__()
+        specs = checked_layers("samebits", family, config, layout)
+        device = torch.device(layout.device or "cpu")
+        unplaced = dataclasses.replace(layout, device="meta")
+        self.is_first, self.is_last = layers.start == 0, layers.stop == len(specs)
+        self._elsewhere = (
+            *(f"model.layers.{i}." for i in range(len(specs)) if i not in layers),
+            *("model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"),
+        )
+
+        self.model: Any = torch.nn.Module()
+        self.model.layers = torch.nn.ModuleDict(
+            {str(i): _placed(DecoderLayer(specs[i], i, unplaced), device) for i in layers}
+        )
+        self.model.rotary_emb = Rope("samebits", config, specs[0].attention.head_size, device)
+        shape = config.vocab_size, config.hidden_size
+        if self.is_first or (self.is_last and config.tie_word_embeddings):
+            self.model.embed_tokens = embeddings = VocabularySlice(*shape, layout)
+        if self.is_last:
+            self.model.norm = residual_norm(specs[-1], layout)
+            is_tied = config.tie_word_embeddings
+            self.lm_head = VocabularySlice(*shape, unplaced if is_tied else layout)
+            if is_tied:
+                self.lm_head.weight = embeddings.weight
+        self.requires_grad_(False)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        result: Tensor = self.model.embed_tokens.embed(tokens)
+        return result
+
+    def run(
+        self, x: Tensor, positions: Tensor, keys: KeyStore, wanted: Tensor | None = None
+    ) -> Tensor:
+        """From [batch, tokens, hidden] to the next stage's input, or in the last to the head's.
+
+        The last stage can be told which tokens' results are `wanted`. The others then stop once
+        their keys are stored, and give NaN.
+        """
+        angles, residual = self.model.rotary_emb(x, positions), None
+        *earlier, last = self.model.layers.values()
+        for layer in earlier:
+            x, residual = layer(x, residual, angles, keys)
+        if not self.is_last:
+            return add(*last(x, residual, angles, keys))
+        if wanted is None:
+            return add_and_normalize(self.model.norm, *last(x, residual, angles, keys))[0]
+        normalized, residual = add_and_normalize(last.input_layernorm, x, residual)
+        mixed = last.self_attn(normalized, angles, _ForSome(keys, wanted))
+        terms = last.after_attention(mixed, residual[:, wanted])
+        result = torch.full_like(x, torch.nan)
+        result[:, wanted] = add_and_normalize(self.model.norm, *terms)[0]
+        return result
+
+    @torch.no_grad()
+    def load(self, name: str, whole: Tensor) -> bool:
+        """Copies this rank's part of a checkpoint's tensor, and says whether this stage has it."""
+        try:
+            parameter = self.get_parameter(name)
+        except AttributeError:
+            if name.startswith(self._elsewhere) or name.endswith("rotary_emb.inv_freq"):
+                return False
+            raise RuntimeError(
+                f"samebits: the model has no weight {name!r}; expected the names of its checkpoint"
+            ) from None
+        module = self.get_submodule(name.rpartition(".")[0])
+        shape, part = _whole_shape(module, parameter), getattr(module, "local_slice", lambda x: x)
+        if whole.shape != shape or whole.element_size() < 2 or not whole.is_floating_point():
+            raise RuntimeError(
+                f"samebits: {name} is {whole.dtype} of shape {list(whole.shape)}; expected the "
+                f"whole tensor, {list(shape)}, and not quantized"
+            )
+        own = part(whole)
+        parameter[: len(own)].copy_(own)
+        return True
+
+
+def _whole_shape(module: torch.nn.Module, parameter: Tensor) -> tuple[int, ...]:
+    if isinstance(module, LinearBase):
+        return (module.out_features, module.in_features)[: parameter.dim()]
+    return module.whole_shape if isinstance(module, VocabularySlice) else tuple(parameter.shape)
