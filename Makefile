@@ -1,4 +1,4 @@
-# make run | test | test-gpu | soak | test-sanitizers | memcheck | benchmark | cost-model | wheel | clean
+# make run | test | test-gpu | test-integrations | soak | test-sanitizers | memcheck | benchmark | cost-model | wheel | clean
 # Whatever is missing but a C++20 compiler and Python goes into build/ and .venv/.
 
 BUILD ?= build/release
@@ -24,7 +24,7 @@ define compile
 	@$(CMAKE) --build $(1) --parallel $(JOBS) --target $(3) >&2
 endef
 
-.PHONY: run command tests test test-gpu soak test-sanitizers memcheck benchmark cost-model wheel clean
+.PHONY: run command tests test test-gpu test-integrations soak test-sanitizers memcheck benchmark cost-model wheel clean
 .NOTPARALLEL:
 
 run: command
@@ -50,6 +50,18 @@ test-gpu: tests
 	  $(IN_PARALLEL) -m 'gpu and not processes' $(ARGS); status=$$?; wait $$! && exit $$status
 	$(IN_PARALLEL) -m 'gpu and processes' $(ARGS)
 	$(WITH_PACKAGE) tests/soak/soak.py --seconds 15
+
+# vLLM pins its own PyTorch, so it has its own environment, into which the wheel goes as a user's
+# would. With a GPU, the cases that need one run too.
+ENGINES := .venv-engines
+test-integrations: tests wheel $(ENGINES)/bin/uv
+	$(ENGINES)/bin/uv pip install --quiet --python $(ENGINES) --reinstall-package samebits \
+	  "$$(echo dist/samebits-*.whl)[vllm]" -r tests/integrations/requirements.txt
+	$(ENGINES)/bin/python -m pytest -q tests/integrations $(ARGS)
+
+$(ENGINES)/bin/uv:
+	python3 -m venv $(ENGINES)
+	$(ENGINES)/bin/python -m pip install --quiet uv
 
 soak: tests
 	$(WITH_PACKAGE) tests/soak/soak.py $(ARGS)

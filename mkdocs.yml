@@ -9,7 +9,9 @@ nav:
   - Home: index.md
   - Guarantees: laws.md
   - Guides:
+      - vLLM: vllm.md
       - Models: models.md
+      - Sampling: sampling.md
       - PyTorch: pytorch.md
       - Attention: attention.md
       - FP8 and MXFP8: quantization.md

@@ -96,6 +96,22 @@ def test_only_its_integration_imports_a_host():
     assert {(at, host) for at, host in uses if at not in [("integrations", host), (host,)]} == set()
 
 
+def test_vllm_is_patched_in_one_module():
+    def patches(parts, tree):
+        nodes = list(ast.walk(tree))
+        hosts = {
+            alias.name
+            for node in nodes
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("vllm")
+            for alias in node.names
+        }
+        stored = (n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store))
+        return any(ast.unparse(node).split(".")[0] in hosts for node in stored)
+
+    patching = [parts for parts, tree in modules() if patches(parts, tree)]
+    assert patching == [("integrations", "vllm", "_hooks")]
+
+
 def test_private_names_of_pytorch_are_in_one_module():
     def uses_one(parts, tree):
         chains = (ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute))

@@ -1,0 +1,1 @@
+"""Internal: the vLLM plug-in. vLLM enters it through the package `_samebits_vllm`."""

@@ -1,0 +1,110 @@
+"""The model class that vLLM loads for every family."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed.utils import get_pp_indices
+from vllm.sequence import IntermediateTensors
+
+from ...distributed._group import Group
+from ...models._layout import Layout
+from ...models._served import ServedModel
+from . import _hooks
+from ._attention import CacheLayer, keys_of_step
+from ._settings import family_of
+
+
+def _layout(config: Any) -> Layout:
+    device, ranks = torch.empty(0).device, get_tp_group()
+    if device.type != "cpu" and torch.cuda.get_device_capability(device)[0] != 9:
+        raise RuntimeError(
+            f"samebits: {torch.cuda.get_device_name(device)} is not a Hopper GPU, which attention "
+            "needs; set CUDA_VISIBLE_DEVICES= to serve from the CPU"
+        )
+    with torch.device("cpu"):  # vLLM builds a model with its own device as the default
+        group = Group(ranks.cpu_group, device=device) if ranks.world_size > 1 else None
+    return Layout(group, config.hf_config.samebits_shards, device, config.dtype)
+
+
+class SamebitsForCausalLM(ServedModel):
+    supports_pp = True
+
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        config, stages = vllm_config.model_config, get_pp_group()
+        described = copy.copy(config.hf_config)
+        layers = get_pp_indices(
+            described.num_hidden_layers, stages.rank_in_group, stages.world_size
+        )
+        # vLLM unties a head that the checkpoint has too. See `process_weights_after_loading`.
+        self._may_untie = config.word_embeddings_untied_by_checkpoint
+        described.tie_word_embeddings |= self._may_untie
+        super().__init__(family_of(config), described, _layout(config), range(*layers))
+        self.config = described
+        self._caches: dict[int, CacheLayer] = {}
+        for layer in self.model.layers.values():
+            own = layer.self_attn
+            own.attn = CacheLayer(vllm_config, own.layer_idx, own.cached_heads, own.head_dim)
+            self._caches[own.layer_idx] = own.attn
+        if self._may_untie and self.is_last:
+            self.lm_head.weight = torch.nn.Parameter(self.lm_head.weight.clone(), False)
+        _hooks.reload_in_place(self)
+
+    @staticmethod
+    def get_model_state_cls() -> type:
+        from ._state import ModelState  # only a worker can import what this needs
+
+        _hooks.score_prompts()
+        return ModelState
+
+    def make_empty_intermediate_tensors(
+        self, batch_size: int, dtype: torch.dtype, device: torch.device
+    ) -> Any:
+        hidden = torch.zeros(batch_size, self.config.hidden_size, dtype=dtype, device=device)
+        return IntermediateTensors({"hidden_states": hidden})
+
+    def embed_input_ids(self, input_ids: Tensor) -> Tensor:
+        return self.embed(input_ids)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        intermediate_tensors: Any = None,
+        inputs_embeds: Tensor | None = None,
+        wanted: Tensor | None = None,
+    ) -> Any:
+        if self.is_first:
+            x = self.embed(input_ids) if inputs_embeds is None else inputs_embeds
+        else:
+            x = intermediate_tensors["hidden_states"]
+        x = self.run(x[None], positions[None], keys_of_step(self._caches), wanted)[0]
+        return x if self.is_last else IntermediateTensors({"hidden_states": x})
+
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        return self.lm_head.logits(hidden_states)
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        """Takes any of the checkpoint's tensors, at the start or later."""
+        _hooks.note_new_weights()
+        loaded = {name for name, whole in weights if self.load(name, whole)}
+        if "lm_head.weight" in loaded and self._is_tied():
+            loaded.add("model.embed_tokens.weight")
+        return loaded
+
+    def _is_tied(self) -> bool:
+        embeddings = getattr(self.model, "embed_tokens", None)
+        return embeddings is not None and self.lm_head.weight is embeddings.weight
+
+    def process_weights_after_loading(self) -> None:
+        """Some checkpoints of tied models have the head as well. If it is a copy, then it is tied,
+        as in transformers, and has to follow a trainer that sends only the embeddings."""
+        _hooks.note_new_weights()
+        if self._may_untie and self.is_last:
+            head, embeddings = self.lm_head, self.model.embed_tokens
+            if torch.equal(head.weight, embeddings.weight):
+                head.weight = embeddings.weight
+        self._may_untie = False
