@@ -87,7 +87,7 @@ void launch_with(const Gpu& gpu, std::string_view op, const Launch& launch, Stre
 template <class... Arguments>
 void launch_kernel(const Gpu& gpu, std::string_view op, const Launch& launch, Stream stream,
                    const Arguments&... arguments) {
-  void* pointers[] = {const_cast<Arguments*>(&arguments)...};
+  void* pointers[] = {const_cast<void*>(static_cast<const void*>(&arguments))...};
   launch_with(gpu, op, launch, stream, pointers);
 }
 
