@@ -55,12 +55,14 @@ add_library(samebits_internal STATIC
   src/core/scales.cpp
   src/core/view.cpp
   src/cpu/attention.cpp
+  src/cpu/attention_gradients.cpp
   src/cpu/backend.cpp
   src/cpu/collective.cpp
   src/cpu/gemm.cpp
   src/cpu/host.cpp
   src/cpu/port.cpp
   src/cpu/rope.cpp
+  src/cpu/row_gradients.cpp
   src/cpu/rows.cpp
   src/cpu/sample.cpp
   src/cpu/targets.cpp
@@ -69,6 +71,7 @@ add_library(samebits_internal STATIC
   src/ops/checks.cpp
   src/ops/collectives.cpp
   src/ops/device.cpp
+  src/ops/gradients.cpp
   src/ops/group.cpp
   src/ops/launch.cpp
   src/ops/matmul.cpp
@@ -81,6 +84,7 @@ add_library(samebits_internal STATIC
   src/ops/sample.cpp
   src/ops/scalar.cpp
   src/ops/scalar_attention.cpp
+  src/ops/scalar_gradients.cpp
   src/ops/scalar_sample.cpp
   src/ops/shards.cpp
   src/ops/tensor.cpp)
@@ -93,6 +97,9 @@ if(SAMEBITS_WITH_CUDA)
   set(hopper_kernels
     src/cuda/fused/peer_bf16.cu
     src/cuda/fused/peer_fp16.cu
+    src/cuda/sm90/attention/backward/arrange_kernel.cu
+    src/cuda/sm90/attention/backward/main_kernel.cu
+    src/cuda/sm90/attention/backward/order_kernel.cu
     src/cuda/sm90/attention/main_kernel.cu
     src/cuda/sm90/attention/merge_kernel.cu
     src/cuda/sm90/gemm/strided_fp8.cu
@@ -102,6 +109,7 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/sm90/gemm/wgmma_fp16_n_major.cu
     src/cuda/sm90/gemm/wgmma_fp8_to_bf16.cu
     src/cuda/sm90/gemm/wgmma_fp8_to_fp16.cu
+    src/cuda/sm90/gemm/wgmma_mn_major.cu
     src/cuda/sm90/gemm/wgmma_mxfp8_to_bf16.cu
     src/cuda/sm90/gemm/wgmma_mxfp8_to_fp16.cu)
   set(portable_kernels
@@ -112,11 +120,13 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/portable/fma.cu
     src/cuda/portable/mma_sync.cu
     src/cuda/rowwise/activations.cu
+    src/cuda/rowwise/column_sums.cu
     src/cuda/rowwise/conversions.cu
     src/cuda/rowwise/copy.cu
     src/cuda/rowwise/norms.cu
     src/cuda/rowwise/reductions.cu
     src/cuda/rowwise/rope.cu
+    src/cuda/rowwise/row_gradients.cu
     src/cuda/rowwise/sample.cu
     src/cuda/rowwise/softmax.cu)
   target_sources(samebits_internal PRIVATE ${hopper_kernels} ${portable_kernels}
@@ -127,6 +137,7 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/gemm.cpp
     src/cuda/port.cpp
     src/cuda/rowwise/rows.cpp
+    src/cuda/sm90/attention/backward/launch.cpp
     src/cuda/sm90/attention/launch.cpp
     src/cuda/sm90/gemm/cost_model.cpp
     src/cuda/sm90/gemm/launch.cpp

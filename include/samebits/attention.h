@@ -53,6 +53,12 @@ SAMEBITS_API void attention(const View& out, const ConstView& q, const ConstView
                             const ConstView& v, Stream stream,
                             const AttentionOptions& options = {});
 
+/// It also writes the logarithm of each query's sum of exp(scale * score), which the backward pass
+/// needs. `lse` is contiguous fp32: [batch, tokens, heads], or [tokens, heads] if q is packed.
+SAMEBITS_API void attention(const View& out, const View& lse, const ConstView& q,
+                            const ConstView& k, const ConstView& v, Stream stream,
+                            const AttentionOptions& options = {});
+
 /// The size of AttentionOptions::workspace for these arguments. It is 0 on the CPU.
 SAMEBITS_API std::int64_t attention_workspace_bytes(const ConstView& q, const ConstView& k,
                                                     const ConstView& v,

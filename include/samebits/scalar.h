@@ -2,6 +2,8 @@
 
 #include "samebits/activation.h"
 #include "samebits/attention.h"
+#include "samebits/gradients.h"
+#include "samebits/logprobs.h"
 #include "samebits/matmul.h"
 #include "samebits/norm.h"
 #include "samebits/quantize.h"
@@ -34,11 +36,32 @@ SAMEBITS_API void quantize(const QuantizedView& out, const ConstView& x);
 SAMEBITS_API void dequantize(const View& out, const ConstQuantizedView& x);
 SAMEBITS_API void attention(const View& out, const ConstView& q, const ConstView& k,
                             const ConstView& v, const AttentionOptions& options = {});
+SAMEBITS_API void attention(const View& out, const View& lse, const ConstView& q,
+                            const ConstView& k, const ConstView& v,
+                            const AttentionOptions& options = {});
 SAMEBITS_API void rope(const View& q_out, const View& k_out, const ConstView& q, const ConstView& k,
                        const IndexView& positions, const ConstView& frequencies,
                        const RopeOptions& options = {});
 SAMEBITS_API void sample(const Samples& out, const ConstView& logits, const IndexView& seeds,
                          const IndexView& positions, const SampleOptions& options = {});
+SAMEBITS_API void logprobs(const Scores& out, const ConstView& logits, const IndexView& tokens,
+                           const LogprobOptions& options = {});
+
+SAMEBITS_API void activate_backward(Activation activation, const View& of_x,
+                                    const ConstView& gradient, const ConstView& x);
+SAMEBITS_API void rms_norm_backward(const View& of_x, const ConstView& gradient, const ConstView& x,
+                                    const NormGradientOptions& options = {});
+SAMEBITS_API void softmax_backward(const View& of_x, const ConstView& gradient, const ConstView& y);
+SAMEBITS_API void log_softmax_backward(const View& of_x, const ConstView& gradient,
+                                       const ConstView& y);
+SAMEBITS_API void logprobs_backward(const View& of_logits, const ScoreGradients& gradients,
+                                    const ConstView& logits, const IndexView& tokens,
+                                    std::int64_t first_token, const LogprobOptions& options = {});
+SAMEBITS_API void embedding_backward(const View& of_weight, const ConstView& gradient,
+                                     const IndexView& sorted_tokens, const IndexView& order);
+SAMEBITS_API void attention_backward(const AttentionGradients& out, const ConstView& gradient,
+                                     const AttentionPass& forward,
+                                     const AttentionOptions& options = {});
 
 /// Rounds contiguous `from` to the type of `to`, to nearest even. e4m3 saturates at 448. The
 /// values of `from` need not be aligned, so it may point into a mapped file.

@@ -13,6 +13,9 @@ namespace samebits::arith {
 
 template <Activation>
 SAMEBITS_HD float activate(float x);
+// Its derivative.
+template <Activation>
+SAMEBITS_HD float slope(float x);
 
 template <>
 SAMEBITS_HD float activate<Activation::kRelu2>(float x) {
@@ -20,8 +23,19 @@ SAMEBITS_HD float activate<Activation::kRelu2>(float x) {
 }
 
 template <>
+SAMEBITS_HD float slope<Activation::kRelu2>(float x) {
+  return x < 0.0F ? 0.0F : x + x;
+}
+
+template <>
 SAMEBITS_HD float activate<Activation::kSiluMul>(float x) {
   return x / (1.0F + exp(-x));
+}
+
+template <>
+SAMEBITS_HD float slope<Activation::kSiluMul>(float x) {
+  const float sigmoid = 1.0F / (1.0F + exp(-x));
+  return sigmoid * fmaf(x, 1.0F - sigmoid, 1.0F);
 }
 
 #ifdef __CUDACC__

@@ -8,6 +8,7 @@
 
 #include <cmath>
 
+#include "arith/elementary.h"
 #include "arith/formats.h"
 
 namespace samebits::arith {
@@ -31,20 +32,21 @@ SAMEBITS_HD float top_score(float a, float b) {
 #endif
 }
 
-// exp(scale * (score - top)) for a score of at most `top`, within 1.1e-4: finer than the 16 bits
-// that it is rounded to. It is 1 at the top, and 0 from 2^-127 down and for a NaN.
+inline constexpr float kExponentBias = 127.0F / 128;
+
+// 2^(128 * exponent - 127), where the exponent is x * rate + offset, within 1.1e-4: finer than the
+// 16 bits that it is rounded to. It is 0 from 2^-127 down and for a NaN, and at most 2.
 //
 // Prefill spends as long here as in the tensor cores. The exponent is counted in 128ths, so that
 // the saturation which the GPU's FMA has for free is the clamp.
-SAMEBITS_HD float attention_weight(float score, float top, float rate) {
-  constexpr float kBias = 127.0F / 128;
-  constexpr float kRounder = 0x1.8p16F - kBias;  // leaves the power of two in the last places
+SAMEBITS_HD float attention_power(float x, float rate, float offset) {
+  constexpr float kRounder = 0x1.8p16F - kExponentBias;  // leaves the power in the last places
 #ifdef __CUDA_ARCH__
   float biased;
-  asm("fma.rn.sat.f32 %0, %1, %2, %3;" : "=f"(biased) : "f"(score - top), "f"(rate), "f"(kBias));
+  asm("fma.rn.sat.f32 %0, %1, %2, %3;" : "=f"(biased) : "f"(x), "f"(rate), "f"(offset));
 #else
-  const float unclamped = fmaf(score - top, rate, kBias);
-  const float biased = unclamped > 0.0F ? unclamped : 0.0F;
+  const float unclamped = fmaf(x, rate, offset);
+  const float biased = unclamped > 1.0F ? 1.0F : unclamped > 0.0F ? unclamped : 0.0F;
 #endif
   const float shifted = biased + kRounder;
   const float rest = biased - (shifted - kRounder);
@@ -53,6 +55,13 @@ SAMEBITS_HD float attention_weight(float score, float top, float rate) {
   p = fmaf(p, rest, 1.0F);
   return from_bits(to_bits(p) + (to_bits(shifted) << 23));
 }
+
+// exp(scale * (score - top)) for a score of at most `top`. It is 1 at the top.
+SAMEBITS_HD float attention_weight(float score, float top, float rate) {
+  return attention_power(score - top, rate, kExponentBias);
+}
+
+SAMEBITS_HD float scale_of_rate(float rate) { return rate * 0x1.62e43p+6F; }
 
 // Of some keys: their top score, and the sum of their weights below it.
 struct alignas(8) Weights {
@@ -98,5 +107,12 @@ class AttentionResult {
  private:
   float inverse_;
 };
+
+// The logarithm of the sum of exp(scale * score) over a query's keys.
+SAMEBITS_HD float log_sum_exp(const Weights& total, int seen, float rate) {
+  if (seen <= 0) return seen == 0 ? -INFINITY : from_bits(kNanBits);
+  const float log = total.sum > 0.0F ? log_of_normal(total.sum) : NAN;
+  return narrow<float>(fmaf(total.top, scale_of_rate(rate), log));
+}
 
 }  // namespace samebits::arith

@@ -9,18 +9,23 @@
 
 namespace samebits::arith {
 
+SAMEBITS_HD bool is_temperature(float value) { return value >= 0.0F && value <= kLargest<float>; }
+
+// A greedy row's log-probabilities are those at 1.
+SAMEBITS_HD float divisor_of(float temperature) { return temperature > 0.0F ? temperature : 1.0F; }
+
 // Those of one row.
 struct SampleSettings {
-  std::uint64_t seed;
-  std::uint64_t position;
-  float temperature;
-  std::int64_t top_k;
-  float top_p;
-  float min_p;
+  std::uint64_t seed = 0;
+  std::uint64_t position = 0;
+  float temperature = 1.0F;
+  std::int64_t top_k = 0;
+  float top_p = 1.0F;
+  float min_p = 0.0F;
 
   SAMEBITS_HD bool are_valid() const {
-    return temperature >= 0.0F && temperature <= kLargest<float> && top_k >= -1 && top_p >= 0.0F &&
-           top_p <= 1.0F && min_p >= 0.0F && min_p <= 1.0F;
+    return is_temperature(temperature) && top_k >= -1 && top_p >= 0.0F && top_p <= 1.0F &&
+           min_p >= 0.0F && min_p <= 1.0F;
   }
 };
 
@@ -28,10 +33,11 @@ struct SampleSettings {
 class Tempered {
  public:
   SAMEBITS_HD Tempered(const SampleSettings& settings, float largest)
-      : divisor_(settings.temperature > 0.0F ? settings.temperature : 1.0F),
+      : divisor_(divisor_of(settings.temperature)),
         top_(largest / divisor_),
         floor_(settings.min_p >= 0x1p-126F ? log_of_normal(settings.min_p) : -INFINITY) {}
 
+  SAMEBITS_HD float top() const { return top_; }
   // The largest logit gives 0.
   SAMEBITS_HD float shifted(float logit) const { return logit / divisor_ - top_; }
   SAMEBITS_HD float mass(float logit) const { return exp_of_nonpositive(shifted(logit)); }

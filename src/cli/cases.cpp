@@ -69,6 +69,14 @@ class Evaluator {
     const ConstView a = rows_of(seeded({case_.m, case_.k}, case_.dtype, 1, case_.exponent));
     if (op_ == "linear" || op_ == "addmm") {
       multiply(a);
+    } else if (op_ == "attention_backward") {
+      attend_backward(a);
+    } else if (op_ == "embedding_backward") {
+      embed_backward(a);
+    } else if (op_.starts_with("logprobs")) {
+      score(a);
+    } else if (op_.ends_with("_backward")) {
+      differentiate(a);
     } else if (op_ == "attention") {
       attend(a);
     } else if (op_ == "rope") {
@@ -132,11 +140,88 @@ class Evaluator {
     attention(out, q, k, v, {}, {.workspace = workspace(attention_workspace_bytes(q, k, v))});
   }
 
-  // Row i of the case has i * step.
-  const std::int32_t* multiples_of(std::int64_t step) {
+  // Each of the case's rows is a sequence of n tokens, with two heads of queries and one of keys.
+  void attend_backward(const ConstView& a) {
+    const std::int64_t size = case_.k / case_.n / 2;
+    const auto heads = [&]<class Void>(const BasicView<Void>& rows) {
+      const Dims shape{rows_, rows.shape[1] / case_.n / size, case_.n, size};
+      return BasicView<Void>{rows.data, rows.dtype, rows.device, shape};
+    };
+    const ConstView q = heads(a);
+    const ConstView k = heads(drawn(2, case_.k / 2));
+    const ConstView v = heads(drawn(3, case_.k / 2));
+    const ConstView gradient = heads(drawn(4, case_.k));
+    const View out = scratch(q.shape, q.dtype);
+    const View lse = result({rows_, case_.n, 2}, kFp32);
+    const AttentionGradients of{result(q.shape, q.dtype), result(k.shape, q.dtype),
+                                result(v.shape, q.dtype)};
+    const AttentionPass pass{q, k, v, out, lse};
+    if (!how_.device) {
+      scalar::attention(out, lse, q, k, v);
+      return scalar::attention_backward(of, gradient, pass);
+    }
+    attention(out, lse, q, k, v, {}, {.workspace = workspace(attention_workspace_bytes(q, k, v))});
+    attention_backward(of, gradient, pass, {},
+                       {.workspace = workspace(attention_backward_workspace_bytes(pass))});
+  }
+
+  // Row i is of token i / n.
+  void embed_backward(const ConstView& a) {
+    const IndexView tokens{multiples_of(1, case_.n), device_, {rows_}};
+    const IndexView order{multiples_of(1), device_, {rows_}};
+    const View of_weight = result({rows_, case_.k}, a.dtype);
+    how_.device ? embedding_backward(of_weight, a, tokens, order, {})
+                : scalar::embedding_backward(of_weight, a, tokens, order);
+  }
+
+  // Row i has the token i * n. Each result serves as the other's gradient.
+  void score(const ConstView& a) {
+    const IndexView tokens{multiples_of(case_.n), device_, {rows_}};
+    const LogprobOptions options{.temperature = 0.7};
+    const View entropies = result({rows_}, kFp32);
+    const Scores out{result({rows_}, kFp32), scratch({rows_, 2}, kFp32), entropies};
+    how_.device ? logprobs(out, a, tokens, {}, options) : scalar::logprobs(out, a, tokens, options);
+    if (op_ == "logprobs") return;
+    const ScoreGradients given{entropies, out.normalizers, entropies, out.logprobs};
+    const View of_logits = result(a.shape, a.dtype);
+    how_.device ? logprobs_backward(of_logits, given, a, tokens, 0, {}, options)
+                : scalar::logprobs_backward(of_logits, given, a, tokens, 0, options);
+  }
+
+  // Unless n is 0, a norm's weight gets its gradient too.
+  void differentiate(const ConstView& a) {
+    const auto activation = activation_named(op_.substr(0, op_.rfind('_')));
+    const ConstView gradient = drawn(4, activation && activation->is_gated ? case_.k / 2 : case_.k);
+    const View of_x = result(a.shape, a.dtype);
+    if (activation) {
+      return how_.device ? activate_backward(activation->activation, of_x, gradient, a, {})
+                         : scalar::activate_backward(activation->activation, of_x, gradient, a);
+    }
+    if (op_ == "softmax_backward") {
+      return how_.device ? softmax_backward(of_x, gradient, a, {})
+                         : scalar::softmax_backward(of_x, gradient, a);
+    }
+    if (op_ == "log_softmax_backward") {
+      return how_.device ? log_softmax_backward(of_x, gradient, a, {})
+                         : scalar::log_softmax_backward(of_x, gradient, a);
+    }
+    NormGradientOptions options{.weight = norm_options().weight,
+                                .of_total = residual(),
+                                .workspace = workspace(rms_norm_backward_workspace_bytes(a))};
+    if (case_.n != 0) options.of_weight = result({case_.k}, a.dtype);
+    how_.device ? rms_norm_backward(of_x, gradient, a, {}, options)
+                : scalar::rms_norm_backward(of_x, gradient, a, options);
+  }
+
+  ConstView drawn(std::uint64_t seed, std::int64_t width) {
+    return rows_of(seeded({case_.m, width}, case_.dtype, seed, 0));
+  }
+
+  // Row i of the case has i * step / divisor.
+  const std::int32_t* multiples_of(std::int64_t step, std::int64_t divisor = 1) {
     std::vector<std::int32_t> numbers(rows_);
     for (std::int64_t i = 0; i < rows_; ++i) {
-      numbers[i] = static_cast<std::int32_t>((how_.first_row.value_or(0) + i) * step);
+      numbers[i] = static_cast<std::int32_t>((how_.first_row.value_or(0) + i) * step / divisor);
     }
     return static_cast<std::int32_t*>(place({numbers.data(), kFp32, Device::cpu(), {rows_}}).data);
   }
@@ -280,11 +365,12 @@ bool Case::is_fused() const {
 }
 
 bool Case::mixes_rows() const {
+  if (op == "embedding_backward" || (op == "rms_norm_backward" && n != 0)) return true;
   return scheme_of(op, 1) == Scheme::kTensor || scheme_of(op, 1) == Scheme::kBlock;
 }
 
 bool Case::needs_hopper() const {
-  if (op == "attention") return true;
+  if (op.starts_with("attention")) return true;
   return part_of(op, 0) == "linear" && scheme_of(op, 1).value_or(Scheme::kMxfp8) != Scheme::kMxfp8;
 }
 

@@ -28,7 +28,7 @@ struct Case {
   std::string name() const;
   // Whether it is several steps in one kernel.
   bool is_fused() const;
-  // Whether rows share a scale that is computed, and so depend on one another.
+  // Whether a result depends on several rows, as a shared scale or a weight's gradient does.
   bool mixes_rows() const;
   // Whether it is attention or an FP8 product, which GPUs other than Hopper refuse.
   bool needs_hopper() const;

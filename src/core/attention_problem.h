@@ -1,12 +1,15 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/integer.h"
 #include "core/operands.h"
 #include "samebits/view.h"
 
 namespace samebits {
+
+inline constexpr int kLargestHead = 128;
 
 // One row of the batch, as the indices describe it. If they are out of range it has no keys, and
 // its queries give NaN.
@@ -37,6 +40,7 @@ struct AttentionProblem {
   Heads<const void> k;
   Heads<const void> v;
   Heads<void> out;
+  float* lse = nullptr;  // by query_number, if it is wanted
   Indices key_start;
   Indices key_end;
   Indices query_offsets;
@@ -51,6 +55,11 @@ struct AttentionProblem {
   SAMEBITS_HD bool is_packed() const { return query_offsets.exists(); }
   // The packed tokens that are left over make one more, which has no keys.
   SAMEBITS_HD int sequences() const { return is_packed() ? batch + 1 : batch; }
+  // These count the queries of all sequences.
+  SAMEBITS_HD int tokens() const { return (is_packed() ? 1 : batch) * queries; }
+  SAMEBITS_HD int first_token(const Sequence& s) const {
+    return is_packed() ? s.first_query : s.index * queries;
+  }
 
   // For packed queries, and an index of at most sequences().
   SAMEBITS_HD int first_query_of(int index) const {
@@ -96,14 +105,14 @@ struct AttentionProblem {
   }
 
   // The vector of k or v for one of the sequence's keys, or null if its page is out of range.
-  template <class T>
-  SAMEBITS_HD const T* key(const Heads<const void>& of, const Sequence& s, int head,
-                           int key) const {
+  template <class T, class Void>
+  SAMEBITS_HD auto* key(const Heads<Void>& of, const Sequence& s, int head, int key) const {
+    using Element = std::conditional_t<std::is_const_v<Void>, const T, T>;
     const int slot = s.first_slot + key;
-    if (!table.exists()) return of.at<const T>(s.index, slot, head);
+    if (!table.exists()) return of.template at<Element>(s.index, slot, head);
     const std::int64_t page = table.at(s.index, slot / page_size);
-    if (page < 0 || page >= pages) return nullptr;
-    return of.at<const T>(s.index, slot % page_size, head) + page * of.page_stride;
+    if (page < 0 || page >= pages) return static_cast<Element*>(nullptr);
+    return of.template at<Element>(s.index, slot % page_size, head) + page * of.page_stride;
   }
 
   // The queries that share a head of keys are the rows of one matrix: a token's heads lie side by
@@ -112,6 +121,21 @@ struct AttentionProblem {
   SAMEBITS_HD T* query(const Heads<Void>& of, const Sequence& s, int kv_head, int row) const {
     return of.template at<T>(s.index, s.first_query + row / group, kv_head * group + row % group);
   }
+
+  // Its place in a contiguous [tokens(), heads()].
+  SAMEBITS_HD int query_number(const Sequence& s, int kv_head, int row) const {
+    return (first_token(s) + row / group) * heads() + kv_head * group + row % group;
+  }
+};
+
+// The gradients fill their memory without gaps, and each of their vectors is contiguous and aligned
+// to 16 bytes. Those of k and v are zero to start with.
+struct AttentionGradientProblem {
+  AttentionProblem forward;  // whose `out` and `lse` are read
+  Heads<const void> gradient;
+  Heads<void> of_q;
+  Heads<void> of_k;
+  Heads<void> of_v;
 };
 
 }  // namespace samebits

@@ -7,6 +7,7 @@
 #include "core/attention_problem.h"
 #include "core/copy_problem.h"
 #include "core/gemm_problem.h"
+#include "core/gradient_problem.h"
 #include "core/rope_problem.h"
 #include "core/row_problem.h"
 #include "core/sample_problem.h"
@@ -33,6 +34,7 @@ class Backend {
   virtual void release(void* data) noexcept = 0;
   // Between this device and the host, or within either. Returns when the copy is finished.
   virtual void copy(void* to, const void* from, std::int64_t bytes, Stream stream) = 0;
+  virtual void clear(void* data, std::int64_t bytes, Stream stream) = 0;
 
   // By a kernel, and so along the path that a collective's data takes.
   virtual void make_contiguous(const CopyProblem& problem, Stream stream) = 0;
@@ -46,8 +48,15 @@ class Backend {
   virtual void sum_parts(const PartsProblem& problem, Stream stream) = 0;
   virtual void rope(const RopeProblem& problem, Stream stream) = 0;
   virtual void sample(const SampleProblem& problem, Stream stream) = 0;
+  virtual void score(const ScoreProblem& problem, Stream stream) = 0;
   virtual std::int64_t attention_workspace_bytes(const AttentionProblem& problem) = 0;
   virtual void attention(const AttentionProblem& problem, std::byte* workspace, Stream stream) = 0;
+
+  virtual void row_gradients(const RowGradientProblem& problem, Stream stream) = 0;
+  virtual void embedding_gradient(const EmbeddingGradientProblem& problem, Stream stream) = 0;
+  virtual std::int64_t attention_gradients_workspace_bytes(const AttentionProblem& problem) = 0;
+  virtual void attention_gradients(const AttentionGradientProblem& problem, std::byte* workspace,
+                                   Stream stream) = 0;
 
   virtual std::unique_ptr<Port> open_port() = 0;
 };

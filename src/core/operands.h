@@ -1,4 +1,4 @@
-// The operands of attention and RoPE, as a back end reads them.
+// Indices, settings and heads, as a back end reads them.
 #pragma once
 
 #include <cstdint>
@@ -20,6 +20,17 @@ struct Indices {
     const std::int64_t offset = row * row_stride + column * column_stride;
     return is_wide ? static_cast<const std::int64_t*>(data)[offset]
                    : static_cast<const std::int32_t*>(data)[offset];
+  }
+};
+
+// One number for all rows, or one for each.
+struct RowNumbers {
+  float of_all = 0.0F;
+  const float* of_rows = nullptr;
+  std::int64_t stride = 0;
+
+  SAMEBITS_HD float at(std::int64_t row) const {
+    return of_rows == nullptr ? of_all : of_rows[row * stride];
   }
 };
 

@@ -3,8 +3,10 @@
 #include <cstdint>
 
 #include "arith/sampling.h"
+#include "arith/scores.h"
 #include "core/operands.h"
 #include "core/row_problem.h"
+#include "samebits/logprobs.h"
 
 namespace samebits {
 
@@ -13,23 +15,13 @@ namespace samebits {
 struct SampleProblem {
   static constexpr std::int64_t kLargestVocabulary = 1 << 30;
 
-  struct Setting {
-    float of_all = 0.0F;
-    const float* of_rows = nullptr;
-    std::int64_t stride = 0;
-
-    SAMEBITS_HD float at(std::int64_t row) const {
-      return of_rows == nullptr ? of_all : of_rows[row * stride];
-    }
-  };
-
   // The logits are its x, and a row's offset of kSummary is its number.
   RowProblem logits;
   Indices seeds;
   Indices positions;
-  Setting temperature;
-  Setting top_p;
-  Setting min_p;
+  RowNumbers temperature;
+  RowNumbers top_p;
+  RowNumbers min_p;
   std::int64_t top_k = 0;
   Indices top_k_of_rows;
   std::int64_t* tokens = nullptr;
@@ -47,7 +39,7 @@ struct SampleProblem {
 
   // For a Row of arith::Sampler. Every thread that shares the row calls this, and one `writes`.
   template <class T, class Row>
-  SAMEBITS_HD void sample(Row& row, std::int64_t number, bool writes) const {
+  SAMEBITS_HD void solve(Row& row, std::int64_t number, bool writes) const {
     const arith::Sample drawn = arith::Sampler<T, Row>(row, settings(number)).draw();
     if (ranks != nullptr) {
       const float own = row.logit(drawn.token);
@@ -57,6 +49,31 @@ struct SampleProblem {
     if (!writes) return;
     tokens[number] = drawn.token;
     logprobs[number] = drawn.logprob;
+  }
+};
+
+// The same for rows whose tokens are given.
+struct ScoreProblem {
+  RowProblem logits;
+  Indices tokens;
+  RowNumbers temperature;
+  float* logprobs = nullptr;
+  arith::Normalizer* normalizers = nullptr;
+  float* entropies = nullptr;  // or null
+
+  template <class T, class Row>
+  SAMEBITS_HD void solve(Row& row, std::int64_t number, bool writes) const {
+    const std::int64_t token = tokens.at(number);
+    const bool exists = token >= 0 && token < logits.width;
+    const arith::Scorer<Row> scorer(row, temperature.at(number), exists || token == kIgnoredToken);
+    if (entropies != nullptr) {
+      const float entropy = scorer.entropy();
+      if (writes) entropies[number] = entropy;
+    }
+    if (!writes) return;
+    normalizers[number] = scorer.normalizer();
+    logprobs[number] =
+        token == kIgnoredToken ? 0.0F : scorer.logprob(exists ? static_cast<int>(token) : 0);
   }
 };
 

@@ -29,7 +29,6 @@ using arith::kTileKeys;
 using arith::kWeightSums;
 
 constexpr int kBlockRows = 64;
-constexpr int kLargestHead = 128;
 static_assert(kTileKeys == kTileColumns && kTileKeys <= kDepth && kLargestHead <= kDepth);
 
 struct Block {
@@ -67,14 +66,6 @@ class BlockAttention {
   }
 
  private:
-  static float& at(TileValues& values, int row, int column) {
-    return values[column / kPanelColumns][row][column % kPanelColumns];
-  }
-
-  void clear(TileValues& values) const {
-    for (auto& panel : values) std::fill_n(&panel[0][0], rows_ * kPanelColumns, 0.0F);
-  }
-
   void copy_vector(T* HWY_RESTRICT to, const T* HWY_RESTRICT from, std::int64_t stride) const {
     if (stride == 1) {
       std::copy_n(from, p_->head_size, to);
@@ -104,7 +95,7 @@ class BlockAttention {
   }
 
   void start_segment() {
-    clear(values_);
+    clear(values_, rows_);
     for (int row = 0; row < rows_; ++row) {
       queries_[row].top = -INFINITY;
       std::ranges::fill(queries_[row].sums, 0.0F);
@@ -113,7 +104,7 @@ class BlockAttention {
 
   void add_tile(int first, int count) {
     read_tile(p_->k, first, count);
-    clear(scores_);
+    clear(scores_, rows_);
     multiplier_.advance<T>(scores_, Slab<T>{q_[0], kLargestHead, 1, rows_},
                            Slab<T>{tile_[0], kLargestHead, 1, count}, p_->head_size);
     int least = count;
@@ -190,6 +181,9 @@ class BlockAttention {
       for (int i = 0; i < p_->head_size; ++i) {
         out[i * p_->out.stride] = arith::narrow<T>(result(query.totals[i]));
       }
+      if (p_->lse == nullptr) continue;
+      p_->lse[p_->query_number(block_.sequence, block_.head, block_.first_row + row)] =
+          arith::log_sum_exp(query.total, query.seen, p_->rate);
     }
   }
 

@@ -39,6 +39,10 @@ class CpuBackend final : public Backend {
     std::memmove(to, from, bytes);
   }
 
+  void clear(void* data, std::int64_t bytes, Stream) override {
+    std::fill_n(static_cast<std::byte*>(data), bytes, std::byte{});
+  }
+
   void make_contiguous(const CopyProblem& p, Stream) override {
     const std::int64_t size = size_of(p.dtype);
     auto* to = static_cast<std::byte*>(p.to);
@@ -60,9 +64,21 @@ class CpuBackend final : public Backend {
   void sum_parts(const PartsProblem& problem, Stream) override { cpu::sum_parts(problem); }
   void rope(const RopeProblem& problem, Stream) override { cpu::rope(problem); }
   void sample(const SampleProblem& problem, Stream) override { cpu::sample(problem); }
+  void score(const ScoreProblem& problem, Stream) override { cpu::score(problem); }
   std::int64_t attention_workspace_bytes(const AttentionProblem&) override { return 0; }
   void attention(const AttentionProblem& problem, std::byte*, Stream) override {
     cpu::attention(problem);
+  }
+
+  void row_gradients(const RowGradientProblem& problem, Stream) override {
+    cpu::row_gradients(problem);
+  }
+  void embedding_gradient(const EmbeddingGradientProblem& problem, Stream) override {
+    cpu::embedding_gradient(problem);
+  }
+  std::int64_t attention_gradients_workspace_bytes(const AttentionProblem&) override { return 0; }
+  void attention_gradients(const AttentionGradientProblem& problem, std::byte*, Stream) override {
+    cpu::attention_gradients(problem);
   }
 
   std::unique_ptr<Port> open_port() override { return cpu::open_port(); }

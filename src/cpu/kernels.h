@@ -3,6 +3,7 @@
 #include "comm/exchange.h"
 #include "core/attention_problem.h"
 #include "core/gemm_problem.h"
+#include "core/gradient_problem.h"
 #include "core/rope_problem.h"
 #include "core/row_problem.h"
 #include "core/sample_problem.h"
@@ -14,7 +15,11 @@ void rows(const RowProblem& problem);
 void sum_parts(const PartsProblem& problem);
 void rope(const RopeProblem& problem);
 void sample(const SampleProblem& problem);
+void score(const ScoreProblem& problem);
 void attention(const AttentionProblem& problem);
+void row_gradients(const RowGradientProblem& problem);
+void embedding_gradient(const EmbeddingGradientProblem& problem);
+void attention_gradients(const AttentionGradientProblem& problem);
 // Does a collective's work on one piece.
 void combine(const Piece& piece);
 

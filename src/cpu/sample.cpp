@@ -1,4 +1,4 @@
-// Sampling on the CPU. A task is one row, which it widens once.
+// Sampling and scoring on the CPU. A task is one row, which it widens once.
 #include "cpu/targets.h"
 
 #include <algorithm>
@@ -71,17 +71,23 @@ class WideRow {
 };
 
 // Flattened, so that the sampler's lambdas are compiled for this instruction set too.
-template <class T>
-HWY_FLATTEN void sample_row(const SampleProblem& problem, std::int64_t number) {
+template <class T, class Problem>
+HWY_FLATTEN void solve_row(const Problem& problem, std::int64_t number) {
   WideRow row(problem.logits, number);
-  problem.sample<T>(row, number, true);
+  problem.template solve<T>(row, number, true);
 }
 
 }  // namespace
 
 void run_sample(const SampleProblem& problem) {
-  const auto sample = with_float(problem.logits.x.dtype, []<class T>(T) { return &sample_row<T>; });
+  const auto sample =
+      with_float(problem.logits.x.dtype, []<class T>(T) { return &solve_row<T, SampleProblem>; });
   parallel_for(problem.logits.rows.count, [&](std::int64_t row) { sample(problem, row); });
+}
+
+void run_score(const ScoreProblem& problem) {
+  parallel_for(problem.logits.rows.count,
+               [&](std::int64_t row) { solve_row<float>(problem, row); });
 }
 
 }  // namespace samebits::cpu::HWY_NAMESPACE
@@ -91,8 +97,10 @@ HWY_AFTER_NAMESPACE();
 namespace samebits::cpu {
 
 HWY_EXPORT(run_sample);
+HWY_EXPORT(run_score);
 
 void sample(const SampleProblem& problem) { HWY_DYNAMIC_DISPATCH(run_sample)(problem); }
+void score(const ScoreProblem& problem) { HWY_DYNAMIC_DISPATCH(run_score)(problem); }
 
 }  // namespace samebits::cpu
 #endif

@@ -28,6 +28,14 @@ inline constexpr int kTileColumns = kTilePanels * kPanelColumns;
 // A value for each place of a tile, as [panel][row][column of the panel].
 using TileValues = float[kTilePanels][kTileRows][kPanelColumns];
 
+inline float& at(TileValues& values, int row, int column) {
+  return values[column / kPanelColumns][row][column % kPanelColumns];
+}
+
+inline void clear(TileValues& values, int rows) {
+  for (auto& panel : values) std::fill_n(&panel[0][0], rows * kPanelColumns, 0.0F);
+}
+
 // A tile's rows of one operand, over at most kDepth of K.
 template <class T>
 struct Slab {

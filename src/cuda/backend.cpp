@@ -10,6 +10,7 @@
 #include "cuda/gemm.h"
 #include "cuda/port.h"
 #include "cuda/rowwise/launch.h"
+#include "cuda/sm90/attention/backward/launch.h"
 #include "cuda/sm90/attention/launch.h"
 #include "cuda/sm90/gemm/launch.h"
 
@@ -82,6 +83,11 @@ class CudaBackend final : public Backend {
     check(cudaStreamSynchronize(native(stream)), "copy");
   }
 
+  void clear(void* data, std::int64_t bytes, Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    if (bytes > 0) check(cudaMemsetAsync(data, 0, bytes, native(stream)), "clear");
+  }
+
   void make_contiguous(const CopyProblem& problem, Stream stream) override {
     const DeviceScope scope(gpu_.index);
     gpu::make_contiguous(gpu_, problem, stream);
@@ -122,6 +128,11 @@ class CudaBackend final : public Backend {
     gpu::sample(gpu_, problem, stream);
   }
 
+  void score(const ScoreProblem& problem, Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    gpu::score(gpu_, problem, stream);
+  }
+
   std::int64_t attention_workspace_bytes(const AttentionProblem& problem) override {
     return attention::workspace_bytes(gpu_, problem);
   }
@@ -129,6 +140,26 @@ class CudaBackend final : public Backend {
   void attention(const AttentionProblem& problem, std::byte* workspace, Stream stream) override {
     const DeviceScope scope(gpu_.index);
     attention::run(gpu_, problem, workspace, stream);
+  }
+
+  void row_gradients(const RowGradientProblem& problem, Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    gpu::row_gradients(gpu_, problem, stream);
+  }
+
+  void embedding_gradient(const EmbeddingGradientProblem& problem, Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    gpu::embedding_gradient(gpu_, problem, stream);
+  }
+
+  std::int64_t attention_gradients_workspace_bytes(const AttentionProblem& problem) override {
+    return attention::backward::workspace_bytes(gpu_, problem);
+  }
+
+  void attention_gradients(const AttentionGradientProblem& problem, std::byte* workspace,
+                           Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    attention::backward::run(gpu_, problem, workspace, stream);
   }
 
   std::unique_ptr<Port> open_port() override { return gpu::open_port(gpu_); }

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <string>
+#include <utility>
 
 #include "arith/attention.h"
 #include "core/attention_problem.h"
@@ -14,6 +15,7 @@ namespace samebits {
 namespace {
 
 constexpr std::string_view kOp = "attention";
+constexpr std::string_view kBackward = "attention_backward";
 
 // Which dimension of a tensor is which, or kAbsent.
 struct Layout {
@@ -44,6 +46,13 @@ const Layout& query_layout(const AttentionOptions& options) {
 const Layout& key_layout(const AttentionOptions& options) {
   if (options.block_table) return kPaged;
   return options.cu_seqlens_k ? kPacked : kPadded;
+}
+
+template <class Void>
+Heads<Void> key_heads(const BasicView<Void>& view, const AttentionOptions& options) {
+  Heads<Void> heads = key_layout(options).heads(view);
+  if (options.key_order) heads.page_stride = heads.token_stride;
+  return heads;
 }
 
 int counted(std::string_view what, std::int64_t count, std::int64_t each = 1) {
@@ -119,8 +128,6 @@ void describe_slots(AttentionProblem& p, const Checks& check, const ConstView& k
     p.table = indices(check, "key_order", options.key_order, {p.batch, kAny});
     p.pages = p.slots;
     p.slots = counted("keys", options.key_order->shape[1]);
-    p.k.page_stride = p.k.token_stride;
-    p.v.page_stride = p.v.token_stride;
   }
 }
 
@@ -147,8 +154,8 @@ AttentionProblem describe(const Checks& check, const ConstView& q, const ConstVi
   p.causal = options.causal;
   p.rate = rate_of(options.scale, p.head_size);
   p.q = of_q.heads(q);
-  p.k = of_k.heads(k);
-  p.v = of_k.heads(v);
+  p.k = key_heads(k, options);
+  p.v = key_heads(v, options);
   p.key_start = indices(check, "key_start", options.key_start, {batch});
   p.key_end = indices(check, "key_end", options.key_end, {batch});
   p.key_offsets = indices(check, "cu_seqlens_k", options.cu_seqlens_k, {batch + 1});
@@ -198,6 +205,43 @@ void check_index_values(const AttentionProblem& p) {
   }
 }
 
+float* checked_lse(const Checks& check, const ConstView& lse, const AttentionProblem& p) {
+  check.output("lse", lse,
+               p.is_packed() ? Dims{p.queries, p.heads()} : Dims{p.batch, p.queries, p.heads()});
+  check.dtype("lse", lse, DType::kFloat32);
+  check.contiguous("lse", lse);
+  return static_cast<float*>(const_cast<void*>(lse.data));
+}
+
+void check_gradient_of(const Checks& check, std::string_view name, View view,
+                       const ConstView& like) {
+  check.output(name, view, like.shape);
+  check.dtype(name, view, like.dtype);
+  const Dims strides = view.strides;
+  for (int first = 0; first < view.rank() - 1; ++first) {
+    for (int second = first + 1; second < view.rank() - 1; ++second) {
+      if (view.strides[first] < view.strides[second]) view = view.transpose(first, second);
+    }
+  }
+  if (!view.is_contiguous() || !is_aligned(view.data, 16)) {
+    fail(check.op(),
+         "{} has strides {}; it must have no gaps, have contiguous vectors, and be aligned to 16 "
+         "bytes",
+         name, to_string(strides));
+  }
+}
+
+void run(const View& out, const std::optional<View>& lse, const ConstView& q, const ConstView& k,
+         const ConstView& v, Stream stream, const AttentionOptions& options) {
+  const auto problem = attention_problem(q.device, out, lse, q, k, v, options);
+  if (!problem) return;
+  Backend& backend = backend_for(q.device);
+  const ConstView tensors[] = {out, q, k, v};
+  Workspace::checked({kOp, q.device}, options.workspace,
+                     backend.attention_workspace_bytes(*problem), tensors);
+  backend.attention(*problem, options.workspace.data(), stream);
+}
+
 }  // namespace
 
 std::int64_t attention_workspace_bytes(const ConstView& q, const ConstView& k, const ConstView& v,
@@ -207,6 +251,7 @@ std::int64_t attention_workspace_bytes(const ConstView& q, const ConstView& k, c
 }
 
 std::optional<AttentionProblem> attention_problem(Device device, const View& out,
+                                                  const std::optional<View>& lse,
                                                   const ConstView& q, const ConstView& k,
                                                   const ConstView& v,
                                                   const AttentionOptions& options) {
@@ -217,6 +262,11 @@ std::optional<AttentionProblem> attention_problem(Device device, const View& out
   check.apart(out, "q", q);
   check.apart(out, "k", k);
   check.apart(out, "v", v);
+  if (lse) {
+    problem.lse = checked_lse(check, *lse, problem);
+    for (const ConstView& other : {q, k, v, ConstView(out)})
+      check.apart(*lse, "another tensor", other);
+  }
   if (q.count() == 0) return std::nullopt;
   problem.out = query_layout(options).heads(out);
   if (device.type == DeviceType::kCpu) check_index_values(problem);
@@ -225,13 +275,65 @@ std::optional<AttentionProblem> attention_problem(Device device, const View& out
 
 void attention(const View& out, const ConstView& q, const ConstView& k, const ConstView& v,
                Stream stream, const AttentionOptions& options) {
-  const auto problem = attention_problem(q.device, out, q, k, v, options);
-  if (!problem) return;
-  Backend& backend = backend_for(q.device);
-  const ConstView tensors[] = {out, q, k, v};
-  Workspace::checked({kOp, q.device}, options.workspace,
-                     backend.attention_workspace_bytes(*problem), tensors);
-  backend.attention(*problem, options.workspace.data(), stream);
+  run(out, std::nullopt, q, k, v, stream, options);
+}
+
+void attention(const View& out, const View& lse, const ConstView& q, const ConstView& k,
+               const ConstView& v, Stream stream, const AttentionOptions& options) {
+  run(out, lse, q, k, v, stream, options);
+}
+
+std::int64_t attention_backward_workspace_bytes(const AttentionPass& forward,
+                                                const AttentionOptions& options) {
+  const ConstView& q = forward.q;
+  const AttentionProblem problem =
+      describe({kBackward, q.device}, q, forward.k, forward.v, options);
+  return q.count() == 0 ? 0 : backend_for(q.device).attention_gradients_workspace_bytes(problem);
+}
+
+std::optional<AttentionGradientProblem> attention_gradient_problem(
+    Device device, const AttentionGradients& out, const ConstView& gradient,
+    const AttentionPass& forward, const AttentionOptions& options) {
+  const Checks check(kBackward, device);
+  const auto& [q, k, v, result, lse] = forward;
+  AttentionProblem p = describe(check, q, k, v, options);
+  for (const auto& [name, view] : {std::pair{"gradient", gradient}, {"out", result}}) {
+    check.input(name, view);
+    check.shape(name, view, q.shape);
+    check.dtype(name, view, q.dtype);
+  }
+  p.lse = checked_lse(check, lse, p);
+  check_gradient_of(check, "of_q", out.of_q, q);
+  check_gradient_of(check, "of_k", out.of_k, k);
+  check_gradient_of(check, "of_v", out.of_v, v);
+  const ConstView tensors[] = {out.of_q, out.of_k, out.of_v, gradient, q, k, v, result, lse};
+  for (std::size_t written = 0; written < 3; ++written) {
+    for (const ConstView& other : std::span(tensors).subspan(written + 1)) {
+      check.apart(tensors[written], "another tensor", other);
+    }
+  }
+  if (q.count() == 0) return std::nullopt;
+  if (device.type == DeviceType::kCpu) check_index_values(p);
+  const Layout& of_queries = query_layout(options);
+  p.out = of_queries.heads(
+      View{const_cast<void*>(result.data), result.dtype, device, result.shape, result.strides});
+  return AttentionGradientProblem{p, of_queries.heads(gradient), of_queries.heads(out.of_q),
+                                  key_heads(out.of_k, options), key_heads(out.of_v, options)};
+}
+
+void attention_backward(const AttentionGradients& out, const ConstView& gradient,
+                        const AttentionPass& forward, Stream stream,
+                        const AttentionOptions& options) {
+  const Device device = forward.q.device;
+  const auto problem = attention_gradient_problem(device, out, gradient, forward, options);
+  Backend& backend = backend_for(device);
+  const ConstView tensors[] = {out.of_q,  out.of_k,  out.of_v,    gradient,   forward.q,
+                               forward.k, forward.v, forward.out, forward.lse};
+  Workspace::checked({kBackward, device}, options.workspace,
+                     problem ? backend.attention_gradients_workspace_bytes(problem->forward) : 0,
+                     tensors);
+  for (const View& of : {out.of_k, out.of_v}) backend.clear(of.data, of.bytes(), stream);
+  if (problem) backend.attention_gradients(*problem, options.workspace.data(), stream);
 }
 
 }  // namespace samebits

@@ -2,8 +2,10 @@
 
 #include <cmath>
 #include <cstdint>
+#include <optional>
 #include <string>
 
+#include "arith/formats.h"
 #include "core/fail.h"
 #include "core/float_environment.h"
 #include "core/integer.h"
@@ -96,6 +98,49 @@ Indices Checks::indices(std::string_view name, const IndexView& view, const Dims
   return {data, view.strides[0], shape.size() > 1 ? view.strides[1] : 0, is_wide};
 }
 
+RowNumbers Checks::numbers(std::string_view name, const ConstView& view, std::int64_t rows) const {
+  input(name, view);
+  shape(name, view, {rows});
+  dtype(name, view, DType::kFloat32);
+  return {.of_rows = static_cast<const float*>(view.data), .stride = view.strides[0]};
+}
+
+RowNumbers Checks::setting(std::string_view name, const std::variant<double, ConstView>& given,
+                           std::int64_t rows, double greatest) const {
+  const auto check_range = [&](double value, std::optional<std::int64_t> row) {
+    if (value >= 0 && value <= greatest) return;
+    fail(op_, "{}={:g}{}; expected {}", name, value, row ? formatted(" in row {}", *row) : "",
+         greatest < arith::kLargest<float> ? formatted("a number from 0 to {:g}", greatest)
+                                           : "a finite number of at least 0");
+  };
+  if (const auto* number = std::get_if<double>(&given)) {
+    check_range(*number, std::nullopt);
+    return {.of_all = to_fp32(*number)};
+  }
+  const RowNumbers result = numbers(name, std::get<ConstView>(given), rows);
+  for (std::int64_t row = 0; device_ == Device::cpu() && row < rows; ++row) {
+    check_range(result.at(row), row);
+  }
+  return result;
+}
+
+const ActivationInfo& Checks::activation(Activation which) const {
+  const auto index = static_cast<std::size_t>(which);
+  if (index >= kActivations.size()) {
+    fail(op_, "activation is {}; expected one of the {} in kActivations", index,
+         kActivations.size());
+  }
+  return kActivations[index];
+}
+
+std::int64_t Checks::gated_width(const ConstView& x) const {
+  if (x.shape[-1] % 2 != 0) {
+    fail(op_, "x has shape {}; expected [..., 2 * N], the gates and then what they multiply",
+         to_string(x.shape));
+  }
+  return x.shape[-1] / 2;
+}
+
 float Checks::eps(double value) const {
   const float rounded = to_fp32(value);
   if (!std::isfinite(rounded) || value < 0) {
@@ -114,6 +159,13 @@ void Checks::apart(const ConstView& out, std::string_view name, const ConstView&
   };
   if (starts_inside(out, view) || starts_inside(view, out)) {
     fail(op_, "an output overlaps {}; give it memory of its own", name);
+  }
+}
+
+void Checks::same_or_apart(const ConstView& out, std::string_view name,
+                           const ConstView& view) const {
+  if (out.data != view.data || out.strides != view.strides || out.dtype != view.dtype) {
+    apart(out, name, view);
   }
 }
 

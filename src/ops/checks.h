@@ -1,8 +1,10 @@
 #pragma once
 
 #include <string_view>
+#include <variant>
 
 #include "core/operands.h"
+#include "samebits/activation.h"
 #include "samebits/indices.h"
 #include "samebits/quantize.h"
 #include "samebits/view.h"
@@ -34,10 +36,20 @@ class Checks {
   void quantized(std::string_view owner, const ConstQuantizedView& view) const;
   // A well-formed vector or matrix of this shape on the device.
   Indices indices(std::string_view name, const IndexView& view, const Dims& shape) const;
+  // [rows] in fp32.
+  RowNumbers numbers(std::string_view name, const ConstView& view, std::int64_t rows) const;
+  // That, or one number, from 0 to `greatest`. A GPU's rows are not read.
+  RowNumbers setting(std::string_view name, const std::variant<double, ConstView>& given,
+                     std::int64_t rows, double greatest) const;
+  const ActivationInfo& activation(Activation which) const;
+  // The N of an x that is [..., 2 * N].
+  std::int64_t gated_width(const ConstView& x) const;
   // Returns it in fp32.
   float eps(double value) const;
   // Refuses an overlap that is certain. Views that interleave are the caller's to keep apart.
   void apart(const ConstView& out, std::string_view name, const ConstView& view) const;
+  // For an operation that may write each value where it read it.
+  void same_or_apart(const ConstView& out, std::string_view name, const ConstView& view) const;
 
  private:
   std::string_view op_;

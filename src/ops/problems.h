@@ -7,10 +7,13 @@
 
 #include "core/attention_problem.h"
 #include "core/gemm_problem.h"
+#include "core/gradient_problem.h"
 #include "core/rope_problem.h"
 #include "core/row_problem.h"
 #include "core/sample_problem.h"
 #include "samebits/attention.h"
+#include "samebits/gradients.h"
+#include "samebits/logprobs.h"
 #include "samebits/matmul.h"
 #include "samebits/norm.h"
 #include "samebits/quantize.h"
@@ -32,9 +35,17 @@ std::optional<GemmProblem> matmul_problem(Device device, const View& out, const 
                                           const ConstView& b, const MatmulOptions& options);
 
 std::optional<AttentionProblem> attention_problem(Device device, const View& out,
+                                                  const std::optional<View>& lse,
                                                   const ConstView& q, const ConstView& k,
                                                   const ConstView& v,
                                                   const AttentionOptions& options);
+
+// If there is none, the gradients of k and v are still to be cleared.
+std::optional<AttentionGradientProblem> attention_gradient_problem(Device device,
+                                                                   const AttentionGradients& out,
+                                                                   const ConstView& gradient,
+                                                                   const AttentionPass& forward,
+                                                                   const AttentionOptions& options);
 
 std::optional<RopeProblem> rope_problem(Device device, const View& q_out, const View& k_out,
                                         const ConstView& q, const ConstView& k,
@@ -45,6 +56,9 @@ std::optional<SampleProblem> sample_problem(Device device, const Samples& out,
                                             const ConstView& logits, const IndexView& seeds,
                                             const IndexView& positions,
                                             const SampleOptions& options);
+
+std::optional<ScoreProblem> score_problem(Device device, const Scores& out, const ConstView& logits,
+                                          const IndexView& tokens, const LogprobOptions& options);
 
 using RowOutput = std::variant<View, QuantizedView>;
 
@@ -78,5 +92,29 @@ std::optional<RowProblem> dequantize_problem(Device device, const View& out,
 
 // To bf16, through MXFP8. For `linear`, which has checked the arguments.
 std::optional<RowProblem> round_to_mxfp8_problem(const View& out, const ConstView& x);
+
+std::optional<RowGradientProblem> activation_gradient_problem(Device device, Activation activation,
+                                                              const View& of_x,
+                                                              const ConstView& gradient,
+                                                              const ConstView& x);
+// Without the memory for the weight's gradient.
+std::optional<RowGradientProblem> norm_gradient_problem(Device device, const View& of_x,
+                                                        const ConstView& gradient,
+                                                        const ConstView& x,
+                                                        const NormGradientOptions& options);
+std::optional<RowGradientProblem> softmax_gradient_problem(Device device,
+                                                           RowGradientProblem::Formula formula,
+                                                           const View& of_x,
+                                                           const ConstView& gradient,
+                                                           const ConstView& y);
+std::optional<RowGradientProblem> score_gradient_problem(
+    Device device, const View& of_logits, const ScoreGradients& gradients, const ConstView& logits,
+    const IndexView& tokens, std::int64_t first_token, const LogprobOptions& options);
+// If there is none, the table's gradient is still to be cleared.
+std::optional<EmbeddingGradientProblem> embedding_gradient_problem(Device device,
+                                                                   const View& of_weight,
+                                                                   const ConstView& gradient,
+                                                                   const IndexView& sorted_tokens,
+                                                                   const IndexView& order);
 
 }  // namespace samebits

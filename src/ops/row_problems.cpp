@@ -54,14 +54,6 @@ void check_rows(const Checks& check, const ConstView& x) {
   check.floating("x", x);
 }
 
-// A row operation may write each value where it read it.
-void check_same_or_apart(const Checks& check, const View& out, std::string_view name,
-                         const ConstView& in) {
-  if (out.data != in.data || out.strides != in.strides || out.dtype != in.dtype) {
-    check.apart(out, name, in);
-  }
-}
-
 // Calls `visit` with each view that an operation writes for `out`.
 template <class Visit>
 void for_each_written(const RowOutput& out, Visit visit) {
@@ -91,9 +83,9 @@ std::optional<RowProblem> fused_problem(const Checks& check, Producer producer,
                                         std::string_view second_name = "residual") {
   check_output(check, out, x);
   for_each_written(out, [&](const View& view) {
-    check_same_or_apart(check, view, "x", x);
+    check.same_or_apart(view, "x", x);
     if (others.second == nullptr) return;
-    check_same_or_apart(check, view, second_name, *others.second);
+    check.same_or_apart(view, second_name, *others.second);
   });
   const auto* quantized = std::get_if<QuantizedView>(&out);
   if (quantized == nullptr) {
@@ -138,8 +130,8 @@ std::optional<RowProblem> norm_problem(const Checks& check, const RowOutput& out
     check.dtype("residual", *others.second, x.dtype);
     check.output("total", *others.total, x.shape);
     check.dtype("total", *others.total, x.dtype);
-    check_same_or_apart(check, *others.total, "x", x);
-    check_same_or_apart(check, *others.total, "residual", *others.second);
+    check.same_or_apart(*others.total, "x", x);
+    check.same_or_apart(*others.total, "residual", *others.second);
   }
   const auto& weight = options.weight;
   if (weight) {
@@ -165,7 +157,7 @@ std::optional<RowProblem> exponential_problem(const Checks& check, Producer prod
   check_rows(check, x);
   check.output("out", out, x.shape);
   if (out.dtype != DType::kFloat32) check.dtype("out", out, x.dtype);
-  check_same_or_apart(check, out, "x", x);
+  check.same_or_apart(out, "x", x);
   if (x.count() == 0) return std::nullopt;
   return rows_of(producer, Sink::kStore, x, {.out = &out});
 }
@@ -187,25 +179,17 @@ std::optional<RowProblem> reduction_problem(const Checks& check, const View& out
 
 std::optional<RowProblem> activation_problem(Device device, Activation activation,
                                              const RowOutput& out, const ConstView& x) {
-  const auto index = static_cast<std::size_t>(activation);
-  if (index >= kActivations.size()) {
-    fail("activate", "activation is {}; expected one of the {} in kActivations", index,
-         kActivations.size());
-  }
-  const Checks check(kActivations[index].name, device);
+  const ActivationInfo& info = Checks("activate", device).activation(activation);
+  const Checks check(info.name, device);
   check_rows(check, x);
-  if (!kActivations[index].is_gated) {
+  if (!info.is_gated) {
     return fused_problem(check, Producer::kActivation, out, x, {.activation = activation});
   }
-  if (x.shape[-1] % 2 != 0) {
-    fail(check.op(), "x has shape {}; expected [..., 2 * N], the gates and then what they multiply",
-         to_string(x.shape));
-  }
-  const std::int64_t width = x.shape[-1] / 2;
+  const std::int64_t width = check.gated_width(x);
   const ConstView up = x.narrow(-1, width, width);
   auto problem = fused_problem(check, Producer::kActivation, out, x.narrow(-1, 0, width),
                                {.second = &up, .activation = activation}, "x");
-  for_each_written(out, [&](const View& view) { check_same_or_apart(check, view, "x", x); });
+  for_each_written(out, [&](const View& view) { check.same_or_apart(view, "x", x); });
   return problem;
 }
 

@@ -39,6 +39,8 @@ class Query {
     for (int i = 0; i < p_.head_size; ++i) {
       out[i * p_.out.stride] = arith::narrow<T>(result(totals[i]));
     }
+    if (p_.lse == nullptr) return;
+    p_.lse[p_.query_number(sequence_, kv_head_, row_)] = arith::log_sum_exp(total, seen, p_.rate);
   }
 
  private:
@@ -81,6 +83,18 @@ class Query {
   int row_;
 };
 
+void attend(const std::optional<AttentionProblem>& problem) {
+  const FloatEnvironment environment;
+  for (int index = 0; problem && index < problem->sequences(); ++index) {
+    const Sequence sequence = problem->sequence(index);
+    for (int i = 0; i < sequence.queries * problem->heads(); ++i) {
+      with_half(problem->dtype, [&]<class T>(T) {
+        Query<T>(*problem, sequence, i % problem->kv_heads, i / problem->kv_heads).compute();
+      });
+    }
+  }
+}
+
 template <class T>
 void rotate(const RopeProblem& p, const RopeProblem::Operand& of) {
   for (std::int64_t i = 0; i < p.batch * p.tokens * of.heads; ++i) {
@@ -103,16 +117,12 @@ void rotate(const RopeProblem& p, const RopeProblem::Operand& of) {
 
 void attention(const View& out, const ConstView& q, const ConstView& k, const ConstView& v,
                const AttentionOptions& options) {
-  const auto problem = attention_problem(Device::cpu(), out, q, k, v, options);
-  const FloatEnvironment environment;
-  for (int index = 0; problem && index < problem->sequences(); ++index) {
-    const Sequence sequence = problem->sequence(index);
-    for (int i = 0; i < sequence.queries * problem->heads(); ++i) {
-      with_half(problem->dtype, [&]<class T>(T) {
-        Query<T>(*problem, sequence, i % problem->kv_heads, i / problem->kv_heads).compute();
-      });
-    }
-  }
+  attend(attention_problem(Device::cpu(), out, std::nullopt, q, k, v, options));
+}
+
+void attention(const View& out, const View& lse, const ConstView& q, const ConstView& k,
+               const ConstView& v, const AttentionOptions& options) {
+  attend(attention_problem(Device::cpu(), out, lse, q, k, v, options));
 }
 
 void rope(const View& q_out, const View& k_out, const ConstView& q, const ConstView& k,

@@ -1,4 +1,5 @@
 // Sampling to the letter of its definition: it sorts, and settles what is kept before it draws.
+// Scoring has no shortcut to leave out.
 #include <algorithm>
 #include <functional>
 #include <numeric>
@@ -38,16 +39,29 @@ float least_kept(const std::vector<float>& logits, const arith::SampleSettings& 
   })[-1];
 }
 
-void sample_row(const SampleProblem& p, std::int64_t row) {
-  const RowOperand<const void>& x = p.logits.x;
-  const std::int64_t first = p.logits.rows.offsets(row).of[RowProblem::kX];
-  std::vector<float> logits(p.logits.width);
-  for (std::int64_t i = 0; i < p.logits.width; ++i) {
-    logits[i] = load_float(x.data, x.dtype, first + i * x.stride);
+// As much of a Row of arith::Sampler as arith::Scorer needs.
+struct Row {
+  std::vector<float> logits;
+
+  Row(const RowProblem& p, std::int64_t number) : logits(p.width) {
+    const std::int64_t first = p.rows.offsets(number).of[RowProblem::kX];
+    for (std::int64_t i = 0; i < p.width; ++i) {
+      logits[i] = load_float(p.x.data, p.x.dtype, first + i * p.x.stride);
+    }
   }
+
+  float logit(int token) const { return logits[token]; }
+  float largest() const {
+    return std::accumulate(logits.begin(), logits.end(), -INFINITY, arith::Larger{});
+  }
+  float tree(const std::function<float(float)>& map) const { return tree_of(logits, map); }
+};
+
+void sample_row(const SampleProblem& p, std::int64_t row) {
+  const Row own_row(p.logits, row);
+  const std::vector<float>& logits = own_row.logits;
   const arith::SampleSettings settings = p.settings(row);
-  const arith::Tempered tempered(
-      settings, std::accumulate(logits.begin(), logits.end(), -INFINITY, arith::Larger{}));
+  const arith::Tempered tempered(settings, own_row.largest());
   const float total = tree_of(logits, [&](float logit) { return tempered.mass(logit); });
 
   std::vector<float> keys = logits;
@@ -75,6 +89,16 @@ void sample(const Samples& out, const ConstView& logits, const IndexView& seeds,
   const auto problem = sample_problem(Device::cpu(), out, logits, seeds, positions, options);
   const FloatEnvironment environment;
   for (std::int64_t row = 0; problem && row < logits.shape[0]; ++row) sample_row(*problem, row);
+}
+
+void logprobs(const Scores& out, const ConstView& logits, const IndexView& tokens,
+              const LogprobOptions& options) {
+  const auto problem = score_problem(Device::cpu(), out, logits, tokens, options);
+  const FloatEnvironment environment;
+  for (std::int64_t number = 0; problem && number < logits.shape[0]; ++number) {
+    Row row(problem->logits, number);
+    problem->solve<float>(row, number, true);
+  }
 }
 
 }  // namespace samebits::scalar

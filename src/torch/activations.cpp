@@ -1,9 +1,10 @@
-// Two operators for each of kActivations: <name>, and <name>_quantized.
+// Three operators for each of kActivations: <name>, <name>_quantized and <name>_gradient.
 #include <string>
 #include <tuple>
 
 #include "core/format.h"
 #include "samebits/activation.h"
+#include "samebits/gradients.h"
 #include "tensors.h"
 
 namespace samebits::binding {
@@ -32,11 +33,23 @@ std::tuple<TorchTensor, TorchTensor> quantized_op(const TorchTensor& x, std::int
   return {out.data, out.scale};
 }
 
+template <std::size_t kIndex>
+TorchTensor gradient_op(const TorchTensor& gradient, const TorchTensor& x) {
+  constexpr ActivationInfo kInfo = kActivations[kIndex];
+  const Call call(kInfo.name, x);
+  const ConstView input = call.view("x", x);
+  const auto of_x = call.allocate(input.shape, input.dtype);
+  activate_backward(kInfo.activation, as_row(of_x.view), as_row(call.view("gradient", gradient)),
+                    as_row(input), call.stream());
+  return of_x.tensor;
+}
+
 template <std::size_t kIndex = 0>
 void implement(torch::stable::detail::StableLibrary& library) {
   const std::string name(kActivations[kIndex].name);
   library.impl(name.c_str(), boxed<plain_op<kIndex>>);
   library.impl((name + "_quantized").c_str(), boxed<quantized_op<kIndex>>);
+  library.impl((name + "_gradient").c_str(), boxed<gradient_op<kIndex>>);
   if constexpr (kIndex + 1 < kActivations.size()) implement<kIndex + 1>(library);
 }
 
@@ -45,6 +58,7 @@ void implement(torch::stable::detail::StableLibrary& library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(samebits, library) {
   for (const ActivationInfo& info : kActivations) {
     library.def(formatted("{}(Tensor x) -> Tensor", info.name).c_str());
+    library.def(formatted("{}_gradient(Tensor gradient, Tensor x) -> Tensor", info.name).c_str());
     library.def(formatted("{}_quantized(Tensor x, int scheme, Tensor? scale) -> (Tensor, Tensor)",
                           info.name)
                     .c_str());

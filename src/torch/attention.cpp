@@ -3,71 +3,80 @@
 #include <string>
 #include <tuple>
 
+#include "samebits/gradients.h"
 #include "samebits/rope.h"
 #include "tensors.h"
 
 namespace samebits::binding {
 namespace {
 
-// The arguments that both of attention's operators start with.
-class Attention {
- public:
-  Attention(const TorchTensor& q, const TorchTensor& k, const TorchTensor& v,
-            const OptionalTensor& key_start, const OptionalTensor& key_end,
-            const OptionalTensor& cu_seqlens_q, const OptionalTensor& cu_seqlens_k,
-            const OptionalTensor& block_table, const OptionalTensor& key_order,
-            const OptionalTensor& keys_seen, bool causal, std::optional<double> scale)
-      : call_("attention", q),
-        q_(call_.view("q", q)),
-        k_(call_.view("k", k)),
-        v_(call_.view("v", v)),
-        options_{.causal = causal,
-                 .scale = scale,
-                 .key_start = call_.indices("key_start", key_start),
-                 .key_end = call_.indices("key_end", key_end),
-                 .cu_seqlens_q = call_.indices("cu_seqlens_q", cu_seqlens_q),
-                 .cu_seqlens_k = call_.indices("cu_seqlens_k", cu_seqlens_k),
-                 .block_table = call_.indices("block_table", block_table),
-                 .key_order = call_.indices("key_order", key_order),
-                 .keys_seen = call_.indices("keys_seen", keys_seen)} {
-    options_.workspace = call_.workspace(attention_workspace_bytes(q_, k_, v_, options_));
+// A result like `like`. With `tokens_first`, its tensor has dimensions 1 and 2 swapped.
+Call::Result allocate_like(const Call& call, const ConstView& like, bool tokens_first) {
+  const int other = tokens_first ? 2 : 1;
+  const auto result = call.allocate(like.transpose(1, other).shape, like.dtype);
+  return {result.tensor, result.view.transpose(1, other)};
+}
+
+// The arguments that all of attention's operators start with.
+struct Attention {
+  Call call;
+  ConstView q;
+  ConstView k;
+  ConstView v;
+  AttentionOptions options;
+
+  void run(const TorchTensor& out) {
+    options.workspace = call.workspace(attention_workspace_bytes(q, k, v, options));
+    attention(call.output("out", out), q, k, v, call.stream(), options);
   }
 
-  // With `tokens_first`, a result of [batch, heads, tokens, dim] has those two swapped.
-  TorchTensor run(bool tokens_first) const {
-    const int other = tokens_first ? 2 : 1;
-    const auto out = call_.allocate(q_.transpose(1, other).shape, q_.dtype);
-    attention(out.view.transpose(1, other), q_, k_, v_, call_.stream(), options_);
-    return out.tensor;
+  std::tuple<TorchTensor, TorchTensor> run(bool tokens_first) {
+    options.workspace = call.workspace(attention_workspace_bytes(q, k, v, options));
+    const auto out = allocate_like(call, q, tokens_first);
+    const auto lse = call.allocate(
+        q.rank() == 3 ? Dims{q.shape[0], q.shape[1]} : Dims{q.shape[0], q.shape[2], q.shape[1]},
+        DType::kFloat32);
+    attention(out.view, lse.view, q, k, v, call.stream(), options);
+    return {out.tensor, lse.tensor};
   }
 
-  void run_into(const TorchTensor& out) const {
-    attention(call_.output("out", out), q_, k_, v_, call_.stream(), options_);
+  // `tokens_first` is for all three, so none may then be packed or paged.
+  std::tuple<TorchTensor, TorchTensor, TorchTensor> run(bool tokens_first, const TorchTensor& out,
+                                                        const TorchTensor& lse,
+                                                        const TorchTensor& gradient) {
+    const AttentionPass forward{q, k, v, call.view("out", out), call.view("lse", lse)};
+    options.workspace = call.workspace(attention_backward_workspace_bytes(forward, options));
+    const auto of_q = allocate_like(call, q, tokens_first);
+    const auto of_k = allocate_like(call, k, tokens_first);
+    const auto of_v = allocate_like(call, v, tokens_first);
+    attention_backward({of_q.view, of_k.view, of_v.view}, call.view("gradient", gradient), forward,
+                       call.stream(), options);
+    return {of_q.tensor, of_k.tensor, of_v.tensor};
   }
-
- private:
-  Call call_;
-  ConstView q_;
-  ConstView k_;
-  ConstView v_;
-  AttentionOptions options_;
 };
 
-// `Last` is `tokens_first` or `out`.
-template <class Last>
+template <class... Others>
 auto attention_op(const TorchTensor& q, const TorchTensor& k, const TorchTensor& v,
                   const OptionalTensor& key_start, const OptionalTensor& key_end,
                   const OptionalTensor& cu_seqlens_q, const OptionalTensor& cu_seqlens_k,
                   const OptionalTensor& block_table, const OptionalTensor& key_order,
                   const OptionalTensor& keys_seen, bool causal, std::optional<double> scale,
-                  const Last& last) {
-  const Attention attention(q, k, v, key_start, key_end, cu_seqlens_q, cu_seqlens_k, block_table,
-                            key_order, keys_seen, causal, scale);
-  if constexpr (std::is_same_v<Last, bool>) {
-    return attention.run(last);
-  } else {
-    attention.run_into(last);
-  }
+                  const Others&... others) {
+  const Call call("attention", q);
+  Attention attention{call,
+                      call.view("q", q),
+                      call.view("k", k),
+                      call.view("v", v),
+                      {.causal = causal,
+                       .scale = scale,
+                       .key_start = call.indices("key_start", key_start),
+                       .key_end = call.indices("key_end", key_end),
+                       .cu_seqlens_q = call.indices("cu_seqlens_q", cu_seqlens_q),
+                       .cu_seqlens_k = call.indices("cu_seqlens_k", cu_seqlens_k),
+                       .block_table = call.indices("block_table", block_table),
+                       .key_order = call.indices("key_order", key_order),
+                       .keys_seen = call.indices("keys_seen", keys_seen)}};
+  return attention.run(others...);
 }
 
 std::tuple<TorchTensor, TorchTensor> rope_op(const TorchTensor& q, const TorchTensor& k,
@@ -105,6 +114,8 @@ TorchTensor rope_and_cache_op(const TorchTensor& q, const TorchTensor& k, const 
 
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("attention", boxed<attention_op<bool>>);
+  library.impl("attention_gradients",
+               boxed<attention_op<bool, TorchTensor, TorchTensor, TorchTensor>>);
   library.impl("attention_out", boxed<attention_op<TorchTensor>>);
   library.impl("rope", boxed<rope_op>);
   library.impl("rope_and_cache", boxed<rope_and_cache_op>);
@@ -117,7 +128,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(samebits, library) {
       "(Tensor q, Tensor k, Tensor v, Tensor? key_start, Tensor? key_end, Tensor? cu_seqlens_q, "
       "Tensor? cu_seqlens_k, Tensor? block_table, Tensor? key_order, Tensor? keys_seen, "
       "bool causal, float? scale, ";
-  library.def(("attention" + arguments + "bool tokens_first) -> Tensor").c_str());
+  library.def(("attention" + arguments + "bool tokens_first) -> (Tensor, Tensor)").c_str());
+  library.def(("attention_gradients" + arguments +
+               "bool tokens_first, Tensor out, Tensor lse, Tensor gradient) "
+               "-> (Tensor, Tensor, Tensor)")
+                  .c_str());
   library.def(("attention_out" + arguments + "Tensor(a!) out) -> ()").c_str());
   library.def(
       "rope(Tensor q, Tensor k, Tensor positions, Tensor frequencies, float factor) "

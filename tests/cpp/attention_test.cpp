@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "core/format.h"
@@ -51,18 +52,34 @@ class Attention : public OnTarget {
       }
       return options;
     };
-    Tensor expected(q_shape, dtype);
-    scalar::attention(expected, q, k, v, options_on(Device::cpu()));
+    const Tensor gradient = random_tensor(random_, q_shape, dtype);
+    const Dims of_lse = q_shape.size() == 3 ? Dims{q_shape[0], q_shape[1]}
+                                            : Dims{q_shape[0], q_shape[2], q_shape[1]};
+    // The result, its lse, and the three gradients.
+    const auto blanks_on = [&](Device where) {
+      return std::array{poisoned(q_shape, dtype, where), poisoned(of_lse, DType::kFloat32, where),
+                        poisoned(q_shape, dtype, where), poisoned(k_shape, dtype, where),
+                        poisoned(k_shape, dtype, where)};
+    };
+    auto expected = blanks_on(Device::cpu());
+    scalar::attention(expected[0], expected[1], q, k, v, options_on(Device::cpu()));
+    scalar::attention_backward({expected[2], expected[3], expected[4]}, gradient,
+                               {q, k, v, expected[0], expected[1]}, options_on(Device::cpu()));
 
-    const Tensor inputs[] = {upload(q), upload(k), upload(v)};
+    const Tensor inputs[] = {upload(q), upload(k), upload(v), upload(gradient)};
+    auto got = blanks_on(device());
+    const AttentionPass pass{inputs[0], inputs[1], inputs[2], got[0], got[1]};
     AttentionOptions options = options_on(device());
-    const std::int64_t bytes = attention_workspace_bytes(inputs[0], inputs[1], inputs[2], options);
+    const std::int64_t bytes = std::max(attention_workspace_bytes(pass.q, pass.k, pass.v, options),
+                                        attention_backward_workspace_bytes(pass, options));
     Tensor workspace = poisoned({bytes}, DType::kFloat8E4M3, device());
     options.workspace = {static_cast<std::byte*>(workspace.view().data),
                          static_cast<std::size_t>(bytes)};
-    Tensor out = poisoned(q_shape, dtype, device());
-    attention(out, inputs[0], inputs[1], inputs[2], {}, options);
-    EXPECT_TRUE(same_bits(out, expected));
+    attention(got[0], pass.q, pass.k, pass.v, {}, options);
+    EXPECT_TRUE(same_bits(got[0], expected[0]));
+    attention(got[0], got[1], pass.q, pass.k, pass.v, {}, options);
+    attention_backward({got[2], got[3], got[4]}, inputs[3], pass, {}, options);
+    for (std::size_t i = 0; i < got.size(); ++i) EXPECT_TRUE(same_bits(got[i], expected[i])) << i;
   }
 
   std::vector<std::int32_t> shuffled(int count) {
@@ -101,6 +118,21 @@ TEST_P(Attention, EveryLayoutEqualsTheScalarArithmetic) {
                      {queries,
                       {&Options::cu_seqlens_k, {0, 520, 530, 700}, {4}},
                       {&Options::keys_seen, {515, 0, 10, 170, 3}, {1, 5}}});
+}
+
+TEST_P(Attention, BackwardRefusesAGradientWithGapsOrWithoutMemoryOfItsOwn) {
+  const Dims shape{1, 2, 3, 64};
+  const Tensor x = upload(random_tensor(random_, shape, DType::kBFloat16));
+  const Tensor lse({1, 3, 2}, DType::kFloat32, device());
+  Tensor memory({3, 2, 4, 64}, DType::kBFloat16, device());
+  const auto part = [&](int i) {
+    return View{memory.view().narrow(0, i, 1).data, DType::kBFloat16, device(), shape};
+  };
+  const auto backward = [&](const View& of_k) {
+    return [&, of_k] { attention_backward({part(0), of_k, part(2)}, x, {x, x, x, x, lse}, {}); };
+  };
+  EXPECT_TRUE(refuses(backward(memory.view().narrow(0, 1, 1).narrow(2, 0, 3)), "of_k has strides"));
+  EXPECT_TRUE(refuses(backward(part(0)), "an output overlaps"));
 }
 
 TEST_P(Attention, RopeEqualsTheScalarArithmetic) {

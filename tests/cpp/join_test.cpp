@@ -44,6 +44,14 @@ class StandIn final : public Backend {
   void sample(const SampleProblem&, Stream) override { unused(); }
   std::int64_t attention_workspace_bytes(const AttentionProblem&) override { unused(); }
   void attention(const AttentionProblem&, std::byte*, Stream) override { unused(); }
+  void clear(void*, std::int64_t, Stream) override { unused(); }
+  void score(const ScoreProblem&, Stream) override { unused(); }
+  void row_gradients(const RowGradientProblem&, Stream) override { unused(); }
+  void embedding_gradient(const EmbeddingGradientProblem&, Stream) override { unused(); }
+  std::int64_t attention_gradients_workspace_bytes(const AttentionProblem&) override { unused(); }
+  void attention_gradients(const AttentionGradientProblem&, std::byte*, Stream) override {
+    unused();
+  }
 
  private:
   [[noreturn]] static void unused() { throw Error("joining does not call this"); }

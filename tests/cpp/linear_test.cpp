@@ -249,6 +249,27 @@ TEST_P(GpuLinear, EveryPlanEqualsTheCpu) {
   check({19, 4400, 4608, 1}, DType::kFloat16, DType::kFloat16, Values::kOrdinary, false, cpu);
 }
 
+// As in a weight's gradient, K is the outer dimension of both operands.
+TEST_P(GpuLinear, EveryPlanForTransposedOperandsEqualsTheCpu) {
+  const Case cases[] = {{2104, 2312, 75, 1}, {8, 136, 1000, 1}, {328, 520, 4 * 100, 4}};
+  for (const Case& c : cases) {
+    for (const auto& [dtype, out_dtype] :
+         {std::pair{DType::kBFloat16, DType::kBFloat16}, {DType::kFloat16, DType::kFloat32}}) {
+      const Tensor a = random_tensor(random_, {c.k, c.m}, dtype);
+      const Tensor b = random_tensor(random_, {c.k, c.n}, dtype);
+      Tensor expected({c.m, c.n}, out_dtype);
+      matmul(expected, a.view().transpose(0, 1), b, {}, {.shards = c.shards});
+      const std::array inputs = {upload(a), upload(b), poisoned({c.m, c.n}, out_dtype, device())};
+      Tensor out({c.m, c.n}, out_dtype, device());
+      for_each_plan(device(), [&] {
+        copy(out, inputs[2], {});
+        matmul(out, inputs[0].view().transpose(0, 1), inputs[1], {}, {.shards = c.shards});
+        EXPECT_TRUE(same_bits(out, expected)) << c.m << " x " << c.n << " x " << c.k;
+      });
+    }
+  }
+}
+
 SAMEBITS_RUN_ON(GpuLinear, std::vector<std::string>{"cuda"});
 
 }  // namespace

@@ -3,6 +3,10 @@
 
 #include "core/row_problem.h"
 
+namespace samebits {
+struct RowGradientProblem;
+}
+
 namespace samebits::gpu {
 
 inline constexpr int kPackColumns = 8;
@@ -60,7 +64,9 @@ const void* conversion_kernel(const RowProblem& problem, TeamKind team);
 const void* norm_kernel(const RowProblem& problem, TeamKind team);
 const void* reduction_kernel(const RowProblem& problem, TeamKind team);
 const void* softmax_kernel(const RowProblem& problem, TeamKind team);
-// This one takes a SampleProblem of those logits in place of the RowProblem.
+// In place of the RowProblem, these take a SampleProblem, a ScoreProblem and a RowGradientProblem.
 const void* sampling_kernel(const RowProblem& logits, TeamKind team);
+const void* scoring_kernel(const RowProblem& logits, TeamKind team);
+const void* gradient_kernel(const RowGradientProblem& problem, TeamKind team);
 
 }  // namespace samebits::gpu

@@ -30,17 +30,19 @@ bool needs_whole_row(const RowProblem& p) {
          computes_scale(p, Scheme::kToken) || computes_scale(p, Scheme::kTensor);
 }
 
+template <class Void>
+bool is_dense(const RowOperand<Void>& operand) {
+  return operand.data == nullptr || (operand.stride == 1 && is_aligned(operand.data, 16));
+}
+
 bool is_dense(const RowProblem& p) {
-  const auto fits = [](const auto& operand) {
-    return operand.data == nullptr || (operand.stride == 1 && is_aligned(operand.data, 16));
-  };
   for (int dim = 0; dim < p.rows.rank; ++dim) {
     for (int operand = 0; operand < RowProblem::kSummary; ++operand) {
       if (p.rows.strides[dim].of[operand] % kPackColumns != 0) return false;
     }
   }
-  return p.width % kPackColumns == 0 && fits(p.x) && fits(p.second) && fits(p.weight) &&
-         fits(p.out) && fits(p.total);
+  return p.width % kPackColumns == 0 && is_dense(p.x) && is_dense(p.second) && is_dense(p.weight) &&
+         is_dense(p.out) && is_dense(p.total);
 }
 
 TeamKind dense_team(const Gpu& gpu, const RowProblem& p) {
@@ -169,6 +171,20 @@ void launch_rows(const Gpu& gpu, const RowProblem& p, Stream stream) {
                 layout.shape);
 }
 
+// Rows take different paths through these kernels, so even a narrow one has a block to itself.
+template <class Problem>
+void launch_logits(const Gpu& gpu, std::string_view op, const Problem& problem,
+                   const void* (*kernel)(const RowProblem&, TeamKind), Stream stream) {
+  const RowProblem& p = problem.logits;
+  const auto layout_for = [&](TeamKind team) {
+    return whole_rows(gpu, ceil_div(p.width, team.packs * kPackColumns));
+  };
+  TeamKind team{kUsualPacks, true, Reach::kOneSpan};
+  if (!is_dense(p) || layout_for(team).shape.spans > 1) team = general_team(p);
+  const Layout layout = layout_for(team);
+  launch_kernel(gpu, op, launch_of(gpu, p, kernel(p, team), layout), stream, problem, layout.shape);
+}
+
 }  // namespace
 
 void rows(const Gpu& gpu, const RowProblem& problem, Stream stream) {
@@ -189,17 +205,31 @@ void rows(const Gpu& gpu, const RowProblem& problem, Stream stream) {
   launch_rows(gpu, pass, stream);
 }
 
-// Rows take different paths through this kernel, so even a narrow one has a block to itself.
 void sample(const Gpu& gpu, const SampleProblem& problem, Stream stream) {
-  const RowProblem& p = problem.logits;
+  launch_logits(gpu, "sample", problem, sampling_kernel, stream);
+}
+
+void score(const Gpu& gpu, const ScoreProblem& problem, Stream stream) {
+  launch_logits(gpu, "logprobs", problem, scoring_kernel, stream);
+}
+
+void row_gradients(const Gpu& gpu, const RowGradientProblem& problem, Stream stream) {
+  const RowProblem& p = problem.row;
   const auto layout_for = [&](TeamKind team) {
-    return whole_rows(gpu, ceil_div(p.width, team.packs * kPackColumns));
+    const std::int64_t wanted = greater(ceil_div(p.width, team.packs * kPackColumns), kUsualPacks);
+    if (wanted <= kWarpSize) return several_rows_to_a_block(wanted);
+    return problem.needs_whole_row() ? whole_rows(gpu, wanted)
+                                     : independent_pieces(gpu, p.rows.count, wanted);
   };
-  TeamKind team{kUsualPacks, true, Reach::kOneSpan};
-  if (!is_dense(p) || layout_for(team).shape.spans > 1) team = general_team(p);
+  TeamKind team{kFewPacks, true, Reach::kOneSpan};
+  if (!is_dense(p) || !is_dense(problem.third) || !is_aligned(problem.of_up, 16) ||
+      layout_for(team).shape.spans > 1) {
+    team = general_team(p);
+  }
   const Layout layout = layout_for(team);
-  launch_kernel(gpu, "sample", launch_of(gpu, p, sampling_kernel(p, team), layout), stream, problem,
-                layout.shape);
+  launch_kernel(gpu, "backward", launch_of(gpu, p, gradient_kernel(problem, team), layout), stream,
+                problem, layout.shape);
+  if (problem.weight_parts != nullptr) sum_weight_terms(gpu, problem, stream);
 }
 
 }  // namespace samebits::gpu

@@ -1,5 +1,5 @@
-// Sampling on the GPU. A team reads its row of logits once, and keeps it in registers for every
-// pass that follows.
+// Sampling and scoring on the GPU. A team reads its row of logits once, and keeps it in registers
+// for every pass that follows.
 #include <climits>
 
 #include "core/sample_problem.h"
@@ -84,24 +84,29 @@ class TeamRow {
   std::int64_t stride_;
 };
 
-template <class T, class Team>
+template <class T, class Team, class Problem>
 __global__ void __maxnreg__(Team::kRegisters)
-    sample_rows(const __grid_constant__ SampleProblem problem,
-                const __grid_constant__ TeamShape shape) {
+    solve_logits(const __grid_constant__ Problem problem, const __grid_constant__ TeamShape shape) {
   Team team(problem.logits, shape);
   const RowOffsets offsets = team.offsets(problem.logits);
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
 #endif
   TeamRow<T, Team> row(team, problem.logits, offsets);
-  problem.sample<T>(row, offsets.of[RowProblem::kSummary], team.leads());
+  problem.template solve<T>(row, offsets.of[RowProblem::kSummary], team.leads());
 }
 
 }  // namespace
 
 const void* sampling_kernel(const RowProblem& logits, TeamKind team) {
   return with_type_and_team(logits, team, [&]<class T, class Team>() {
-    return reinterpret_cast<const void*>(sample_rows<T, Team>);
+    return reinterpret_cast<const void*>(solve_logits<T, Team, SampleProblem>);
+  });
+}
+
+const void* scoring_kernel(const RowProblem& logits, TeamKind team) {
+  return with_type_and_team(logits, team, [&]<class T, class Team>() {
+    return reinterpret_cast<const void*>(solve_logits<T, Team, ScoreProblem>);
   });
 }
 

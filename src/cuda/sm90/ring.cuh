@@ -55,12 +55,8 @@ class Ring {
 
   SAMEBITS_DEVICE void wait_until_empty(auto at) { empty_[slot(at)].wait(phase(at) ^ 1); }
   // For a producer that waits long, where spinning would take issue slots from the consumers.
-  SAMEBITS_DEVICE void sleep_until_empty(auto at) {
-    constexpr unsigned kLongNanoseconds = 1'000'000;
-    auto* barrier = reinterpret_cast<std::uint64_t*>(&empty_[slot(at)]);
-    while (!cuda::ptx::mbarrier_try_wait_parity(barrier, phase(at) ^ 1, kLongNanoseconds)) {
-    }
-  }
+  SAMEBITS_DEVICE void sleep_until_empty(auto at) { sleep_on(&empty_[slot(at)], phase(at) ^ 1); }
+  SAMEBITS_DEVICE void sleep_until_full(auto at) { sleep_on(&full(at), phase(at)); }
   SAMEBITS_DEVICE void publish(auto at) {
     __syncwarp();
     if (cute::elect_one_sync()) full(at).arrive();
@@ -87,6 +83,13 @@ class Ring {
   }
 
  private:
+  SAMEBITS_DEVICE static void sleep_on(void* barrier, unsigned phase) {
+    constexpr unsigned kLongNanoseconds = 1'000'000;
+    auto* word = static_cast<std::uint64_t*>(barrier);
+    while (!cuda::ptx::mbarrier_try_wait_parity(word, phase, kLongNanoseconds)) {
+    }
+  }
+
   SAMEBITS_DEVICE static unsigned phase(unsigned entry) { return entry / kSlots % 2; }
   SAMEBITS_DEVICE static int phase(Position at) { return at.phase; }
 

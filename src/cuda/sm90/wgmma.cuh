@@ -21,10 +21,10 @@ struct Instructions;
 #define SAMEBITS_INSTRUCTIONS(width)                                                              \
   template <>                                                                                     \
   struct Instructions<width> {                                                                    \
-    template <gmma::Major kWMajor>                                                                \
-    using BFloat16 = gmma::MMA_64x##width##x16_F32BF16BF16_SS<gmma::Major::K, kWMajor>;           \
-    template <gmma::Major kWMajor>                                                                \
-    using Float16 = gmma::MMA_64x##width##x16_F32F16F16_SS<gmma::Major::K, kWMajor>;              \
+    template <gmma::Major kWMajor, gmma::Major kXMajor = gmma::Major::K>                          \
+    using BFloat16 = gmma::MMA_64x##width##x16_F32BF16BF16_SS<kXMajor, kWMajor>;                  \
+    template <gmma::Major kWMajor, gmma::Major kXMajor = gmma::Major::K>                          \
+    using Float16 = gmma::MMA_64x##width##x16_F32F16F16_SS<kXMajor, kWMajor>;                     \
     using E4M3 = gmma::MMA_64x##width##x32_F32E4M3E4M3_SS_TN<>;                                   \
     template <gmma::Major kWMajor>                                                                \
     using BFloat16FromRegisters =                                                                 \
@@ -94,5 +94,9 @@ class Descriptor {
 // Pair p of a thread lies at row pair_row(p) and column pair_column(p) of its warp's 16 rows.
 SAMEBITS_DEVICE int pair_row(int pair) { return threadIdx.x % 32 / 4 + pair % 2 * 8; }
 SAMEBITS_DEVICE int pair_column(int pair) { return threadIdx.x % 4 * 2 + pair / 2 * 8; }
+
+// Which of a thread's two rows its accumulator `index` belongs to, and to which column.
+SAMEBITS_DEVICE constexpr int row_of(int index) { return index / 2 % 2; }
+SAMEBITS_DEVICE int column_of(int index) { return pair_column(index / 2) + index % 2; }
 
 }  // namespace samebits::gpu

@@ -7,8 +7,8 @@
 // not kept.
 #pragma once
 
-#include "arith/chain.h"
 #include "cuda/sm90/attention/epilogue.cuh"
+#include "cuda/sm90/attention/products.cuh"
 
 namespace samebits::gpu::attention {
 
@@ -65,16 +65,7 @@ class Consumer {
   }
 
  private:
-  static constexpr bool kIsBFloat16 = std::is_same_v<T, arith::BFloat16>;
-  using ScoreStep =
-      std::conditional_t<kIsBFloat16, Instructions<kTileKeys>::BFloat16<gmma::Major::K>,
-                         Instructions<kTileKeys>::Float16<gmma::Major::K>>;
-  using ValueStep = std::conditional_t<
-      kIsBFloat16,
-      typename Instructions<kHeadSize>::template BFloat16FromRegisters<gmma::Major::MN>,
-      typename Instructions<kHeadSize>::template Float16FromRegisters<gmma::Major::MN>>;
   static constexpr int kFirstTurnBarrier = 1;  // 0 is __syncthreads'
-  static constexpr int kStep = arith::ChainRules<T>::kStep;
 
   // A tile of a work item.
   struct TileCursor {
@@ -115,29 +106,19 @@ class Consumer {
   // The first entry has no v and the last no k. Their products run on whatever is there, unused,
   // which keeps branches out of the loop.
   SAMEBITS_DEVICE void start_scores(unsigned entry) {
-    const Descriptor<kBlockRowBytes> queries(
-        shared_.q.bytes + index() * kConsumerRows * kBlockRowBytes, 0);
-    const Descriptor<kBlockRowBytes> keys(shared_.k[shared_.ring.slot(entry)].bytes, 0);
     fence_registers(scores_);
     fence_registers(values_);
     fence_registers(weights_);
     cute::warpgroup_arrive();
-#pragma unroll
-    for (int step = 0; step < kHeadSize / kStep; ++step) {
-      const int offset = step / kBlockSteps * kPanelBytes + step % kBlockSteps * kStepBytes;
-      start_step<ScoreStep>(scores_, step > 0, (queries + offset).bits(), (keys + offset).bits());
-    }
+    start_dot_products<T, kHeadSize>(scores_,
+                                     shared_.q.bytes + index() * kConsumerRows * kBlockRowBytes,
+                                     shared_.k[shared_.ring.slot(entry)].bytes);
     cute::warpgroup_commit_batch();
   }
 
   SAMEBITS_DEVICE void start_values(unsigned entry, bool starts_segment) {
-    const Descriptor<kBlockRowBytes> rows(shared_.v[shared_.ring.slot(entry)].bytes, kPanelBytes);
-#pragma unroll
-    for (int step = 0; step < kTileKeys / kStep; ++step) {
-      start_step<ValueStep>(values_, step > 0 || !starts_segment, weights_[4 * step],
-                            weights_[4 * step + 1], weights_[4 * step + 2], weights_[4 * step + 3],
-                            (rows + step * kStep * kBlockRowBytes).bits());
-    }
+    start_weighted_sums<T>(values_, weights_, shared_.v[shared_.ring.slot(entry)].bytes,
+                           !starts_segment);
     cute::warpgroup_commit_batch();
   }
 

@@ -102,6 +102,18 @@ class Epilogue {
           .store(to + chunk * Pack<T>::kSize * p.out.stride, p.out.stride, Pack<T>::kSize);
     }
     __syncwarp();
+    if (p.lse != nullptr) store_lse(assignment);
+  }
+
+  // Of the four threads that share two rows, the first two take one each.
+  SAMEBITS_DEVICE void store_lse(const Assignment& assignment) const {
+    const WorkItem& item = assignment.item;
+    const AttentionProblem& p = params_.problem;
+    const int row = first_row_ + pair_row(lane() % 2);
+    if (lane() % 4 >= 2 || row >= item.rows) return;
+    const arith::Weights total = lane() % 2 == 0 ? total_.of[0] : total_.of[1];
+    p.lse[p.query_number(item.sequence, item.head, item.first_row + row)] =
+        arith::log_sum_exp(total, assignment.seen[row], p.rate);
   }
 
   const Params& params_;

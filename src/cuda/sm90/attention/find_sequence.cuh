@@ -5,12 +5,12 @@
 
 namespace samebits::gpu::attention {
 
-// The last packed sequence for which starts(index) is at most `value`. The whole warp calls this.
-// Each step waits for memory, so it tries 32 sequences at once.
+// The last of `count` indices for which starts(index), which rises, is at most `value`; or 0. The
+// whole warp calls this. Each step waits for memory, so it tries 32 at once.
 template <class Starts>
-SAMEBITS_DEVICE int find_sequence(const AttentionProblem& p, int value, Starts starts) {
+SAMEBITS_DEVICE int last_started(int count, int value, Starts starts) {
   int first = 0;
-  for (int count = p.sequences(); count > 1;) {
+  while (count > 1) {
     const int step = ceil_div(count, 32);
     const int own = lane() * step;
     const bool has_started = own == 0 || (own < count && starts(first + own) <= value);
@@ -19,6 +19,12 @@ SAMEBITS_DEVICE int find_sequence(const AttentionProblem& p, int value, Starts s
     count = min(step, count - skipped);
   }
   return first;
+}
+
+// That of a token, counted over all sequences.
+SAMEBITS_DEVICE Sequence sequence_of_token(const AttentionProblem& p, int token) {
+  const auto starts = [&](int index) { return p.first_query_of(index); };
+  return p.sequence(p.is_packed() ? last_started(p.sequences(), token, starts) : token / p.queries);
 }
 
 }  // namespace samebits::gpu::attention

@@ -19,14 +19,11 @@ constexpr std::int64_t kMostPartialBytes = 64 << 20;
 class Plan {
  public:
   Plan(const Gpu& gpu, const AttentionProblem& p)
-      : queries_((p.is_packed() ? 1 : p.batch) * p.queries * p.heads()),
+      : queries_(p.tokens() * p.heads()),
         segments_(ceil_div(p.slots, kSegmentKeys)),
         value_bytes_(std::int64_t{queries_} * segments_ * p.head_size *
                      std::int64_t{sizeof(float)}) {
-    if (!gpu.is_hopper()) {
-      fail("attention", "{} has compute capability {}.{}; it needs the CPU or a Hopper GPU",
-           gpu.name, gpu.major, gpu.minor);
-    }
+    require_hopper(gpu);
     const std::int64_t blocks = p.is_packed()
                                     ? std::int64_t{first_block_of(p, p.batch, p.queries)} + 1
                                     : p.batch * ceil_div(p.queries * p.group, kBlockRows);
@@ -114,20 +111,24 @@ TmaTensor<4> tensor_of(const AttentionProblem& p, const Heads<const void>& of) {
           {Axis{p.head_size, of.stride}, tokens, Axis{p.kv_heads, of.head_stride}, items}};
 }
 
+}  // namespace
+
 // A box starts where the swizzle's pattern does, and stays within a page.
-void map_keys(Params& params) {
-  const AttentionProblem& p = params.problem;
+KeyMaps map_keys(const AttentionProblem& p) {
   const int run_keys = p.is_paged ? std::gcd(p.page_size, kTileKeys) : kTileKeys;
   const auto k = tensor_of(p, p.k);
   const auto v = tensor_of(p, p.v);
   const bool is_empty = k.axes[1].size == 0 || k.axes[3].size == 0;
-  if (run_keys < 8 || is_empty || !k.is_addressable() || !v.is_addressable()) return;
-  params.run_keys = run_keys;
-  params.k_map = k.map("attention", kPanelColumns, run_keys);
-  params.v_map = v.map("attention", kPanelColumns, run_keys);
+  if (run_keys < 8 || is_empty || !k.is_addressable() || !v.is_addressable()) return {};
+  return {k.map("attention", kPanelColumns, run_keys), v.map("attention", kPanelColumns, run_keys),
+          run_keys};
 }
 
-}  // namespace
+void require_hopper(const Gpu& gpu) {
+  if (gpu.is_hopper()) return;
+  fail("attention", "{} has compute capability {}.{}; it needs the CPU or a Hopper GPU", gpu.name,
+       gpu.major, gpu.minor);
+}
 
 std::int64_t workspace_bytes(const Gpu& gpu, const AttentionProblem& problem) {
   return Plan(gpu, problem).workspace_bytes();
@@ -138,7 +139,7 @@ void run(const Gpu& gpu, const AttentionProblem& problem, std::byte* workspace, 
   Params params{};
   params.problem = problem;
   params.consumers = problem.queries * problem.group > kBlockRows / kConsumers ? kConsumers : 1;
-  map_keys(params);
+  params.maps = map_keys(problem);
   plan.launch(gpu, params, workspace, stream);
 }
 

@@ -6,6 +6,8 @@
 
 namespace samebits::gpu::attention {
 
+void require_hopper(const Gpu& gpu);
+
 std::int64_t workspace_bytes(const Gpu& gpu, const AttentionProblem& problem);
 void run(const Gpu& gpu, const AttentionProblem& problem, std::byte* workspace, Stream stream);
 

@@ -25,10 +25,8 @@ __global__ void __launch_bounds__(kMergeWarps * 32)
   // The next kernel can then get ready on the multiprocessors that the main one leaves idle.
   cudaTriggerProgrammaticLaunchCompletion();
   cudaGridDependencySynchronize();
-  if (token >= (p.is_packed() ? 1 : p.batch) * p.queries) return;
-  const Sequence s =
-      p.sequence(p.is_packed() ? find_sequence(p, token, [&](int i) { return p.first_query_of(i); })
-                               : token / p.queries);
+  if (token >= p.tokens()) return;
+  const Sequence s = sequence_of_token(p, token);
   const int own_token = p.is_packed() ? token : token % p.queries;
   const int seen = p.seen(s, own_token - s.first_query);
   const int segments = ceil_div(max(seen, 0), kSegmentKeys);
@@ -69,6 +67,7 @@ __global__ void __launch_bounds__(kMergeWarps * 32)
   T* out = p.out.at<T>(s.index, own_token, head) + column * p.out.stride;
 #pragma unroll
   for (int j = 0; j < kColumns; ++j) out[j * p.out.stride] = arith::narrow<T>(result(totals[j]));
+  if (p.lse != nullptr && lane() == 0) p.lse[query] = arith::log_sum_exp(total, seen, p.rate);
 }
 
 }  // namespace

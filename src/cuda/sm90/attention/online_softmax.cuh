@@ -8,10 +8,6 @@
 
 namespace samebits::gpu::attention {
 
-// Which of a thread's two rows its accumulator `index` belongs to, and to which column.
-SAMEBITS_DEVICE constexpr int row_of(int index) { return index / 2 % 2; }
-SAMEBITS_DEVICE int column_of(int index) { return pair_column(index / 2) + index % 2; }
-
 using Scores = float[kTileKeys / 2];
 // In pairs, which are already where wgmma wants the rows of its next product.
 using RoundedWeights = std::uint32_t[kTileKeys / 4];

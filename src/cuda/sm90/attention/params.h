@@ -32,16 +32,20 @@ struct Partials {
   // For a row of a sequence's matrix of queries.
   SAMEBITS_HD std::int64_t first_of(const AttentionProblem& p, const Sequence& s, int kv_head,
                                     int row) const {
-    const int token = (p.is_packed() ? s.first_query : s.index * p.queries) + row / p.group;
-    return std::int64_t{token * p.heads() + kv_head * p.group + row % p.group} * segments;
+    return std::int64_t{p.query_number(s, kv_head, row)} * segments;
   }
 };
 
+struct KeyMaps {
+  CUtensorMap k;
+  CUtensorMap v;
+  int run_keys;  // the rows of their boxes, a power of two; or 0 if there are no maps
+};
+KeyMaps map_keys(const AttentionProblem& problem);
+
 struct Params {
-  CUtensorMap k_map;
-  CUtensorMap v_map;
+  KeyMaps maps;
   AttentionProblem problem;
-  int run_keys;  // the rows of the maps' boxes, a power of two; or 0 if there are no maps
   int consumers;
   // A work item is a block of rows, a head of keys, and every `splits`th segment.
   int items_per_split;

@@ -4,7 +4,7 @@
 
 #include <cute/arch/copy_sm90_desc.hpp>
 
-#include "cuda/sm90/attention/tile_loads.cuh"
+#include "cuda/sm90/attention/shared.cuh"
 
 namespace samebits::gpu::attention {
 
@@ -19,7 +19,7 @@ class Producer {
       : params_(params), shared_(shared), is_v_(index > 0), turn_(index % 2) {}
 
   SAMEBITS_DEVICE void run() {
-    if (params_.run_keys > 0 && cute::elect_one_sync()) cute::prefetch_tma_descriptor(&map());
+    if (params_.maps.run_keys > 0 && cute::elect_one_sync()) cute::prefetch_tma_descriptor(&map());
     cudaGridDependencySynchronize();
     if (is_v_ && turn_ == 0) skip_tile(0);
     for (unsigned entry = 0;; ++entry) {
@@ -39,7 +39,7 @@ class Producer {
   }
 
  private:
-  SAMEBITS_DEVICE const CUtensorMap& map() const { return is_v_ ? params_.v_map : params_.k_map; }
+  SAMEBITS_DEVICE const CUtensorMap& map() const { return is_v_ ? params_.maps.v : params_.maps.k; }
 
   // The first entry has no v, and the last no k.
   SAMEBITS_DEVICE void skip_tile(unsigned entry) {
@@ -55,7 +55,7 @@ class Producer {
     const int first_key = item.keys.first_key(params_, index);
     const int count = min(max(item.keys.seen_by_any - first_key, 0), kTileKeys);
     const bool needs_cleaning = is_v_ && item.keys.needs_mask(index);
-    const Runs runs(params_, item, first_key, count);
+    const Runs runs(params_.maps, p, item.sequence, item.head, first_key, count);
     ring.sleep_until_empty(entry);
     if (runs.exist()) {
       FullBarrier& landed = shared_.landed[turn_];

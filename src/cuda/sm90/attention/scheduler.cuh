@@ -2,7 +2,7 @@
 // queries.
 #pragma once
 
-#include "cuda/sm90/attention/tile_loads.cuh"
+#include "cuda/sm90/attention/shared.cuh"
 
 namespace samebits::gpu::attention {
 

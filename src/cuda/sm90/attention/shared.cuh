@@ -1,32 +1,12 @@
 // A thread block's shared memory, and the rings through which its producers feed its consumers.
 #pragma once
 
+#include "cuda/sm90/attention/tile_loads.cuh"
 #include "cuda/sm90/attention/work_item.cuh"
-#include "cuda/sm90/ring.cuh"
-#include "cuda/sm90/shapes.h"
 
 namespace samebits::gpu::attention {
 
 inline constexpr int kProducers = 3;
-
-template <int kHeadSize>
-struct alignas(1024) Tile {
-  static constexpr int kPanels = kHeadSize / kPanelColumns;
-
-  std::byte bytes[kPanels * kPanelBytes];
-
-  // A row's chunks have 16 bytes each.
-  SAMEBITS_DEVICE std::byte* chunk(unsigned row, unsigned index) {
-    return bytes + index / 8 * kPanelBytes + row * kBlockRowBytes + (index % 8 ^ row % 8) * 16;
-  }
-};
-
-// The infinities and NaNs that a producer has replaced by zeros in a tile of v.
-template <int kHeadSize>
-struct NonFiniteValues {
-  bool any;
-  std::uint8_t first_key[kHeadSize];  // in each column, or kTileKeys
-};
 
 struct Assignment {
   WorkItem item;

@@ -1,12 +1,33 @@
-// The ways in which one warp fills a tile in shared memory.
+// A tile in shared memory, and the ways in which one warp fills it.
 #pragma once
 
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "cuda/common/pack.cuh"
-#include "cuda/sm90/attention/shared.cuh"
+#include "cuda/sm90/attention/params.h"
+#include "cuda/sm90/ring.cuh"
+#include "cuda/sm90/shapes.h"
 
 namespace samebits::gpu::attention {
+
+template <int kHeadSize>
+struct alignas(1024) Tile {
+  static constexpr int kPanels = kHeadSize / kPanelColumns;
+
+  std::byte bytes[kPanels * kPanelBytes];
+
+  // A row's chunks have 16 bytes each.
+  SAMEBITS_DEVICE std::byte* chunk(unsigned row, unsigned index) {
+    return bytes + index / 8 * kPanelBytes + row * kBlockRowBytes + (index % 8 ^ row % 8) * 16;
+  }
+};
+
+// The infinities and NaNs that a producer has replaced by zeros in a tile of v.
+template <int kHeadSize>
+struct NonFiniteValues {
+  bool any;
+  std::uint8_t first_key[kHeadSize];  // in each column, or kTileKeys
+};
 
 // Starts to copy vectors to the rows [first, end). source(row) gives each, or null for NaNs. Those
 // that are contiguous and aligned come by cp.async.
@@ -42,14 +63,13 @@ SAMEBITS_DEVICE void gather(Tile<kHeadSize>& tile, int first, int end, std::int6
   }
 }
 
-// A tile's first `count` keys as runs of Params::run_keys, each of which TMA can take as one box.
+// A tile's first `count` keys as runs of KeyMaps::run_keys, each of which TMA can take as one box.
 // A thread knows where one of them lies.
 class Runs {
  public:
-  SAMEBITS_DEVICE Runs(const Params& params, const WorkItem& item, int first_key, int count)
-      : params_(params), head_(item.head), exist_(params.run_keys > 0) {
-    const AttentionProblem& p = params.problem;
-    const Sequence& s = item.sequence;
+  SAMEBITS_DEVICE Runs(const KeyMaps& maps, const AttentionProblem& p, const Sequence& s, int head,
+                       int first_key, int count)
+      : maps_(maps), head_(head), exist_(maps.run_keys > 0) {
     const int first_slot = s.first_slot + first_key;
     keys_ = count;
     token_ = first_slot;
@@ -57,11 +77,11 @@ class Runs {
     if (!exist_ || !p.table.exists() || count == 0) return;
     bool holds = true;
     if (p.is_paged) {
-      const int slot = first_slot + min(lane() * params.run_keys, count - 1);
+      const int slot = first_slot + min(lane() * maps.run_keys, count - 1);
       const std::int64_t page = p.table.at(s.index, slot / p.page_size);
-      token_ = slot % p.page_size & -params.run_keys;
+      token_ = slot % p.page_size & -maps.run_keys;
       outer_ = static_cast<int>(page);
-      holds = (first_slot & (params.run_keys - 1)) == 0 && page >= 0 && page < p.pages;
+      holds = (first_slot & (maps.run_keys - 1)) == 0 && page >= 0 && page < p.pages;
     } else {
       const std::int64_t token = p.table.at(s.index, first_slot);
       token_ = static_cast<int>(token);
@@ -84,11 +104,11 @@ class Runs {
     using Hint = cute::TMA::CacheHintSm90;
     const auto hint = is_read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
 #pragma unroll 1
-    for (int run = 0, key = 0; key < keys_; ++run, key += params_.run_keys) {
+    for (int run = 0, key = 0; key < keys_; ++run, key += maps_.run_keys) {
       const int token = __shfl_sync(~0U, token_, run);
       const int outer = __shfl_sync(~0U, outer_, run);
       if (!cute::elect_one_sync()) continue;
-      barrier.expect_transaction(params_.run_keys * kHeadSize * 2);
+      barrier.expect_transaction(maps_.run_keys * kHeadSize * 2);
 #pragma unroll
       for (int panel = 0; panel < Tile<kHeadSize>::kPanels; ++panel) {
         cute::SM90_TMA_LOAD_4D::copy(&map, address_of(barrier), static_cast<std::uint64_t>(hint),
@@ -99,7 +119,7 @@ class Runs {
   }
 
  private:
-  const Params& params_;
+  const KeyMaps& maps_;
   int head_;
   bool exist_;
   int keys_;

@@ -29,7 +29,7 @@ struct WorkItem {
     int block = index % params.items_per_split / p.kv_heads;
     if (p.is_packed()) {
       const auto first_block = [&](int i) { return first_block_of(p, i, p.first_query_of(i)); };
-      item.sequence = p.sequence(find_sequence(p, block, first_block));
+      item.sequence = p.sequence(last_started(p.sequences(), block, first_block));
       // Only empty ones follow, unless another split does.
       if (item.sequence.first_query == p.queries && item.keys.split + 1 == splits) return item;
       block -= first_block_of(p, item.sequence.index, item.sequence.first_query);

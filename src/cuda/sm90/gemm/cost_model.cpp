@@ -49,7 +49,7 @@ double step_cycles(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan, c
                       (plan.consumers * (kConsumerRows + plan.width) + x_rows + plan.width),
                   conversion, from_l2 * plan.clusters * plan.cluster_size() * gpu.tenants,
                   costs.load_latency / ((plan.stages - 1) * tile.depth() * kBlockSteps),
-                  plan.major == Major::kN ? kPerNMajorBox * plan.width / tile.chunk_columns() : 0});
+                  plan.major != Major::kK ? kPerNMajorBox * plan.width / tile.chunk_columns() : 0});
 }
 
 }  // namespace
@@ -87,7 +87,7 @@ double wgmma_cycles(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& 
   const double all_weights = weight_bytes * gpu.tenants;
   const int reads = all_weights > kKeptInL2 ? std::max(plan.tiles_per_round, 1) : 1;
   const double from_memory = all_weights * reads / gpu.memory_bytes_per_second * kCyclesPerSecond *
-                             (plan.major == Major::kN ? 1 + kNarrowBoxLoss * (narrowness - 1) : 1);
+                             (plan.major != Major::kK ? 1 + kNarrowBoxLoss * (narrowness - 1) : 1);
 
   const double ends =
       costs.last_tile_per_chunk * plan.width / tile.chunk_columns() +

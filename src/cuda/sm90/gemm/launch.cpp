@@ -57,9 +57,10 @@ const void* kernel_for(const WgmmaVariant& variant) {
   const int width = variant.tile.width;
   const bool float_out = variant.tile.out_bytes == 4;
   return with_variant(variant, [&]<OperandFormat kFormat, class Half>() {
-    return variant.major == Major::kN
+    if (variant.tile.major == Major::kK) return wgmma_kernel<kFormat, Half>(width, float_out);
+    return variant.tile.major == Major::kN
                ? wgmma_kernel<OperandFormat::kPlain, Half, Major::kN>(width, float_out)
-               : wgmma_kernel<kFormat, Half>(width, float_out);
+               : wgmma_kernel<OperandFormat::kPlain, Half, Major::kMN>(width, float_out);
   });
 }
 
@@ -86,29 +87,37 @@ TileScales tile_scales(const Scales& scales, OperandFormat format) {
           scales.row_shift};
 }
 
-std::optional<Major> weight_major(const Gpu& gpu, const GemmProblem& p) {
-  const auto is_compiled = [&](DType dtype) {
+std::optional<Major> major_of(const Gpu& gpu, const GemmProblem& p) {
+  const auto has_kernel = [&](DType dtype) {
     return dtype == half_of(p) || dtype == DType::kFloat32;
   };
   const bool addend_fits =
-      !p.has_addend() || (is_compiled(p.addend.dtype) && (p.addend.column_stride <= 1 || p.n == 1));
+      !p.has_addend() || (has_kernel(p.addend.dtype) && (p.addend.column_stride <= 1 || p.n == 1));
   if (!gpu.is_hopper() || p.x.dtype == DType::kFloat32 || p.k == 0 || p.batch.rank > 2 ||
-      !is_compiled(p.out.dtype) || (p.out.column_stride != 1 && p.n > 1) || !addend_fits ||
+      !has_kernel(p.out.dtype) || (p.out.column_stride != 1 && p.n > 1) || !addend_fits ||
       !scales_fit(p) ||
-      p.batch.count * ceil_div(p.m, kWarpRows) * ceil_div(p.n, kWarpRows) > kLargestExtent ||
-      !input_tensor(p, GemmProblem::kX, Major::kK).is_addressable()) {
+      p.batch.count * ceil_div(p.m, kWarpRows) * ceil_div(p.n, kWarpRows) > kLargestExtent) {
     return std::nullopt;
   }
-  if (input_tensor(p, GemmProblem::kW, Major::kK).is_addressable()) return Major::kK;
-  const bool transposes =
-      p.format == Format::kPlain && input_tensor(p, GemmProblem::kW, Major::kN).is_addressable();
-  return transposes ? std::optional(Major::kN) : std::nullopt;
+  const auto lies = [&](GemmProblem::Operand operand, Major major) {
+    return (major == Major::kK || p.format == Format::kPlain) &&
+           input_tensor(p, operand, major).is_addressable();
+  };
+  if (lies(GemmProblem::kX, Major::kK)) {
+    if (lies(GemmProblem::kW, Major::kK)) return Major::kK;
+    if (lies(GemmProblem::kW, Major::kN)) return Major::kN;
+  }
+  // The last tile ends at M, and a box has to start on 16 bytes.
+  if (lies(GemmProblem::kX, Major::kMN) && lies(GemmProblem::kW, Major::kMN) && p.m % 8 == 0) {
+    return Major::kMN;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
 
 WgmmaVariant variant_of(const GemmProblem& problem, const GemmPlan& plan) {
-  return {half_of(problem), plan.major, tile_traits(problem, plan)};
+  return {half_of(problem), tile_traits(problem, plan)};
 }
 
 Launch configure_wgmma(const void* kernel, WgmmaParams& params, const GemmProblem& problem,
@@ -143,8 +152,11 @@ Launch configure_wgmma(const void* kernel, WgmmaParams& params, const GemmProble
   params.x_scales = tile_scales(p.x_scales, tile.format);
   params.w_scales = tile_scales(p.w_scales, tile.format);
 
-  params.x_map = input_tensor(p, GemmProblem::kX, Major::kK)
-                     .map("matmul", tile.block_k(), x_box_rows(part, plan));
+  params.x_map = major == Major::kMN
+                     ? input_tensor(p, GemmProblem::kX, major)
+                           .map("matmul", kConsumerRows, tile.block_k() / plan.cluster_n)
+                     : input_tensor(p, GemmProblem::kX, Major::kK)
+                           .map("matmul", tile.block_k(), x_box_rows(part, plan));
   const auto w = input_tensor(p, GemmProblem::kW, major);
   params.w_map = major == Major::kK
                      ? w.map("matmul", tile.block_k(), w_box_rows(part, plan))
@@ -165,7 +177,7 @@ Launch configure_wgmma(const void* kernel, WgmmaParams& params, const GemmProble
 }
 
 WgmmaFit wgmma_fit(const Gpu& gpu, const GemmProblem& p) {
-  WgmmaFit fit{weight_major(gpu, p)};
+  WgmmaFit fit{major_of(gpu, p)};
   fit.can_stage = size_of(p.out.dtype) == 2 && p.n % 8 == 0 && output_tensor(p).is_addressable();
   // Scales for each chain are cheap along the rows only, which is where x has most of them.
   fit.can_swap = fit.major == Major::kK &&
@@ -191,12 +203,12 @@ void prepare_x(const Gpu& gpu, RowProblem prepare, const GemmProblem& problem, c
 void measure_clusters(Gpu& gpu) {
   gpu.resident_clusters[1] = gpu.multiprocessors;
   for (int size = 2; size <= Gpu::kLargestCluster; size *= 2) {
-    gpu.resident_clusters[size] = count_resident_clusters(
-        gpu, {.kernel = kernel_for({DType::kBFloat16, Major::kK, {kWidths[0], 2}}),
-              .blocks = size,
-              .threads = kWarpgroupThreads,
-              .cluster = size,
-              .shared_bytes = gpu.shared_memory});
+    gpu.resident_clusters[size] =
+        count_resident_clusters(gpu, {.kernel = kernel_for({DType::kBFloat16, {kWidths[0], 2}}),
+                                      .blocks = size,
+                                      .threads = kWarpgroupThreads,
+                                      .cluster = size,
+                                      .shared_bytes = gpu.shared_memory});
   }
 }
 

@@ -15,7 +15,7 @@ namespace samebits::gpu {
 
 // What a problem's types, strides and alignment allow the wgmma kernel.
 struct WgmmaFit {
-  std::optional<Major> major;  // how the weights lie, if the kernel can take the problem at all
+  std::optional<Major> major;  // how the operands lie, if the kernel can take the problem at all
   bool can_stage = false;      // TMA can write the output
   bool can_swap = false;
   Scaling scaling = Scaling::kAtEnd;
@@ -45,7 +45,6 @@ void launch_strided_fp8(const Gpu& gpu, const GemmProblem& problem, Stream strea
 // Which of the compiled kernels a plan needs.
 struct WgmmaVariant {
   DType half;  // see wgmma_kernel
-  Major major;
   TileTraits tile;
 };
 WgmmaVariant variant_of(const GemmProblem& problem, const GemmPlan& plan);

@@ -15,7 +15,7 @@ class Loader {
       : p_(params), first_shard_(schedule.first_shard()) {
     const Tiling& tiling = params.tiling;
     // Blocks across the cluster share x, and blocks down it share w.
-    x_first_ = params.shared.x_rows / tiling.cluster_n * schedule.rank_n();
+    x_first_ = (kXKMajor ? params.shared.x_rows : kBlockK) / tiling.cluster_n * schedule.rank_n();
     w_first_ = (kKMajor ? Config::kWidth : Config::kBlockK) / tiling.cluster_m * schedule.rank_m();
     for (int i = 0; i < tiling.cluster_n; ++i) {
       x_mask_ |= 1U << (i * tiling.cluster_m + schedule.rank_m());
@@ -70,6 +70,7 @@ class Loader {
  private:
   using Hint = cute::TMA::CacheHintSm90;
   static constexpr bool kKMajor = Config::kMajor == Major::kK;
+  static constexpr bool kXKMajor = Config::kMajor != Major::kMN;
   static constexpr bool kWeightsAreX = Config::kFormat == OperandFormat::kMxfp8Rows;
   static constexpr int kBlockK = Config::kBlockK;
   static constexpr int kXRowBytes = Config::kTraits.x_row_bytes();
@@ -77,11 +78,21 @@ class Loader {
   // These call visit(map, offset in the stage, first and second coordinate, inner and outer item).
   template <class Visit>
   SAMEBITS_DEVICE void for_each_x_box(const Tile& tile, int stage, Visit visit) const {
+    const int inner = p_.inner.moves_x ? tile.inner : 0;
+    const int outer = p_.outer.moves_x ? tile.outer : 0;
 #pragma unroll
     for (int block = 0; block < Config::kDepth; ++block) {
-      visit(p_.x_map, (block * p_.shared.x_rows + x_first_) * kXRowBytes,
-            (stage * Config::kDepth + block) * kBlockK, tile.row + x_first_,
-            p_.inner.moves_x ? tile.inner : 0, p_.outer.moves_x ? tile.outer : 0);
+      const int k = (stage * Config::kDepth + block) * kBlockK;
+      const int offset = (block * p_.shared.x_rows + x_first_) * kXRowBytes;
+      if constexpr (kXKMajor) {
+        visit(p_.x_map, offset, k, tile.row + x_first_, inner, outer);
+      } else {  // a box for each consumer, of the size that its rows would have
+#pragma unroll
+        for (int row = 0; row < kMaxConsumers * kConsumerRows; row += kConsumerRows) {
+          if (row >= p_.shared.x_rows) break;
+          visit(p_.x_map, offset + row * kXRowBytes, tile.row + row, k + x_first_, inner, outer);
+        }
+      }
     }
   }
 

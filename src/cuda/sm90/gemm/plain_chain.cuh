@@ -31,11 +31,12 @@ class PlainChain {
   template <class Released>
   SAMEBITS_DEVICE void start_stage(int offset, bool resume, Released released) {
     constexpr int kWStepBytes = kKMajor ? kStepBytes : Config::kBlockK / kBlockSteps * kWRowBytes;
+    constexpr int kXStepBytes = kXKMajor ? kStepBytes : kConsumerRows * kStepBytes;
     fence_registers(values);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < Config::kDepth * kBlockSteps; ++i) {
-      const auto x = x_ + offset + i / kBlockSteps * x_block_bytes_ + i % kBlockSteps * kStepBytes;
+      const auto x = x_ + offset + i / kBlockSteps * x_block_bytes_ + i % kBlockSteps * kXStepBytes;
       const auto w =
           w_ + offset + i / kBlockSteps * Config::kWBlockBytes + i % kBlockSteps * kWStepBytes;
       start_step<Instruction>(values, resume || i > 0, x.bits(), w.bits());
@@ -56,13 +57,15 @@ class PlainChain {
 
  private:
   static constexpr bool kKMajor = Config::kMajor == Major::kK;
+  static constexpr bool kXKMajor = Config::kMajor != Major::kMN;
+  static constexpr auto kXMajor = kXKMajor ? gmma::Major::K : gmma::Major::MN;
   static constexpr auto kWMajor = kKMajor ? gmma::Major::K : gmma::Major::MN;
   static constexpr int kWRowBytes = kKMajor ? kBlockRowBytes : Config::kChunkColumns * 2;
   using Instruction =
       std::conditional_t<Config::kFormat != OperandFormat::kPlain ||
                              std::is_same_v<typename Config::Half, arith::BFloat16>,
-                         typename Instructions<Config::kWidth>::template BFloat16<kWMajor>,
-                         typename Instructions<Config::kWidth>::template Float16<kWMajor>>;
+                         typename Instructions<Config::kWidth>::template BFloat16<kWMajor, kXMajor>,
+                         typename Instructions<Config::kWidth>::template Float16<kWMajor, kXMajor>>;
 
   int x_block_bytes_;
   Descriptor<kBlockRowBytes> x_;

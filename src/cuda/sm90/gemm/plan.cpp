@@ -28,7 +28,7 @@ OperandFormat operand_format_of(const GemmProblem& problem, bool swapped) {
 bool can_run(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan) {
   const int rows = plan.consumers * kConsumerRows;
   // A slice that is multicast has to be whole groups of eight rows.
-  const bool slices = plan.major == Major::kN || plan.width % (8 * plan.cluster_m) == 0;
+  const bool slices = plan.major != Major::kK || plan.width % (8 * plan.cluster_m) == 0;
   const bool has_work = p.m > rows - kConsumerRows && p.m > rows * (plan.cluster_m - 1) &&
                         p.n > plan.width * (plan.cluster_n - 1);
   const TileTraits tile = tile_traits(p, plan);
@@ -45,6 +45,7 @@ bool can_run(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan) {
 void add_wgmma_plans(const Gpu& gpu, const GemmProblem& p, Major major, bool swapped,
                      bool can_stage, std::vector<GemmPlan>& plans) {
   for (const int width : widths_of(operand_format_of(p, swapped), p.out.dtype == DType::kFloat32)) {
+    if (!is_compiled(width, major)) continue;
     for (int consumers = 1; consumers <= kMaxConsumers; ++consumers) {
       for (const auto [down, across, split] : kClusterShapes) {
         GemmPlan plan{
@@ -99,7 +100,7 @@ GemmProblem with_operands_swapped(GemmProblem problem) {
 
 TileTraits tile_traits(const GemmProblem& problem, const GemmPlan& plan) {
   return {plan.width, static_cast<int>(size_of(problem.out.dtype)),
-          operand_format_of(problem, plan.swapped)};
+          operand_format_of(problem, plan.swapped), plan.major};
 }
 
 std::int64_t stages_per_shard(const GemmProblem& problem, const TileTraits& tile) {
@@ -133,12 +134,13 @@ Tiling tiling_of(const GemmProblem& problem, const GemmPlan& plan) {
 }
 
 int x_box_rows(const GemmProblem& problem, const GemmPlan& plan) {
+  if (plan.major == Major::kMN) return plan.consumers * kConsumerRows / plan.cluster_n;
   const int rows = std::min(static_cast<int>(problem.m), plan.consumers * kConsumerRows);
   return plan.cluster_n == 1 ? rows : round_up(ceil_div(rows, plan.cluster_n), 8);
 }
 
 int w_box_rows(const GemmProblem& problem, const GemmPlan& plan) {
-  const bool is_whole = plan.major == Major::kN || plan.cluster_m > 1;
+  const bool is_whole = plan.major != Major::kK || plan.cluster_m > 1;
   return is_whole ? plan.width / plan.cluster_m : std::min(plan.width, static_cast<int>(problem.n));
 }
 

@@ -37,7 +37,7 @@ struct WgmmaConfig : Policy {
   static constexpr OperandFormat kFormat = kOperandFormat;
   static constexpr int kWidth = kTileWidth;
   static constexpr Major kMajor = kWMajor;
-  static constexpr TileTraits kTraits{kWidth, sizeof(Out), kFormat};
+  static constexpr TileTraits kTraits{kWidth, sizeof(Out), kFormat, kMajor};
   static constexpr int kBlockK = kTraits.block_k();
   static constexpr int kDepth = kTraits.depth();
   static constexpr int kChunkColumns = kTraits.chunk_columns();
@@ -227,7 +227,9 @@ const void* kernel_of_width(int width) {
     return nullptr;
   } else {
     using Config = WgmmaConfig<kFormat, Half, Out, kChoices[kIndex], kMajor, Policy>;
-    if (width == Config::kWidth) return reinterpret_cast<const void*>(wgmma_gemm<Config>);
+    if constexpr (is_compiled(Config::kWidth, kMajor)) {
+      if (width == Config::kWidth) return reinterpret_cast<const void*>(wgmma_gemm<Config>);
+    }
     return kernel_of_width<kFormat, Half, Out, kMajor, Policy, kIndex + 1>(width);
   }
 }

@@ -32,6 +32,13 @@ enum class OperandFormat : std::uint8_t {
   kMxfp8Columns,  // see WideningLoader
 };
 
+// Which dimension of the operands is contiguous.
+enum class Major : std::uint8_t {
+  kK,
+  kN,   // of w, which is stored as [K, N]
+  kMN,  // and x is stored as [K, M] too, as for a weight's gradient
+};
+
 // The tile widths that are compiled, for an output of 16 bits and for one of fp32.
 inline constexpr std::array kWidths = {32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256};
 inline constexpr std::array kFp8Widths = {32, 48, 64, 80, 96, 128};
@@ -47,11 +54,17 @@ constexpr std::span<const int> widths_of(OperandFormat format, bool float_out) {
   return format == OperandFormat::kMxfp8Rows ? Widths(kMxfp8RowWidths) : kMxfp8ColumnWidths;
 }
 
+// A weight's gradient is large, so it needs only the widest of those.
+constexpr bool is_compiled(int width, Major major) {
+  return major != Major::kMN || width % 128 == 0;
+}
+
 // What follows from a tile's width.
 struct TileTraits {
   int width;
   int out_bytes;
   OperandFormat format = OperandFormat::kPlain;
+  Major major = Major::kK;
 
   // Whether the consumers need the scales.
   SAMEBITS_HD constexpr bool has_scales() const {
@@ -73,8 +86,11 @@ struct TileTraits {
   // Results leave the registers, and weights stored as [K, N] arrive, this many columns at a time.
   SAMEBITS_HD constexpr int chunk_columns() const { return lesser(width & -width, 64); }
   SAMEBITS_HD constexpr bool can_stage_output() const { return out_bytes == 2 && width >= 64; }
-  // The last tile's chunks take a warp's own rows of x as buffers, if those are long enough.
-  SAMEBITS_HD constexpr bool stores_through_ring() const { return x_row_bytes() == kBlockRowBytes; }
+  // The last tile's chunks take a warp's own rows of x as buffers, if those lie together, and are
+  // long enough.
+  SAMEBITS_HD constexpr bool stores_through_ring() const {
+    return major != Major::kMN && x_row_bytes() == kBlockRowBytes;
+  }
   // Sharing out the shards pays only where tiles are few, and so narrow.
   SAMEBITS_HD constexpr bool can_split() const { return out_bytes == 2 && width <= 160; }
   // A chain's accumulator, and an FP8 chain's parts and scales or an MXFP8 chain's widened weights.
@@ -180,7 +196,7 @@ struct BatchDimension {
 
 struct WgmmaParams {
   // (K within the shard, row, shard, inner batch, outer batch). TMA fills what lies past a shard's
-  // end with zeros, which a chain ignores. For weights stored as [K, N] the first two swap.
+  // end with zeros, which a chain ignores. The first two swap unless K is contiguous.
   CUtensorMap x_map;
   CUtensorMap w_map;
   // (column, row, inner batch, outer batch), if `staged`. If it `transposes`, the first two swap.
@@ -210,9 +226,6 @@ struct WgmmaParams {
   TileScales x_scales;
   TileScales w_scales;
 };
-
-// Which of a weight's dimensions is contiguous: K for [N, K], N for [K, N].
-enum class Major : std::uint8_t { kK, kN };
 
 // The kernel for one of widths_of(kFormat, float_out). Half is the 16-bit type of a plain product's
 // operands, and of any product's output and addend that are not fp32.

@@ -1,0 +1,88 @@
+// What a consumer warp does with the finished chains of its 16 rows.
+#pragma once
+
+#include <cuda/atomic>
+
+#include "cuda/sm90/attention/backward/shared.cuh"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace samebits::gpu::attention::backward {
+
+// Four neighbours each have a pair of each of four packs. They trade, so that each has one pack.
+template <class T>
+SAMEBITS_DEVICE void transpose_in_quad(Pack<T>& pack) {
+#pragma unroll
+  for (int distance = 1; distance < 4; distance *= 2) {
+    const bool is_upper = (lane() & distance) != 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if ((i & distance) != 0) continue;
+      auto& low = pack.pairs[i].bits;
+      auto& high = pack.pairs[i + distance].bits;
+      const std::uint32_t traded = __shfl_xor_sync(~0U, is_upper ? low : high, distance);
+      low = is_upper ? traded : low;
+      high = is_upper ? high : traded;
+    }
+  }
+}
+
+// A thread's share of one row's gradients, rounded.
+template <class T, int kCount, int kHeadSize>
+class RoundedRow {
+ public:
+  // Of its row `half`. The first matrix is multiplied by the scale.
+  SAMEBITS_DEVICE RoundedRow(const float (&totals)[kCount][kHeadSize / 2], int half, float scale) {
+    arith::Spoilage spoilage;
+#pragma unroll
+    for (int i = 0; i < kCount * kHeadSize / 2; ++i) {
+      if (row_of(i) == half) spoilage.see(totals[i / (kHeadSize / 2)][i % (kHeadSize / 2)]);
+    }
+    spoilage.see(__shfl_xor_sync(~0U, spoilage.addend, 1));
+    spoilage.see(__shfl_xor_sync(~0U, spoilage.addend, 2));
+#pragma unroll
+    for (int i = 0; i < kCount * kPacks; ++i) {
+      const float factor = i < kPacks ? scale : 1.0F;
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const float* both = totals[i / kPacks] + i % kPacks * 16 + 4 * pair + 2 * half;
+        packs_[i].pairs[pair] = arith::narrow_pair<T>(spoilage.result(both[0], factor),
+                                                      spoilage.result(both[1], factor));
+      }
+      transpose_in_quad(packs_[i]);
+    }
+  }
+
+  // The whole warp calls this. One of its rows may be waiting for another.
+  SAMEBITS_DEVICE void add_to(const Destination& to) const {
+    using Turns = cuda::atomic_ref<int, cuda::thread_scope_device>;
+    const bool takes_turns = kCount > 1 && to.turns != nullptr;
+    const bool keeps_count = takes_turns && lane() % 4 == 0;
+    bool is_pending = to.of[0] != nullptr;
+    do {
+      const bool is_ready =
+          !keeps_count || Turns(*to.turns).load(cuda::memory_order_acquire) == to.turn;
+      const bool is_due = __shfl_sync(~0U, is_pending && is_ready, 0, 4);
+      __syncwarp();
+      if (is_due) add_now(to, takes_turns && to.turn > 0);
+      __syncwarp();
+      if (is_due && keeps_count) Turns(*to.turns).store(to.turn + 1, cuda::memory_order_release);
+      is_pending &= !is_due;
+    } while (kCount > 1 && __any_sync(~0U, is_pending));
+  }
+
+ private:
+  static constexpr int kPacks = kHeadSize / 4 / Pack<T>::kSize;  // of each matrix
+
+  SAMEBITS_DEVICE void add_now(const Destination& to, bool follows_another) const {
+#pragma unroll
+    for (int i = 0; i < kCount * kPacks; ++i) {
+      Pack<T>* own = static_cast<Pack<T>*>(to.of[i / kPacks]) + i % kPacks * 4 + lane() % 4;
+      const Pack<T> before = follows_another ? Pack<T>::load_aligned(own) : Pack<T>{};
+      (before + packs_[i]).store_aligned(own);
+    }
+  }
+
+  Pack<T> packs_[kCount * kPacks];
+};
+
+}  // namespace samebits::gpu::attention::backward

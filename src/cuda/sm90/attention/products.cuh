@@ -1,0 +1,44 @@
+// Attention's two kinds of product, for a warpgroup's 64 rows. Their operands are rows of a Tile.
+#pragma once
+
+#include "arith/chain.h"
+#include "cuda/sm90/attention/params.h"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace samebits::gpu::attention {
+
+// Of each row from `down` on with each row from `across` on.
+template <class T, int kHeadSize, int kCount>
+SAMEBITS_DEVICE void start_dot_products(float (&results)[kCount], const std::byte* down,
+                                        const std::byte* across) {
+  using Of = Instructions<2 * kCount>;
+  using Step = std::conditional_t<std::is_same_v<T, arith::BFloat16>,
+                                  typename Of::template BFloat16<gmma::Major::K>,
+                                  typename Of::template Float16<gmma::Major::K>>;
+  const Descriptor<kBlockRowBytes> left(down, 0);
+  const Descriptor<kBlockRowBytes> right(across, 0);
+#pragma unroll
+  for (int step = 0; step < kHeadSize / arith::ChainRules<T>::kStep; ++step) {
+    const int offset = step / kBlockSteps * kPanelBytes + step % kBlockSteps * kStepBytes;
+    start_step<Step>(results, step > 0, (left + offset).bits(), (right + offset).bits());
+  }
+}
+
+// Of the rows from `first` on. The weights are in pairs, where the first product left its results.
+template <class T, int kCount, int kPairs>
+SAMEBITS_DEVICE void start_weighted_sums(float (&sums)[kCount], std::uint32_t (&weights)[kPairs],
+                                         const std::byte* first, bool resume) {
+  using Of = Instructions<2 * kCount>;
+  using Step = std::conditional_t<std::is_same_v<T, arith::BFloat16>,
+                                  typename Of::template BFloat16FromRegisters<gmma::Major::MN>,
+                                  typename Of::template Float16FromRegisters<gmma::Major::MN>>;
+  const Descriptor<kBlockRowBytes> rows(first, kPanelBytes);
+#pragma unroll
+  for (int step = 0; step < kPairs / 4; ++step) {
+    start_step<Step>(sums, step > 0 || resume, weights[4 * step], weights[4 * step + 1],
+                     weights[4 * step + 2], weights[4 * step + 3],
+                     (rows + step * arith::ChainRules<T>::kStep * kBlockRowBytes).bits());
+  }
+}
+
+}  // namespace samebits::gpu::attention

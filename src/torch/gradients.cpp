@@ -1,0 +1,91 @@
+#include "samebits/gradients.h"
+
+#include <tuple>
+
+#include "tensors.h"
+
+namespace samebits::binding {
+namespace {
+
+std::tuple<TorchTensor, TorchTensor> silu_mul_apart_gradient_op(const TorchTensor& gradient,
+                                                                const TorchTensor& gate,
+                                                                const TorchTensor& up) {
+  const Call call("silu_mul_backward", gate);
+  const ConstView input = call.view("gate", gate);
+  const auto of_gate = call.allocate(input.shape, input.dtype);
+  const auto of_up = call.allocate(input.shape, input.dtype);
+  silu_mul_backward(of_gate.view, of_up.view, call.view("gradient", gradient), input,
+                    call.view("up", up), call.stream());
+  return {of_gate.tensor, of_up.tensor};
+}
+
+// The weight's gradient is empty unless it is wanted.
+std::tuple<TorchTensor, TorchTensor> rms_norm_gradient_op(const TorchTensor& gradient,
+                                                          const TorchTensor& x,
+                                                          const OptionalTensor& weight,
+                                                          const OptionalTensor& of_total,
+                                                          double eps, bool wants_weight) {
+  Call call("rms_norm_backward", x);
+  const ConstView input = call.view("x", x);
+  NormGradientOptions options{call.view("weight", weight), eps, call.view("of_total", of_total)};
+  const auto of_x = call.allocate(input.shape, input.dtype);
+  const ConstView like = options.weight.value_or(input);
+  const auto of_weight = call.allocate(wants_weight ? like.shape : Dims{0}, like.dtype);
+  if (wants_weight) {
+    options.of_weight = of_weight.view;
+    options.workspace = call.workspace(rms_norm_backward_workspace_bytes(input));
+  }
+  rms_norm_backward(of_x.view, call.view("gradient", gradient), input, call.stream(), options);
+  return {of_x.tensor, of_weight.tensor};
+}
+
+template <auto kBackward>
+TorchTensor softmax_gradient_op(const TorchTensor& gradient, const TorchTensor& y, std::int64_t dim,
+                                ScalarType dtype) {
+  const Call call("softmax_backward", y);
+  const auto rows = [&](const View& view) {
+    return as_row(view).transpose(static_cast<int>(dim), -1);
+  };
+  const View result = call.view("y", y);
+  const auto of_x = call.allocate(result.shape, call.dtype("dtype", dtype));
+  kBackward(rows(of_x.view), rows(call.view("gradient", gradient)), rows(result), call.stream());
+  return of_x.tensor;
+}
+
+TorchTensor embedding_gradient_op(const TorchTensor& gradient, const TorchTensor& sorted_tokens,
+                                  const TorchTensor& order, std::int64_t vocabulary) {
+  const Call call("embedding_backward", gradient);
+  const ConstView rows = as_row(call.view("gradient", gradient));
+  const auto of_weight = call.allocate({vocabulary, rows.shape[-1]}, rows.dtype);
+  embedding_backward(of_weight.view, rows, call.indices("sorted_tokens", sorted_tokens),
+                     call.indices("order", order), call.stream());
+  return of_weight.tensor;
+}
+
+void implement(torch::stable::detail::StableLibrary& library) {
+  library.impl("silu_mul_apart_gradient", boxed<silu_mul_apart_gradient_op>);
+  library.impl("rms_norm_gradient", boxed<rms_norm_gradient_op>);
+  library.impl("softmax_gradient", boxed<softmax_gradient_op<softmax_backward>>);
+  library.impl("log_softmax_gradient", boxed<softmax_gradient_op<log_softmax_backward>>);
+  library.impl("embedding_gradient", boxed<embedding_gradient_op>);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(samebits, library) {
+  library.def(
+      "silu_mul_apart_gradient(Tensor gradient, Tensor gate, Tensor up) -> (Tensor, Tensor)");
+  library.def(
+      "rms_norm_gradient(Tensor gradient, Tensor x, Tensor? weight, Tensor? of_total, float eps, "
+      "bool wants_weight) -> (Tensor, Tensor)");
+  library.def("softmax_gradient(Tensor gradient, Tensor y, int dim, ScalarType dtype) -> Tensor");
+  library.def(
+      "log_softmax_gradient(Tensor gradient, Tensor y, int dim, ScalarType dtype) -> Tensor");
+  library.def(
+      "embedding_gradient(Tensor gradient, Tensor sorted_tokens, Tensor order, int vocabulary) "
+      "-> Tensor");
+}
+STABLE_TORCH_LIBRARY_IMPL(samebits, CPU, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(samebits, CUDA, library) { implement(library); }
+
+}  // namespace samebits::binding
