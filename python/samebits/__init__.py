@@ -8,9 +8,11 @@ from . import compat, nn, transformers
 from ._mode._switch import disable, enable, mode
 from .distributed._group import Group
 from .distributed._launch import launch
+from .nn._clip import clip_grad_norm_
 from .ops._activations import relu2, silu_mul
 from .ops._attention import attention
 from .ops._library import cmake_prefix_path
+from .ops._logprobs import token_logprobs
 from .ops._matmul import linear, matmul
 from .ops._norms import add_rms_norm, rms_norm
 from .ops._quantize import quantize
@@ -24,6 +26,7 @@ __all__ = [
     "Quantized",
     "add_rms_norm",
     "attention",
+    "clip_grad_norm_",
     "cmake_prefix_path",
     "compat",
     "disable",
@@ -43,6 +46,7 @@ __all__ = [
     "silu_mul",
     "softmax",
     "sum",
+    "token_logprobs",
     "transformers",
 ]
 
@@ -51,6 +55,6 @@ __version__ = "0.2.0"
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "reference":  # which needs NumPy, as nothing else does
-            return _importlib.import_module(".reference", __name__)
+        if name in ("reference", "trl"):  # which need NumPy and TRL, as nothing else does
+            return _importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -18,12 +18,11 @@ any_requires_grad = torch._C._any_requires_grad
 assert_on_device = torch._assert_async
 BelowAutograd = torch._C._AutoDispatchBelowAutograd
 check_shape = torch._check
+is_under_functorch = torch._C._are_functorch_transforms_active
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 register_pytree_node = _pytree.register_pytree_node
 tree_leaves = _pytree.tree_leaves
 
-log_softmax_backward = torch.ops.aten._log_softmax_backward_data
-softmax_backward = torch.ops.aten._softmax_backward_data
 unsafe_view = torch.ops.aten._unsafe_view
 
 all_operator_names = torch._C._dispatch_get_all_op_names
@@ -45,6 +44,16 @@ def is_in_forward_mode() -> bool:
 def is_below_autograd() -> bool:
     autograd = torch._C.DispatchKey.AutogradFunctionality
     return torch._C._dispatch_tls_is_dispatch_key_excluded(autograd)
+
+
+def bare_apply(function: type) -> Any:
+    """The `apply` of an `autograd.Function`, without the Python that serves `torch.func`."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+
+
+def version_of(x: Tensor) -> int:
+    """It rises when x is changed in place. An inference tensor has none."""
+    return 0 if x.is_inference() else x._version
 
 
 def short_name(op: Any) -> str:

@@ -7,12 +7,19 @@ import torch as _torch
 
 from .distributed._group import Group as _Group
 
-__all__ = ["convert"]
+__all__ = ["convert", "full_state_dict"]
 
 _Model = _TypeVar("_Model", bound=_torch.nn.Module)
 
 
-def convert(model: _Model, group: _Group | None = None, *, shards: int | None = None) -> _Model:
+def convert(
+    model: _Model,
+    group: _Group | None = None,
+    *,
+    shards: int | None = None,
+    compute_dtype: _torch.dtype | None = None,
+    head_dtype: _torch.dtype | None = None,
+) -> _Model:
     """Makes a model run on samebits' kernels, in place, and returns it.
 
     It takes Llama, Mistral without a sliding window, Qwen2, Qwen3 and SmolLM3.
@@ -24,8 +31,12 @@ def convert(model: _Model, group: _Group | None = None, *, shards: int | None = 
     `shards` give the same logits. It is saved in the config, and a saved value is the default.
     If none was saved, it is required with a group and is 1 without one.
 
-    Its `generate` also takes `seeds`, an integer for each row, and then draws with
-    `samebits.sample`.
+    With `compute_dtype`, each call casts the weights to that type, so a model with fp32 master
+    weights has the bits of its bf16 or fp16 copy. With `head_dtype=torch.float32`, the logits are
+    not rounded to 16 bits.
+
+    It takes LoRA adapters from peft, before or after. Its `generate` also takes `seeds`, an integer
+    for each row, and then draws with `samebits.sample`.
 
     Parameters keep their names, and `load_state_dict` takes the whole model's or this rank's.
     Modules keep their hooks and wrappers. What cannot be kept, or cannot keep the laws, is refused
@@ -39,5 +50,17 @@ def convert(model: _Model, group: _Group | None = None, *, shards: int | None = 
 
     from .integrations.transformers import _conversion
 
-    _conversion.convert(model, group, shards)
+    _conversion.convert(model, group, shards, compute_dtype, head_dtype)
     return model
+
+
+def full_state_dict(model: _torch.nn.Module, *, merged: bool = False) -> dict[str, _torch.Tensor]:
+    """The state of the whole model on the CPU, from the parts that a group or FSDP2 has made of it.
+
+    Every rank calls this, and gets all of it. Any copy of the model loads it, converted or not, and
+    `save_pretrained` takes it as `state_dict=`. With `merged`, LoRA adapters are merged into the
+    weights, under the names that those had before peft: that is what a sampler loads.
+    """
+    from .integrations.transformers import _gather
+
+    return _gather.full_state_dict(model, merged)

@@ -1,9 +1,14 @@
 import math
 
+import pytest
 import torch
 from support import values
 
 import samebits as sb
+
+FORMS = [(torch.bfloat16, 128), (torch.float16, 64), (torch.bfloat16, 64), (torch.float16, 128)]
+every_form = pytest.mark.parametrize(("dtype", "dim"), FORMS, ids=str)
+two_forms = pytest.mark.parametrize(("dtype", "dim"), FORMS[:2], ids=str)
 
 
 def sequence(tokens, heads=4, kv_heads=2, dim=64, dtype=torch.bfloat16, seed=0, device="cpu"):

@@ -119,6 +119,16 @@ def same(a, b):
     )
 
 
+def gradients_of(function, inputs, upstream):
+    """Those of the inputs, given that of the result, or a list of those of the results."""
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    results = function(*inputs)
+    if isinstance(results, torch.Tensor):
+        results, upstream = [results], [upstream]
+    given = [g.to(y.device, y.dtype) for g, y in zip(upstream, results, strict=True)]
+    return torch.autograd.grad(results, inputs, given)
+
+
 def layouts(x):
     """The same values at an odd offset, with padded rows, with gaps, and transposed."""
     flat = x.new_full((x.numel() + 1,), torch.nan)

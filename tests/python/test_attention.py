@@ -3,17 +3,25 @@ from functools import partial
 
 import pytest
 import torch
-from attention_support import alone, error, exact, indices, packed, padded, paged, sequence
+from attention_support import (
+    FORMS,
+    alone,
+    error,
+    every_form,
+    exact,
+    indices,
+    packed,
+    padded,
+    paged,
+    sequence,
+    two_forms,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import HALVES, KINDS, SEEDS, assert_bits, layouts, same, to, values
+from support import KINDS, SEEDS, assert_bits, layouts, same, to, values
 
 import samebits as sb
 from samebits import reference
-
-FORMS = [(torch.bfloat16, 128), (torch.float16, 64), (torch.bfloat16, 64), (torch.float16, 128)]
-every_form = pytest.mark.parametrize(("dtype", "dim"), FORMS, ids=str)
-two_forms = pytest.mark.parametrize(("dtype", "dim"), FORMS[:2], ids=str)
 
 
 def test_reference_weight_is_a_close_exponential():
@@ -292,53 +300,6 @@ def test_bad_arguments_are_refused_by_name(device):
         both = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], indices(offsets, "cpu"))
         with pytest.raises(RuntimeError, match=r"row \d is out of range .* cu_seqlens_q gives"):
             sb.attention(*to("cpu", *tokens), **both)
-
-
-@pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize("storage", ["plain", "padded", "packed", "paged"])
-def test_gradients_are_close_to_float64_and_repeat(device, monkeypatch, dtype, causal, storage):
-    monkeypatch.setattr(sb.ops._attention_gradients, "_MOST_SCORES", 20_000)  # several blocks
-    lengths, starts = [90, 90] if storage == "plain" else [90, 30], [5, 40]
-    rows = [sequence(90, dtype=dtype, seed=seed, device=device) for seed in range(2)]
-    qs = [row[0][:, :50].requires_grad_() for row in rows]
-    ks, vs = (
-        [row[i][:, :n].requires_grad_() for row, n in zip(rows, lengths, strict=True)]
-        for i in (1, 2)
-    )
-    start = indices(starts, device)
-    options = {"key_start": start, "key_end": start + indices(lengths, device)}
-    q = torch.stack(qs)
-    if storage == "plain":
-        k, v, options = torch.stack(ks), torch.stack(vs), {}
-    elif storage == "padded":
-        k, v = (padded(x, 100, starts) for x in (ks, vs))
-    elif storage == "paged":
-        (k, options["block_table"]), (v, _) = (paged(x, 16, starts) for x in (ks, vs))
-    else:
-        (q, of_q), (k, of_k), (v, _) = packed(qs), packed(ks), packed(vs)
-        options = {"cu_seqlens_q": of_q, "cu_seqlens_k": of_k}
-    result = sb.attention(q, k, v, causal=causal, **options)
-    wanted = [exact(*row, causal) for row in zip(qs, ks, vs, strict=True)]
-    wanted = packed(wanted)[0] if storage == "packed" else torch.stack(wanted)
-    upstream = values(result.shape, dtype, seed=9).to(device)
-    got, again, expected = (
-        torch.autograd.grad(y, [*qs, *ks, *vs], upstream.to(y.dtype), retain_graph=True)
-        for y in (result, result, wanted)
-    )
-    assert all(map(same, got, again))
-    assert max(map(error, got, expected)) < (6e-3 if dtype == torch.bfloat16 else 8e-4)
-
-
-def test_compiled_attention_has_the_same_bits_and_gradients(device):
-    torch.compiler.reset()
-    compiled = torch.compile(sb.attention, fullgraph=True, dynamic=True, backend="aot_eager")
-    for tokens in 17, 150:
-        q, k, v = (x[None].requires_grad_() for x in sequence(tokens, device=device))
-        start = indices([3], device)
-        got, wanted = (f(q, k, v, key_start=start) for f in (compiled, sb.attention))
-        assert same(got, wanted)
-        assert all(map(same, *(torch.autograd.grad(y, (q, k, v), q) for y in (got, wanted))))
 
 
 def test_result_goes_into_out(device):

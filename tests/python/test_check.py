@@ -15,6 +15,22 @@ STORED = (ROOT / "src/cli/stored_cases.inc").read_text()
 CASES = [re.findall(r"-?[\w/]+", line) for line in STORED.splitlines() if line.startswith("{")]
 
 
+def attention_backward(a, tokens, drawn):
+    """Each row of `a` is a sequence's two heads of queries."""
+    size = a.shape[1] // tokens // 2
+    q, gradient = (x.view(-1, 2, tokens, size).transpose(1, 2) for x in (a, drawn(4, a.shape[1])))
+    k, v = (drawn(seed, tokens * size).view(-1, tokens, size) for seed in (2, 3))
+    seen = range(1, tokens + 1)
+    lse = [
+        reference.attention_and_lse(q[row, n - 1], k[row, :n], v[row, :n])[1]
+        for row in range(len(a))
+        for n in seen
+    ]
+    rows = [reference.attention_backward(*row, seen) for row in zip(gradient, q, k, v, strict=True)]
+    of_q, of_k, of_v = map(torch.stack, zip(*rows, strict=True))
+    return *lse, of_q.transpose(1, 2), of_k, of_v
+
+
 def expected_digest(op, dtype, m, n, k, shards, exponent):
     def seeded(seed, shape, exponent, offset=0.0):
         return (offset + bell(seed, *shape) * 2.0**exponent).to(dtype)
@@ -34,6 +50,22 @@ def expected_digest(op, dtype, m, n, k, shards, exponent):
         ends = range(n - m + 1, n + 1)
         rows = zip(a.split(1), ends, strict=True)
         return digest_of(*(reference.attention(q, keys[:end], values[:end]) for q, end in rows))
+    if op == "attention_backward":
+        return digest_of(*attention_backward(a, n, lambda seed, width: seeded(seed, (m, width), 0)))
+    if op.startswith("logprobs"):
+        tokens = torch.arange(m) * n
+        own, entropies = reference.logprobs(a, tokens, 0.7)
+        of_logits = reference.logprobs_backward([entropies, own], a, tokens, 0.7).to(dtype)
+        return digest_of(entropies, own, *[of_logits] * (op != "logprobs"))
+    if op == "embedding_backward":
+        return digest_of(reference.embedding_backward(a, torch.arange(m) // n, m))
+    if op == "rms_norm_backward":
+        gradient, weight = seeded(4, (m, k), 0), seeded(3, (k,), -3, 1.0)
+        both = reference.rms_norm_backward(gradient, a, weight, of_total=seeded(2, (m, k), -3))
+        return digest_of(*both[: 1 + n])
+    if op.endswith("_backward"):
+        width = getattr(reference, op.removesuffix("_backward"))(a).shape[1]
+        return digest_of(getattr(reference, op)(seeded(4, (m, width), 0), a))
     if op == "rope":
         frequencies = (bell(2, k // 2) / 4).float()
         return digest_of(reference.rope(a[:, None], torch.arange(m) * n, frequencies))
@@ -68,7 +100,7 @@ def test_stored_digest_is_the_references(case):
 
 
 def test_every_activation_has_a_stored_digest():
-    assert set(ACTIVATIONS) <= {case[0] for case in CASES}
+    assert {*ACTIVATIONS, *(f"{name}_backward" for name in ACTIVATIONS)} <= {c[0] for c in CASES}
 
 
 def test_check_prints_a_line_for_each_law(device):

@@ -6,7 +6,6 @@ import io
 import threading
 import weakref
 
-import peft
 import pytest
 import torch
 from model_support import ROWS, VOCABULARY, converted, expected, on_ranks, stock
@@ -15,21 +14,6 @@ from support import same
 import samebits as sb
 
 IDS = ROWS[1][None]
-
-
-@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "down_proj"]], ids=["all", "two"])
-def test_lora_trains_and_merges(targets):
-    config = peft.LoraConfig(target_modules=targets, r=4, task_type="CAUSAL_LM")
-    model = peft.get_peft_model(converted("llama"), config)
-    assert same(model(IDS).logits[0], expected("llama")[1])
-    model(IDS, labels=IDS).loss.backward()
-    torch.optim.SGD(model.parameters(), lr=1.0).step()
-    with torch.no_grad():
-        adapted = model(IDS).logits[0].float()
-        merged = model.merge_and_unload()
-        change = (adapted - expected("llama")[1]).norm()
-        assert (merged(IDS).logits[0] - adapted).norm() < 0.2 * change
-    assert type(merged.model.layers[0].mlp.down_proj) is sb.nn.Linear
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])

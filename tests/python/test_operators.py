@@ -39,10 +39,16 @@ NUMBER = Given(lambda g: g._number)
 GROUP = [NUMBER, 1]
 PRODUCT = [None, 0, (8, 16), None, 0, (8,), 2, torch.bfloat16, True]
 NORM = [plain((16,)), 1e-6, plain((5, 16)), TOKEN, None, True]
+TOKENS, ONES = constant(torch.arange(5)), constant(torch.ones(5))
+SCORED = [TOKENS, None, constant(torch.full((5, 2), 9.0)), ONES, ONES, ONES]
 # A shape stands for a tensor that requires a gradient.
 SAMPLES = {
     **{name: [(5, 16)] for name in ACTIVATIONS},
     **{f"{name}_quantized": [plain((5, 16)), TOKEN, None] for name in ACTIVATIONS},
+    **{
+        f"{name}_gradient": [(5, 8 if activation.is_gated else 16), (5, 16)]
+        for name, activation in ACTIVATIONS.items()
+    },
     "add": [(5, 16), (5, 16)],
     "add_rms_norm": [(5, 16), (5, 16), None, 1e-6],
     "add_rms_norm_quantized": [*map(plain, [(5, 16), (5, 16), (16,)]), 1e-6, TOKEN, None],
@@ -50,9 +56,14 @@ SAMPLES = {
     "all_gather": [(5, 16), *GROUP],
     "all_reduce": [(5, 16), *GROUP, True],
     "attention": [*QKV, None, constant(torch.tensor([4])), *NO_INDICES[1:], True, None, False],
-    "attention_gradients": [*map(plain, [QKV[0], *QKV]), None, *NO_INDICES, True, None],
+    "attention_gradients": [
+        *[*map(plain, QKV), None, *NO_INDICES, True, None, True],
+        *[plain(QKV[0]), constant(torch.ones(1, 5, 2)), plain(QKV[0])],
+    ],
     "attention_out": [*map(plain, QKV), None, *NO_INDICES, True, None, plain(QKV[0])],
     "dequantize": [*quantized((5, 16)), torch.float32],
+    "embedding": [TOKENS, (9, 16), 3],
+    "embedding_gradient": [plain((5, 16)), TOKENS, TOKENS, 9],
     "heap_all_gather": [plain((5, 16)), plain((5, 16)), NUMBER],
     "heap_all_reduce": [plain((5, 16)), plain((5, 16)), NUMBER, False],
     "heap_linear": [
@@ -73,6 +84,9 @@ SAMPLES = {
     "linear": [(2, 5, 16), (8, 16), (8,), 2, None],
     "linear_quantized": [(5, 128), None, 0, *quantized((8, 128)), (8,), 1, torch.bfloat16],
     "log_softmax": [(5, 16), -1, None],
+    "log_softmax_gradient": [(5, 16), (5, 16), -1, torch.bfloat16],
+    "logprobs": [(5, 16), TOKENS, None, 0.7, True],
+    "logprobs_gradient": [plain((5, 16)), *SCORED, 0.7, 2, torch.bfloat16],
     "matmul": [(2, 5, 16), (16, 8), 2, torch.float32],
     "matmul_out": [plain((5, 16)), plain((16, 8)), 1, plain((5, 8))],
     "mean": [(5, 16), torch.float32],
@@ -83,6 +97,7 @@ SAMPLES = {
     "replicated": [(5, 16), *GROUP],
     "require_alike": ["tokens", Given(lambda g: [torch.arange(3, device=g.device)]), *GROUP],
     "rms_norm": [(5, 16), (16,), 1e-6],
+    "rms_norm_gradient": [(5, 16), (5, 16), (16,), (5, 16), 1e-6, True],
     "rms_norm_quantized": [plain((5, 16)), plain((16,)), 1e-6, TOKEN, None],
     "rope": [
         (1, 3, 2, 8),
@@ -102,9 +117,13 @@ SAMPLES = {
         *[None, None, None, 1.0, 5, 0.9, 0.0, True],
     ],
     "silu_mul_apart": [(5, 16), (5, 16)],
+    "silu_mul_apart_gradient": [(5, 16)] * 3,
     "softmax": [(5, 16), 0, torch.float32],
+    "softmax_gradient": [(5, 16), (5, 16), 0, torch.bfloat16],
     "sum": [(5, 16), None],
     "sum_parts": [plain((5, 16)), plain((3, 5, 16)), True],
+    "token_logprobs": [(5, 16), (9, 16), TOKENS, ONES, 1.0, False, torch.float32],
+    "token_logprobs_gradient": [plain((5, 16)), plain((9, 16)), *SCORED, 0.7, None, True, False],
 }
 
 

@@ -42,8 +42,7 @@ class Tally:
                 self.differs[lane, i] |= (bits(x) != first).any()
 
     def shuffled(self, draw, is_captured=False):
-        order = [i for i, case in enumerate(self.cases) if case.can_capture or not is_captured]
-        order = draw.sample(order, len(order))
+        order = draw.sample(range(len(self.cases)), len(self.cases))
         self.calls += len(order) * CALLS_IN_A_ROW * (GRAPH_REPLAYS if is_captured else 1)
         return [i for i in order for _ in range(CALLS_IN_A_ROW)]
 

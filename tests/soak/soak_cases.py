@@ -9,6 +9,7 @@ import torch
 
 import samebits as sb
 from samebits.ops._activations import ACTIVATIONS
+from samebits.ops._embedding import embedding
 
 OPS = torch.ops.samebits
 HALVES = [torch.bfloat16, torch.float16]
@@ -18,7 +19,6 @@ SCHEMES = ["token", "tensor", "group", "block", "mxfp8"]
 class Case(NamedTuple):
     name: str
     run: Callable  # gives a list of tensors
-    can_capture: bool = True
 
 
 class Draw(random.Random):
@@ -47,7 +47,7 @@ def flat(results):
     return [results] if isinstance(results, torch.Tensor) else [x for r in results for x in flat(r)]
 
 
-def case(function, *arguments, backward=False, can_capture=True, **options):
+def case(function, *arguments, backward=False, **options):
     def run():
         if not backward:
             return flat(function(*arguments, **options))
@@ -61,7 +61,7 @@ def case(function, *arguments, backward=False, can_capture=True, **options):
 
     settings = [*map(shown, arguments), *(f"{k}={shown(v)}" for k, v in options.items())]
     name = f"{function.__name__}({', '.join(settings)}){' and its backward' * backward}"
-    return Case(name, run, can_capture)
+    return Case(name, run)
 
 
 def products(draw):
@@ -143,13 +143,14 @@ def attention(draw):
     offsets = draw.indices([sum(lengths[:row]) for row in range(len(lengths) + 1)])
     packed = qkv((sum(lengths), heads), (sum(lengths), kv_heads))
     by_offsets = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
-    yield case(sb.attention, *packed, **by_offsets)
-    yield case(sb.attention, *packed, **by_offsets, backward=True, can_capture=False)
+    yield case(sb.attention, *packed, **by_offsets, backward=True)
     page = draw.choice([1, 5, 16, 128])
     pages = len(lengths) * -(-max(lengths) // page)
     table = draw.indices(draw.sample(range(pages), pages)).view(len(lengths), -1)
     paged = qkv((sum(lengths), heads), (pages, page, kv_heads))
-    yield case(sb.attention, *paged, **by_offsets, block_table=table)
+    yield case(sb.attention, *paged, **by_offsets, block_table=table, backward=True)
+    # Sequences take turns at the pages that they share.
+    yield case(sb.attention, *paged, **by_offsets, block_table=table // 3, backward=True)
 
     # So many sequences that a counter deals them out.
     many = draw.size(600, 900)
@@ -188,6 +189,18 @@ def sampling(draw):
         }
         numbers = draw.indices(range(count))
         yield case(sb.sample, logits, numbers, numbers, **settings)
+
+    def token_logprobs(hidden, weight):
+        return sb.token_logprobs(hidden, weight, tokens, temperature=0.7, return_entropy=True)
+
+    def embed(weight):
+        return embedding(tokens // 7 % 100, weight, None)
+
+    vocabulary, width = draw.size(4000, 200_000, draw.choice([1, 8, 8])), draw.size(64, 256, 8)
+    tokens = draw.indices(draw.choices(range(vocabulary), k=draw.size(1, 600)))
+    hidden, weight = draw.tensor(len(tokens), width), draw.tensor(vocabulary, width)
+    yield case(token_logprobs, hidden, weight / 8, backward=True)
+    yield case(embed, weight, backward=True)
 
 
 def on_one_rank(draw):

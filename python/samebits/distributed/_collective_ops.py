@@ -129,6 +129,12 @@ def _require_alike(names: str, inputs: list[Tensor], group: int, world_size: int
     first, *others = everyone.tolist()
     for rank, theirs in enumerate(others, 1):
         for name, a, b in zip(names.split(), first, theirs, strict=True):
+            if a != b and name == "weights":
+                raise RuntimeError(
+                    f"forward: the weights that every rank has differ on ranks 0 and {rank}. "
+                    "torch.nn.utils.clip_grad_norm_ does that, since it gives each rank another "
+                    "norm: use samebits.clip_grad_norm_, and load the weights again"
+                )
             if a != b:
                 raise RuntimeError(
                     f"forward: ranks 0 and {rank} were given different {name}. Every rank of a "

@@ -87,8 +87,7 @@ class HeadRMSNorm(RMSNorm):
         self.group = layout.group
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        assert self.weight is not None
-        return rms_norm(x, replicated(self.weight, self.group), self.eps)
+        return rms_norm(x, replicated(self._used_weight(), self.group), self.eps)
 
 
 class Attention(torch.nn.Module):
@@ -104,20 +103,21 @@ class Attention(torch.nn.Module):
         heads = layout.own_part(spec.heads)
         kv_heads = range(heads[0] // per_kv_head, heads[-1] // per_kv_head + 1)
         is_shared = self.group is not None and spec.kv_heads % self.group.world_size != 0
+        repeated = size * (heads[0] % per_kv_head != 0) if is_shared else None
         # The kernel gives each head of keys an equal run of queries. Where this rank's runs are not
         # equal, it repeats heads.
         run = len(heads) if len(kv_heads) == 1 else math.gcd(len(heads), per_kv_head)
         self._kv_order = [head // per_kv_head - kv_heads.start for head in heads[::run]]
 
-        def projection(count: int, own: range, is_shared: bool) -> torch.nn.Linear:
+        def projection(count: int, own: range, repeated: int | None) -> torch.nn.Linear:
             features = range(own.start * size, own.stop * size)
             return layout.column_linear(
-                layer.hidden_size, count * size, spec.qkv_bias, features, is_shared
+                layer.hidden_size, count * size, spec.qkv_bias, features, repeated
             )
 
-        self.q_proj = projection(spec.heads, heads, False)
-        self.k_proj = projection(spec.kv_heads, kv_heads, is_shared)
-        self.v_proj = projection(spec.kv_heads, kv_heads, is_shared)
+        self.q_proj = projection(spec.heads, heads, None)
+        self.k_proj = projection(spec.kv_heads, kv_heads, repeated)
+        self.v_proj = projection(spec.kv_heads, kv_heads, repeated)
         self.o_proj = layout.row_linear(spec.heads * size, layer.hidden_size, spec.output_bias)
         self.q_norm, self.k_norm = (
             HeadRMSNorm(size, layer.norm_eps, layout) if spec.normalizes_heads else None

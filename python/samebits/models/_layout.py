@@ -10,16 +10,18 @@ from torch import Tensor
 from ..distributed._group import Group
 from ..nn._linear import Linear, RowParallelLinear, replicated
 from ..nn._linear_base import Device, LinearBase
-from ..ops._matmul import linear
 
 
 class OutputSlice(Linear):
     """Some of a linear layer's output features. Unlike a `ColumnParallelLinear`'s they can be
     another rank's too, and its owner sums the gradient of x, once for all that read it."""
 
-    def __init__(self, features: range, sharers: Group | None, *arguments: Any) -> None:
-        self._features, self._sharers = features, sharers
-        super().__init__(*arguments)
+    def __init__(self, features: range, repeated: int | None, group: Group, *others: Any) -> None:
+        """`repeated` of its first features are an earlier rank's too. It is None if no rank shares
+        any."""
+        self._features, self._is_shared = features, repeated is not None
+        super().__init__(*others)
+        self.group, self._repeated = group, repeated or 0
 
     def _own(self, whole: Any) -> Any:
         return whole[self._features.start : self._features.stop]
@@ -27,15 +29,17 @@ class OutputSlice(Linear):
     def _alone(self, part: Tensor) -> Tensor:
         return part.clone(memory_format=torch.contiguous_format)
 
-    def _shared(self, own: Any) -> Any:
-        if self._sharers is None or own is None or not torch.is_grad_enabled():
+    def _used(self, parameter: Any) -> Any:
+        own = super()._used(parameter)
+        if (
+            not self._is_shared
+            or own is None
+            or not (own.requires_grad and torch.is_grad_enabled())
+        ):
             return own
         margins = self._features.start, self.out_features - self._features.stop
         whole = F.pad(own, (0, 0) * (own.dim() - 1) + margins)
-        return self._own(replicated(whole, self._sharers))
-
-    def forward(self, x: Any) -> Tensor:
-        return linear(x, self._shared(self.weight), self._shared(self.bias))
+        return self._own(replicated(whole, self.group))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,13 +57,13 @@ class Layout:
         return range(count * rank // ranks, count * (rank + 1) // ranks)
 
     def column_linear(
-        self, inputs: int, outputs: int, bias: bool, own: range, is_shared: bool = False
+        self, inputs: int, outputs: int, bias: bool, own: range, repeated: int | None = None
     ) -> LinearBase:
-        """Gives the features in `own`. If `is_shared`, other ranks may have them too."""
+        """Gives the features in `own`. For `repeated`, see `OutputSlice`."""
         arguments = inputs, outputs, bias, self.device, self.dtype
         if self.group is None:
             return Linear(*arguments)
-        return OutputSlice(own, self.group if is_shared else None, *arguments)
+        return OutputSlice(own, repeated, self.group, *arguments)
 
     def row_linear(self, inputs: int, outputs: int, bias: bool) -> LinearBase:
         """Takes this rank's features, and sums over the ranks."""

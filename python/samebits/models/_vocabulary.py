@@ -35,9 +35,9 @@ class VocabularySlice(torch.nn.Module):
         own = F.embedding(rows, self.weight).masked_fill_((rows != wanted)[..., None], -0.0)
         return self.group.all_reduce(own, out=own)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Of [rows, hidden]. Every rank gets them all."""
-        own = linear(hidden, self.weight)
+        own = linear(hidden, self.weight, out_dtype=dtype)
         if self.group is None:
             return own
         return self.group.all_gather(own[None]).transpose(0, 1).flatten(1)[:, : self.whole_shape[0]]

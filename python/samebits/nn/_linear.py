@@ -31,6 +31,8 @@ class Linear(LinearBase):
     trained. Its state is then `weight` in e4m3, and `weight_scale`.
     """
 
+    _out_dtype: torch.dtype | None = None
+
     def __init__(
         self,
         in_features: int,
@@ -51,8 +53,9 @@ class Linear(LinearBase):
         """Makes a layer from a copy of `linear`'s parameters."""
         return cls._of(linear, linear.weight.device, shards=shards, quant=quant)
 
-    def forward(self, x: Tensor | Quantized) -> Tensor:
-        return _matmul.linear(x, self._operand(), self.bias, shards=self.shards)
+    def forward(self, x: Tensor | Quantized, *, _weight: Tensor | None = None) -> Tensor:
+        weight, bias = self._operand(_weight), self._used(self.bias)
+        return _matmul.linear(x, weight, bias, shards=self.shards, out_dtype=self._out_dtype)
 
 
 class ColumnParallelLinear(LinearBase):
@@ -101,7 +104,7 @@ class ColumnParallelLinear(LinearBase):
             x = self._gathered(x) if isinstance(x, Quantized) else group.all_gather(x)
         elif isinstance(x, Tensor):
             x = replicated(x, group)
-        return _matmul.linear(x, self._operand(), self.bias, shards=self.shards)
+        return _matmul.linear(x, self._operand(), self._used(self.bias), shards=self.shards)
 
     def _gathered(self, x: Quantized) -> Quantized:
         if x.scheme != "static" and SHARING[x.scheme][0] != 1:
@@ -153,7 +156,7 @@ class RowParallelLinear(LinearBase):
         options = {"shards": shards, "quant": quant, "sequence_parallel": sequence_parallel}
         return cls._of(linear, group.device, group, **options)
 
-    def forward(self, x: Tensor | Quantized) -> Tensor:
-        group = self.group
+    def forward(self, x: Tensor | Quantized, *, _weight: Tensor | None = None) -> Tensor:
+        group: Group = self.group
         linear = group.linear_reduce_scatter if self.sequence_parallel else group.linear_all_reduce
-        return linear(x, self._operand(), self.bias, shards=self.shards)
+        return linear(x, self._operand(_weight), self._used(self.bias), shards=self.shards)

@@ -10,6 +10,7 @@ from ..distributed._group import Group
 from ..distributed._parallel_linear import shards_per_rank
 from ..ops._quantize import quantize, scheme_of
 from ..ops._quantized import Quantized, scale_dtype, scale_shape
+from ._state import gather_own_state, is_dtensor
 
 Device = torch.device | str | None
 Layer = TypeVar("Layer", bound="LinearBase")
@@ -22,6 +23,12 @@ class LinearBase(torch.nn.Linear):
 
     weight_scale: Tensor | None
     bias: torch.nn.Parameter | None  # type: ignore[assignment]
+    #: The ranks that divide it, if any do.
+    group: Any = None
+    # What the parameters are cast to in each call, if they are.
+    _compute_dtype: torch.dtype | None = None
+    # How many of this rank's first rows an earlier rank has too.
+    _repeated = 0
 
     def __init__(
         self,
@@ -118,23 +125,47 @@ class LinearBase(torch.nn.Linear):
         size = whole.shape[self._dim] // self._parts
         return whole.narrow(self._dim, self._part * size, size)
 
-    def _operand(self) -> Tensor | Quantized:
+    def _used(self, parameter: Any) -> Any:
+        """The weight or the bias as a call uses it."""
+        if self._compute_dtype is None or parameter is None:
+            return parameter
+        return parameter.to(self._compute_dtype)
+
+    def _operand(self, stand_in: Tensor | None = None) -> Any:
+        if stand_in is not None:
+            return stand_in
         if self.quant is None or self.weight_scale is None:
-            return self.weight
+            return self._used(self.weight)
         return Quantized(self.weight, self.weight_scale, self.quant)
+
+    def _is_part(self, own: Tensor) -> bool:
+        """Whether ranks divide this weight or bias."""
+        return self.group is not None and self.group.world_size > 1 and self._dim < own.dim()
+
+    def _gathered_whole(self, own: Tensor) -> Tensor:
+        """The inverse of `local_slice`. Adding -0 changes no value."""
+        if not self._is_part(own):
+            return own
+        whole = own.new_full((self.out_features, self.in_features)[: own.dim()], -0.0)
+        self.local_slice(whole)[self._repeated :] = own[self._repeated :]
+        result: Tensor = self.group.all_reduce(whole.to(self.group.device))
+        return result
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         """Takes the whole layer's tensors, or this rank's. `state` is a copy of the caller's."""
+        gather_own_state(self, state, prefix)
         keys = [prefix + name for name in ("weight", "weight_scale", "bias")]
-        weight, scale, bias = (state.get(key) for key in keys)
+        found: list[Any] = [state.get(key) for key in keys]
+        weight, scale, bias = found
         errors = others[-1]
-        if isinstance(weight, Tensor):
+        if isinstance(weight, Tensor) and not is_dtensor(weight):
             try:
                 state.update(zip(keys, self._own_weight(weight.detach(), scale), strict=False))
             except RuntimeError as error:
                 errors.append(f"{keys[0]}: {error}")
                 return
-        if isinstance(bias, Tensor) and self._dim == 0 and bias.shape == (self.out_features,):
+        is_plain = isinstance(bias, Tensor) and not is_dtensor(bias)
+        if is_plain and self._dim == 0 and bias.shape == (self.out_features,):
             state[keys[2]] = self._alone(self.local_slice(bias.detach()))
         super()._load_from_state_dict(state, prefix, *others)
 

@@ -1,11 +1,14 @@
 """Activations and norms."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..ops._activations import relu2
 from ..ops._norms import add_rms_norm, rms_norm
 from ..ops._quantized import Quantized
+from ._state import gather_own_state
 
 
 class ReLUSquared(torch.nn.Module):
@@ -20,6 +23,9 @@ class RMSNorm(torch.nn.Module):
 
     It has the arguments and the state of `torch.nn.RMSNorm`, but `eps` is 1e-6 by default.
     """
+
+    # What the weight is cast to in each call, if it is.
+    _compute_dtype: torch.dtype | None = None
 
     def __init__(
         self,
@@ -51,8 +57,18 @@ class RMSNorm(torch.nn.Module):
                 f"RMSNorm: x has shape {list(x.shape)}; expected [..., {self.normalized_shape[0]}]"
             )
         if residual is None:
-            return rms_norm(x, self.weight, self.eps, quant=quant)
-        return add_rms_norm(x, residual, self.weight, self.eps, quant=quant)
+            return rms_norm(x, self._used_weight(), self.eps, quant=quant)
+        return add_rms_norm(x, residual, self._used_weight(), self.eps, quant=quant)
+
+    def _used_weight(self) -> Any:
+        weight = self.weight
+        if self._compute_dtype is None or weight is None:
+            return weight
+        return weight.to(self._compute_dtype)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        gather_own_state(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, *others)
 
     def extra_repr(self) -> str:
         return (

@@ -10,7 +10,7 @@ from .._torch_compat import check_shape
 from ._library import call
 from ._quantize import Quant, call_quantizing, quantizing_operator
 from ._quantized import Quantized
-from ._registration import Gradients, fake_like, keep_tensors, operator
+from ._registration import Gradients, fake_like, gradient_operator, keep_tensors, operator
 
 
 class Activation(NamedTuple):
@@ -25,8 +25,14 @@ class Activation(NamedTuple):
 ACTIVATIONS: dict[str, Activation] = {}
 
 
-def _define(name: str, backward: Callable[..., Gradients], *, is_gated: bool) -> None:
-    """`backward` finds x in `ctx.saved_tensors`."""
+def _define(name: str, formula: Callable[..., Tensor], *, is_gated: bool) -> None:
+    """`formula(gradient, x)` is x's gradient in PyTorch's operations, for second derivatives."""
+    of_x = gradient_operator(
+        f"{name}_gradient", lambda _, x: fake_like(x), lambda *both: [formula(*both)], 2
+    )
+
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        return (call(of_x, gradient, *ctx.saved_tensors),)
 
     def halved(x: Tensor) -> Tensor:
         check_shape(
@@ -55,12 +61,7 @@ def relu2(x: Tensor, *, quant: Quant | None = None) -> Any:
     return _activate("relu2", x, quant)
 
 
-def _backward_relu2(ctx: Any, gradient: Tensor) -> Gradients:
-    (x,) = ctx.saved_tensors
-    return ((2 * x.float().relu() * gradient).to(x.dtype),)
-
-
-_define("relu2", _backward_relu2, is_gated=False)
+_define("relu2", lambda gradient, x: 2 * x.relu() * gradient, is_gated=False)
 
 
 @overload
@@ -72,25 +73,24 @@ def silu_mul(x: Tensor, *, quant: Quant | None = None) -> Any:
     return _activate("silu_mul", x, quant)
 
 
-def _gated_gradients(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    wide = gate.float()
-    sigmoid = wide.sigmoid()
-    of_up = gradient * wide * sigmoid
-    of_gate = up * (gradient * sigmoid + of_up * (1 - sigmoid))
-    return of_gate.to(gate.dtype), of_up.to(up.dtype)
-
-
-def _backward_silu_mul(ctx: Any, gradient: Tensor) -> Gradients:
-    (x,) = ctx.saved_tensors
-    return (torch.cat(_gated_gradients(gradient, *x.tensor_split(2, -1)), -1),)
+def _silu_mul_formula(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    sigmoid = gate.sigmoid()
+    return gradient * up * sigmoid * (1 + gate * (1 - sigmoid)), gradient * gate * sigmoid
 
 
 def _backward_silu_mul_apart(ctx: Any, gradient: Tensor) -> Gradients:
-    return _gated_gradients(gradient, *ctx.saved_tensors)
+    return tuple(call(_OF_GATE_AND_UP, gradient, *ctx.saved_tensors))
 
 
-_define("silu_mul", _backward_silu_mul, is_gated=True)
+_define(
+    "silu_mul",
+    lambda gradient, x: torch.cat(_silu_mul_formula(gradient, *x.tensor_split(2, -1)), -1),
+    is_gated=True,
+)
 SILU_MUL_APART = operator("silu_mul_apart", fake_like, _backward_silu_mul_apart, keep_tensors(2))
+_OF_GATE_AND_UP = gradient_operator(
+    "silu_mul_apart_gradient", lambda _, *both: tuple(map(fake_like, both)), _silu_mul_formula, 3
+)
 
 
 def _backward_add(ctx: Any, gradient: Tensor) -> Gradients:

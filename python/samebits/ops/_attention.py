@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._attention_gradients import GRADIENTS
 from ._attention_steps import Keys
 from ._autocast import autocast
 from ._library import call, call_into, require
-from ._registration import operator
+from ._registration import Gradients, operator, refuse_second_derivative
 
 HEAD_SIZES = (64, 128)
 DTYPES = (torch.bfloat16, torch.float16)
@@ -48,7 +47,9 @@ def attention(
     """
     keys = Keys(key_start, key_end, cu_seqlens_q, cu_seqlens_k, block_table, causal=causal)
     q, k, v = autocast(q, k, v)
-    return attend(q, k, v, keys, scale, out)
+    result = attend(q, k, v, keys, scale, out)
+    # The backward pass reads the result, and a caller may change its own in place.
+    return result.clone() if result.requires_grad else result
 
 
 def attend(
@@ -60,26 +61,41 @@ def attend(
         return call_into("attention", ATTENTION_OUT, (q, k, v, *keys, scale), out)
     # As in PyTorch, a q that is a transposed [batch, tokens, heads, dim] gives a result that is.
     tokens_first = q.dim() == 4 and q.stride(2) > q.stride(1)
-    result: Tensor = call(ATTENTION, q, k, v, *keys, scale, bool(tokens_first))
+    result: Tensor = call(ATTENTION, q, k, v, *keys, scale, bool(tokens_first))[0]
     return result.transpose(1, 2) if tokens_first else result
 
 
-def _fake_attention(q: Tensor, *others: Any) -> Tensor:
-    tokens_first = others[-1]
-    return q.new_empty((q.transpose(1, 2) if tokens_first else q).shape)
+def _like(x: Tensor, tokens_first: bool) -> Tensor:
+    return x.new_empty((x.transpose(1, 2) if tokens_first else x).shape)
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:-3])
+def _fake_attention(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    of_lse = (q.transpose(1, 2) if q.dim() == 4 else q).shape[:-1]
+    return _like(q, others[-1]), q.new_empty(of_lse, dtype=torch.float32)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:-3], *output)
     *ctx.settings, ctx.tokens_first = inputs[-3:]
+    ctx.mark_non_differentiable(output[1])
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    gradient = gradient.transpose(1, 2) if ctx.tokens_first else gradient
-    of_inputs = GRADIENTS(gradient, *ctx.saved_tensors, *ctx.settings)
+def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> Gradients:
+    *inputs, out, lse = ctx.saved_tensors
+    if ctx.tokens_first:
+        out, gradient = out.transpose(1, 2), gradient.transpose(1, 2)
+    keys = Keys(*inputs[3:])
+    swapped = ctx.tokens_first and keys.block_table is None and keys.cu_seqlens_k is None
+    found = call(_GRADIENTS, *inputs, *ctx.settings, swapped, out, lse, gradient)
+    of_inputs = (x.transpose(1, 2) if swapped else x for x in found)
     return *of_inputs, *(None,) * (len(ctx.needs_input_grad) - 3)
 
 
+_GRADIENTS = operator(
+    "attention_gradients",
+    lambda *arguments: tuple(_like(x, arguments[-4]) for x in arguments[:3]),
+    refuse_second_derivative("attention"),
+)
 ATTENTION = operator("attention", _fake_attention, _backward, _keep)
 ATTENTION_OUT = operator("attention_out", lambda *_: None)
 

@@ -1,5 +1,5 @@
-"""Attention as separate products and a softmax, for its gradients and for the types and head sizes
-that the kernels do not take."""
+"""Attention as separate products and a softmax, for the types and head sizes that the kernels do
+not take."""
 
 import math
 from typing import NamedTuple
@@ -31,7 +31,7 @@ class Keys(NamedTuple):
         return all(index is None for index in self[:-1])
 
 
-class Gather:
+class _Gather:
     """Brings each row's real keys to the front of a [batch, heads, slots, dim], with zeros behind
     them. Nothing may be packed."""
 
@@ -72,44 +72,32 @@ class Gather:
         gathered = self._tokens_first(x)[self._index]
         return gathered.masked_fill(self._is_unseen[..., None, None], 0).transpose(1, 2)
 
-    def add_back(self, total: Tensor, gathered: Tensor) -> None:
-        if self._index is None:
-            total += gathered
-        else:
-            tokens = gathered.transpose(1, 2).masked_fill(self._is_unseen[..., None, None], 0)
-            self._tokens_first(total).index_put_(self._index, tokens, accumulate=True)
 
-
-def by_key_head(x: Tensor, k: Tensor) -> Tensor:
+def _by_key_head(x: Tensor, k: Tensor) -> Tensor:
     """Stacks the queries that share one of k's heads."""
     return x.reshape(len(x), k.shape[1], -1, x.shape[3])
 
 
-def weights(q: Tensor, k: Tensor, seen: Tensor, scale: float | None, least: int = 0) -> Tensor:
-    """In q's type, `by_key_head`. Every query is known to see the first `least` keys. The weights
-    of one that sees none are of no use."""
-    factors = by_key_head(q, k), k.mT, 0.0, scale_of(q, scale)
-    scores = call(ADDMM, q.new_zeros(()), *factors, torch.float32).view(*q.shape[:3], -1)
-    hidden = torch.arange(least, k.shape[2], device=q.device) >= seen.clamp(min=1)[..., None]
-    scores[..., least:].masked_fill_(hidden[:, None], -math.inf)
-    return by_key_head(call(SOFTMAX, scores, -1, None).to(q.dtype), k)
-
-
-def scale_of(q: Tensor, scale: float | None) -> float:
-    return 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
+def _weights(q: Tensor, k: Tensor, seen: Tensor, scale: float | None) -> Tensor:
+    """In q's type, `_by_key_head`. Those of a query that sees no key are of no use."""
+    scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
+    scores = call(ADDMM, q.new_zeros(()), _by_key_head(q, k), k.mT, 0.0, scale, torch.float32)
+    hidden = torch.arange(k.shape[2], device=q.device) >= seen.clamp(min=1)[..., None]
+    scores = scores.view(*q.shape[:3], -1).masked_fill(hidden[:, None], -math.inf)
+    return _by_key_head(call(SOFTMAX, scores, -1, None).to(q.dtype), k)
 
 
 def attention_in_steps(q: Tensor, k: Tensor, v: Tensor, keys: Keys, scale: float | None) -> Tensor:
     """It keeps the laws, since zeros at the end of a chain or a tree change nothing. Its bits are
     not the kernels', and its memory grows with the queries times the keys. Nothing may be empty."""
-    gather = Gather(q, k, keys)
+    gather = _Gather(q, k, keys)
     k, v, seen = gather(k), gather(v), gather.seen[:, None, :, None]
     # A weight of 0 would not keep an infinity or a NaN from the queries that do not see it.
     finite = v.isfinite()
     places = torch.arange(gather.slots, device=q.device)[:, None]
     first_spoiled = places.where(~finite, gather.slots).amin(2, keepdim=True)
     spoiled = first_spoiled.repeat_interleave(q.shape[1] // k.shape[1], 1) < seen
-    rounded = weights(q, k, gather.seen, scale)
+    rounded = _weights(q, k, gather.seen, scale)
     result = call(MATMUL, rounded, v.where(finite, 0), 1, None)
     the_nan = relu2(v.new_full((1,), math.nan))  # with the kernels' bits
     return the_nan.where(spoiled, result.view(*q.shape[:3], -1)).masked_fill(seen == 0, 0)

@@ -13,6 +13,7 @@ from .._torch_compat import (
     assert_on_device,
     is_below_autograd,
     is_in_forward_mode,
+    is_under_functorch,
 )
 from ._errors import raise_if_out_of_memory
 
@@ -20,6 +21,9 @@ from ._errors import raise_if_out_of_memory
 cmake_prefix_path: str = str(Path(__file__).parents[1])
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+#: For each operator that has a gradient, a quick way to call it and record that.
+RECORDERS: dict[Any, Callable[..., Any]] = {}
 
 _is_compiling = torch.compiler.is_compiling
 _is_grad_enabled = torch.is_grad_enabled
@@ -35,15 +39,15 @@ def _refuse_tangents(op: Any, arguments: tuple[object, ...]) -> None:
 
 
 def call(op: Any, *arguments: object) -> Any:
-    """An operator's autograd kernel is Python, and costs more than the rest of a call even when
-    there is nothing to record. This goes around it then."""
+    """An operator's autograd kernel is Python, and costs more than the rest of a call. This goes
+    around it, except for the compiler and `torch.func`."""
     if _is_compiling():
         return op(*arguments)
     if is_in_forward_mode():
         _refuse_tangents(op, arguments)
     try:
         if _is_grad_enabled() and any_requires_grad(*arguments):
-            return op(*arguments)
+            return (op if is_under_functorch() else RECORDERS.get(op, op))(*arguments)
         with BelowAutograd():
             return op(*arguments)
     except RuntimeError as error:

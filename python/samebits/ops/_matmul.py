@@ -11,7 +11,8 @@ from .._torch_compat import check_shape, is_any_autocast_enabled
 from ._autocast import autocast
 from ._library import FLOATS, call, call_into
 from ._quantized import DEQUANTIZE, Quantized, unpacked
-from ._registration import Gradients, keep_tensors, operator, sum_to
+from ._reductions import sum_to
+from ._registration import Gradients, keep_tensors, operator
 
 
 def matmul(
@@ -167,7 +168,7 @@ def _fake_linear_quantized(
 def linear_gradients(
     gradient: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, needed: Sequence[bool]
 ) -> Gradients:
-    of_bias = sum_to(gradient.to(bias.dtype), bias) if bias is not None and needed[2] else None
+    of_bias = sum_to(gradient, bias) if bias is not None and needed[2] else None
     gradient = gradient.to(x.dtype)
     of_x = _product(gradient, weight) if needed[0] else None
     of_weight = _product(_as_rows(gradient).mT, _as_rows(x)) if needed[1] else None
@@ -192,7 +193,7 @@ def quantized_linear_gradients(ctx: Any, gradient: Tensor) -> Gradients:
     if ctx.needs_input_grad[0] and ctx.dtype in FLOATS:
         wide = call(DEQUANTIZE, weight, scale, ctx.scheme, ctx.dtype)
         of_x = _product(gradient.to(ctx.dtype), wide)
-    of_bias = sum_to(gradient.to(bias.dtype), bias) if ctx.needs_input_grad[6] else None
+    of_bias = sum_to(gradient, bias) if ctx.needs_input_grad[6] else None
     return of_x, *(None,) * 5, of_bias, None, None
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from ._library import FLOATS, call
 from ._quantize import Quant, call_quantizing, quantizing_operator
 from ._quantized import Quantized
-from ._registration import Gradients, fake_like, keep_tensors, operator, sum_to
+from ._registration import Gradients, fake_like, gradient_operator, keep_tensors, operator
 
 
 @overload
@@ -27,25 +27,40 @@ def rms_norm(
     return call_quantizing("rms_norm", RMS_NORM_QUANTIZED, quant, x, weight, eps)[0]
 
 
+def _formula(
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    of_total: Tensor | None,
+    eps: float,
+    wants_weight: bool,
+) -> Gradients:
+    inverse = (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    normalized, weighted = x * inverse, gradient if weight is None else gradient * weight
+    of_x = (weighted - normalized * (weighted * normalized).mean(-1, keepdim=True)) * inverse
+    of_weight = (gradient * normalized).sum_to_size(x.shape[-1]) if wants_weight else None
+    return of_x if of_total is None else of_x + of_total, of_weight
+
+
+def _fake_gradients(gradient: Tensor, x: Tensor, weight: Tensor | None, *others: Any) -> Gradients:
+    like = x if weight is None else weight
+    return fake_like(x), like.new_empty(like.shape if others[-1] else 0)
+
+
+_GRADIENTS = gradient_operator("rms_norm_gradient", _fake_gradients, _formula, 4)
+
+
 def _norm_gradients(
-    gradient: Tensor, x: Tensor, weight: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor | None]:
-    """That of x is left in fp32."""
-    gradient, wide = gradient.float(), x.float()
-    inverse = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
-    normalized = wide * inverse
-    of_weight = None
-    if weight is not None:
-        of_weight = sum_to(gradient * normalized, weight) if weight.requires_grad else None
-        gradient = gradient * weight
-    along = (gradient * normalized).mean(-1, keepdim=True)
-    return (gradient - normalized * along) * inverse, of_weight
+    ctx: Any, gradient: Tensor, of_total: Tensor | None, wants_weight: bool
+) -> Gradients:
+    of_x, of_weight = call(
+        _GRADIENTS, gradient, *ctx.saved_tensors, of_total, *ctx.settings, wants_weight
+    )
+    return of_x, of_weight if wants_weight else None
 
 
 def _backward_rms_norm(ctx: Any, gradient: Tensor) -> Gradients:
-    x, weight = ctx.saved_tensors
-    of_x, of_weight = _norm_gradients(gradient, x, weight, *ctx.settings)
-    return of_x.to(x.dtype), of_weight, None
+    return *_norm_gradients(ctx, gradient, None, ctx.needs_input_grad[1]), None
 
 
 RMS_NORM = operator("rms_norm", fake_like, _backward_rms_norm, keep_tensors(2))
@@ -94,9 +109,7 @@ def _keep_total(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]
 
 
 def _backward_add_rms_norm(ctx: Any, gradient: Tensor, of_total: Tensor) -> Gradients:
-    total, weight = ctx.saved_tensors
-    through_norm, of_weight = _norm_gradients(gradient, total, weight, *ctx.settings)
-    of_both = (through_norm + of_total).to(total.dtype)
+    of_both, of_weight = _norm_gradients(ctx, gradient, of_total, ctx.needs_input_grad[2])
     return of_both, of_both, of_weight, None
 
 

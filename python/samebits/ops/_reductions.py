@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_compat import log_softmax_backward, softmax_backward
 from ._library import FLOATS, call
-from ._registration import Gradients, operator
+from ._registration import Gradients, gradient_operator, operator
 
 Dims = int | Sequence[int] | None
 
@@ -42,18 +41,22 @@ def _keep_output(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.dtype, ctx.dim = inputs[0].dtype, inputs[1]
 
 
-def _softmax_gradient(stock: Callable[..., Tensor]) -> Callable[..., Gradients]:
+def _define_softmax(name: str, formula: Callable[[Tensor, Tensor, int], Tensor]) -> Any:
+    of_x = gradient_operator(
+        f"{name}_gradient",
+        lambda _, *arguments: _fake_softmax(*arguments),
+        lambda gradient, y, dim, _: [formula(gradient, y, dim)],
+        2,
+    )
+
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
-        (y,) = ctx.saved_tensors
-        return stock(gradient, y, ctx.dim, y.dtype).to(ctx.dtype), None, None
+        return call(of_x, gradient, *ctx.saved_tensors, ctx.dim, ctx.dtype), None, None
 
-    return backward
+    return operator(name, _fake_softmax, backward, _keep_output)
 
 
-SOFTMAX = operator("softmax", _fake_softmax, _softmax_gradient(softmax_backward), _keep_output)
-LOG_SOFTMAX = operator(
-    "log_softmax", _fake_softmax, _softmax_gradient(log_softmax_backward), _keep_output
-)
+SOFTMAX = _define_softmax("softmax", lambda g, y, dim: y * (g - (g * y).sum(dim, True)))
+LOG_SOFTMAX = _define_softmax("log_softmax", lambda g, y, dim: g - y.exp() * g.sum(dim, True))
 
 
 def sum(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
@@ -91,6 +94,14 @@ def reduce(name: str, x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | 
     return result
 
 
+def sum_to(gradient: Tensor, like: Tensor) -> Tensor:
+    """Undoes broadcasting, by the tree."""
+    sizes = (1,) * (gradient.dim() - like.dim()) + tuple(like.shape)
+    if dims := [d for d, size in enumerate(sizes) if size != gradient.shape[d]]:
+        gradient = reduce("sum", gradient, dims, False, torch.float32)
+    return gradient.reshape(like.shape).to(like.dtype)
+
+
 def _fake_reduce(x: Tensor, out_dtype: torch.dtype | None) -> Tensor:
     return x.new_empty(x.shape[:-1], dtype=out_dtype)
 
@@ -105,7 +116,9 @@ def _backward_sum(ctx: Any, gradient: Tensor) -> Gradients:
 
 
 def _backward_mean(ctx: Any, gradient: Tensor) -> Gradients:
-    return _backward_sum(ctx, gradient / ctx.shape[-1] if ctx.shape else gradient)
+    # By a tensor: on a GPU, PyTorch would multiply by a number's reciprocal.
+    count = gradient.new_full((), ctx.shape[-1] if ctx.shape else 1, dtype=torch.float32)
+    return _backward_sum(ctx, gradient.float() / count)
 
 
 SUM = operator("sum", _fake_reduce, _backward_sum, _keep_shape)

@@ -3,20 +3,24 @@
 A fake kernel gives the result without its values, for torch.compile and the meta device. It checks
 what a shape depends on, and the real kernel checks the rest when it runs.
 
-Gradients repeat on one device and shape, but the laws do not cover them. They are made of
-differentiable steps, so they can be differentiated again.
+A gradient is made of samebits' own operators, and of steps that are exact or one IEEE operation, so
+it has the same bits on any device.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from .._torch_compat import schema_arguments, short_name
+from .._torch_compat import BelowAutograd, bare_apply, schema_arguments, short_name
 from . import _host as _host  # loads the operators
+from ._library import RECORDERS, call_below_autograd
 
 Gradients = tuple[Tensor | None, ...]
+
+LIBRARY = torch.library.Library("samebits", "FRAGMENT")
 
 
 def operator(
@@ -30,7 +34,57 @@ def operator(
     torch.library.register_fake(op, on_one_device(op, fake))
     if backward is not None:
         torch.library.register_autograd(op, backward, setup_context=keep)
+        RECORDERS[op] = _recorder(op, backward, keep)
     return op
+
+
+def _recorder(op: Any, backward: Callable[..., Gradients], keep: Callable[..., None] | None) -> Any:
+    def forward(ctx: Any, *arguments: object) -> Any:
+        with BelowAutograd():
+            result = op(*arguments)
+        if keep is not None:
+            keep(ctx, arguments, result)
+        return result
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    name = "Samebits" + short_name(op).title().replace("_", "")
+    return bare_apply(type(name, (torch.autograd.Function,), methods))
+
+
+def python_operator(schema: str, run: Callable[..., Any], *others: Any) -> Any:
+    """Defines an operator with `run` as its kernel. The other arguments are those of `operator`."""
+    name = LIBRARY.define(schema)
+    LIBRARY.impl(name, functools.partial(call_below_autograd, run), "CompositeExplicitAutograd")
+    return operator(name, *others)
+
+
+def gradient_operator(
+    name: str, fake: Callable[..., Any], formula: Callable[..., Any], tensors: int
+) -> Any:
+    """The kernel of a backward pass, whose first arguments are that many tensors. Second
+    derivatives are PyTorch's, of `formula`: the same function in its operations, in fp32."""
+
+    def backward(ctx: Any, *gradients: Tensor) -> Gradients:
+        is_recorded = torch.is_grad_enabled()
+        with torch.enable_grad():
+            wide = [x if x is None else x.to(torch.float32, copy=True) for x in ctx.saved_tensors]
+            pairs = zip(formula(*wide, *ctx.settings), gradients, strict=True)
+            total: Any = sum((y * gradient).sum() for y, gradient in pairs if y is not None)
+        wanted = {i: x for i, x in enumerate(wide) if ctx.needs_input_grad[i]}
+        found = torch.autograd.grad(
+            total, list(wanted.values()), create_graph=is_recorded, allow_unused=True
+        )
+        by_place = dict(zip(wanted, found, strict=True))
+        return tuple(map(by_place.get, range(len(ctx.needs_input_grad))))
+
+    return operator(name, fake, backward, keep_tensors(tensors))
+
+
+def refuse_second_derivative(name: str) -> Callable[..., NoReturn]:
+    def backward(*_: object) -> NoReturn:
+        raise RuntimeError(f"{name}: its gradient cannot be differentiated again")
+
+    return backward
 
 
 def require_one_device(op: Any, arguments: Sequence[Any]) -> None:
@@ -68,11 +122,6 @@ def keep_tensors(count: int) -> Callable[..., None]:
         ctx.settings = inputs[count:]
 
     return keep
-
-
-def sum_to(gradient: Tensor, like: Tensor) -> Tensor:
-    """Undoes broadcasting."""
-    return gradient.sum_to_size(like.shape).to(like.dtype)
 
 
 def no_gradients(ctx: Any, *gradients: Tensor) -> Gradients:

@@ -3,17 +3,20 @@
 import copy
 import functools
 import warnings
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from ..._torch_compat import become, unwrapped
 from ...distributed._group import Group
 from ...distributed._launch import launched_group
+from ...models._description import Family
 from ...models._layout import Layout
 from ...models._rope import Rope
 from ...models._support import checked_layers
-from . import _inputs, _layers, _refusals, _seeds, _weights
+from . import _adapters, _inputs, _layers, _loss, _refusals, _seeds, _weights
+from ._drift import SharedWeights
+from ._override import Override
 from ._step import require_alike
 
 
@@ -44,10 +47,22 @@ def _record_shards(model: Any, shards: int) -> None:
             module.config = own
 
 
-def _refuse_to_save(*_: object, **__: object) -> NoReturn:
-    raise RuntimeError(
-        "save_pretrained: this rank has only its part of the model; save its state_dict() instead"
-    )
+def _save_if_whole(model: Any, *arguments: Any, **options: Any) -> Any:
+    if options.get("state_dict") is None:
+        raise RuntimeError(
+            "save_pretrained: this rank has only its part of the model; on every rank call "
+            "samebits.transformers.full_state_dict(model), and on one pass it as state_dict="
+        )
+    return type(model).save_pretrained(model, *arguments, **options)
+
+
+def _check_precision(model: Any, compute: torch.dtype | None, head: torch.dtype | None) -> None:
+    if compute not in (None, torch.bfloat16, torch.float16):
+        _refusals.refuse(f"compute_dtype={compute!r}; expected torch.bfloat16 or torch.float16")
+    if head not in (None, torch.float32):
+        _refusals.refuse(f"head_dtype={head!r}; expected torch.float32, or None for the model's")
+    if head is not None and not hasattr(model, "lm_head"):
+        _refusals.refuse(f"head_dtype={head}, but {type(model).__name__} has no lm_head")
 
 
 def _no_shape() -> None:
@@ -63,12 +78,8 @@ def _generate_alike(generate: Any, group: Group, *arguments: Any, **options: Any
     return result
 
 
-def convert(model: Any, group: Group | None, shards: int | None) -> None:
-    model = unwrapped(model)
-    family = _refusals.checked_family(model)
+def _convert_modules(model: Any, family: Family, peers: Group | None, shards: int) -> None:
     base, config = model.base_model, model.base_model.config
-    shards = _chosen_shards(config, group, shards)
-    peers = group if group is not None and group.world_size > 1 else None
     layout, device = Layout(peers, shards, "meta"), base.embed_tokens.weight.device
     specs = checked_layers("convert", family, config, layout)
     rope = Rope("convert", config, family.layer(config, 0).attention.head_size, device)
@@ -77,24 +88,46 @@ def convert(model: Any, group: Group | None, shards: int | None) -> None:
     _refusals.check_modules(model, family, specs, rope, peers is not None)
 
     _layers.convert_layers(base.layers, family, specs, layout)
-    _record_shards(model, shards)
+    _layers.convert_embeddings(base.embed_tokens)
     _layers.convert_norm(base.norm)
     become(unwrapped(base.rotary_emb), rope)
     for name in "inv_freq", "original_inv_freq":
         delattr(unwrapped(base.rotary_emb), name)
-    base.register_forward_pre_hook(functools.partial(_inputs.prepare, peers), with_kwargs=True)
     for head in _refusals.heads_of(model):
         _layers.convert_linear(head)
     _weights.adapt(model, peers is not None)
+
+
+def convert(
+    model: Any,
+    group: Group | None,
+    shards: int | None,
+    compute_dtype: torch.dtype | None,
+    head_dtype: torch.dtype | None,
+) -> None:
+    model = _adapters.without_peft(unwrapped(model))
+    family = _refusals.checked_family(model)
+    base = model.base_model
+    shards = _chosen_shards(base.config, group, shards)
+    _check_precision(model, compute_dtype, head_dtype)
+    peers = group if group is not None and group.world_size > 1 else None
+    with _adapters.set_aside(model):
+        _convert_modules(model, family, peers, shards)
+    _record_shards(model, shards)
+    _layers.set_precision(model, compute_dtype, head_dtype)
+    heads = [child for child in model.children() if child is not base and model is not base]
+    prepare = functools.partial(_inputs.prepare, peers, shared=peers and SharedWeights(heads))
+    base.register_forward_pre_hook(prepare, with_kwargs=True)
+    _loss.adapt(model)
     _seeds.adapt(model)
     model.create_masks_for_generate = _inputs.mask_for_static_cache
     if peers is not None:
         model._get_static_cache_init_shape = _no_shape
-        model.save_pretrained = _refuse_to_save
+        model.save_pretrained = Override(model, _save_if_whole)
         if hasattr(model, "generate"):
             model.generate = functools.partial(_generate_alike, model.generate, peers)
     if group is not None and group is launched_group() and hasattr(model, "generation_config"):
         # The CUDA graphs that `generate` would have the compiler make work on one thread only.
         model.generation_config.disable_compile = True
-    if group is not None and device.type != "meta":
+    if group is not None and not base.embed_tokens.weight.is_meta:
         model.to(group.device)

@@ -15,6 +15,7 @@ from ...distributed._group import Group
 from ...ops._attention import RealKeys, keys_of_mask
 from ...ops._attention_steps import Keys
 from ...ops._library import can_read
+from ._drift import SharedWeights
 from ._packing import packed_step, sequence_begins
 from ._step import Step, cache_in, refuse_packed_cache, require_alike
 
@@ -71,7 +72,12 @@ def _is_being_captured(x: Tensor) -> bool:
 
 
 def prepare(
-    group: Group | None, model: Any, positional: tuple[Any, ...], named: dict[str, Any]
+    group: Group | None,
+    model: Any,
+    positional: tuple[Any, ...],
+    named: dict[str, Any],
+    *,
+    shared: SharedWeights | None = None,
 ) -> tuple[tuple[()], dict[str, Any]] | None:
     """The hook before the base model's `forward`, which hands `samebits_step` on to the layers."""
     arguments = {_POSITIONAL[i]: value for i, value in enumerate(positional)} | named
@@ -109,9 +115,11 @@ def prepare(
     if group is not None and not _is_being_captured(x):
         hidden = slots.new_zeros(0) if mask is None else mask if mask.dim() == 4 else mask != 0
         packing = slots.new_zeros(0) if begins is None else begins
-        require_alike(
-            group, tokens=x, masks=hidden, positions=positions, packings=packing, caches=slots[:1]
-        )
+        inputs = {"tokens": x, "masks": hidden, "positions": positions, "packings": packing}
+        weights = slots.new_zeros(0)
+        if shared is not None and not torch.compiler.is_compiling():
+            weights = shared.checksum(model, group.device)
+        require_alike(group, weights=weights, **inputs, caches=slots[:1])
         if has_hooks(model.embed_tokens):  # which may add noise
             step.comparers = group
     # transformers takes a mask of four dimensions to be ready, and so makes none.

@@ -16,6 +16,8 @@ from ...models._families import FAMILIES
 from ...models._layout import Layout
 from ...nn import Linear, RMSNorm
 from ...nn._linear_base import LinearBase
+from ...nn._state import gather_own_state
+from ...ops._embedding import embedding
 from ._step import CachedKeys, cache_in
 
 # What a user may have changed on a module since it was made from the config.
@@ -44,12 +46,39 @@ class Attention(_decoder.Attention):
         return super().forward(hidden_states, arguments["position_embeddings"], keys), None
 
 
+class Embedding(torch.nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        return embedding(input, self.weight, self.padding_idx)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        gather_own_state(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, *others)
+
+
+def _as_computed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    kind = x.device.type
+    if (
+        kind != "meta"
+        and torch.is_autocast_enabled(kind)
+        and torch.get_autocast_dtype(kind) != dtype
+    ):
+        raise RuntimeError(
+            f"forward: autocast is to {torch.get_autocast_dtype(kind)}, but the model was "
+            f"converted with compute_dtype={dtype}; use one type, or no autocast"
+        )
+    return x.to(dtype)
+
+
 class DecoderLayer(_decoder.DecoderLayer):
+    _compute_dtype: torch.dtype | None = None
+
     def forward(self, hidden_states: Tensor, **arguments: Any) -> Tensor:  # type: ignore[override]
         if "samebits_step" not in arguments:
             raise RuntimeError(
                 "forward: call a converted model as `model(...)`, so that its hooks run"
             )
+        if self._compute_dtype is not None:
+            hidden_states = _as_computed(hidden_states, self._compute_dtype)
         arguments["samebits_step"].compare_once(hidden_states)
         mixed = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **arguments)[0]
         return _decoder.add(*self.after_attention(mixed, hidden_states))
@@ -95,6 +124,25 @@ def _take_over(module: Any, ours: Any) -> None:
     for name in vars(ours).keys() & vars(stock).keys() & _KEPT_SETTINGS:
         setattr(ours, name, getattr(stock, name))
     become(stock, ours)
+    if isinstance(ours, LinearBase):
+        stock._samebits_converted = True
+
+
+def convert_embeddings(module: Any) -> None:
+    """Only their gradient changes. Those that a user has replaced or given options are left."""
+    stock = unwrapped(module)
+    is_plain = type(stock) is torch.nn.Embedding
+    if is_plain and stock.max_norm is None and not (stock.sparse or stock.scale_grad_by_freq):
+        stock.__class__ = Embedding
+
+
+def set_precision(model: Any, compute: torch.dtype | None, head: torch.dtype | None) -> None:
+    for module in model.modules():
+        if isinstance(module, (DecoderLayer, LinearBase, RMSNorm)):
+            module._compute_dtype = compute
+    for module in model.lm_head.modules() if hasattr(model, "lm_head") else ():
+        if isinstance(module, Linear):
+            module._out_dtype = head
 
 
 def convert_linear(module: Any) -> None:

@@ -40,6 +40,10 @@ def _family_of(kind: type) -> Family | None:
     return next((f for f in FAMILIES.values() if name == (source_of(f), f.name + "Model")), None)
 
 
+def is_converted(model: Any) -> bool:
+    return isinstance(unwrapped(getattr(model.base_model, "rotary_emb", None)), Rope)
+
+
 def checked_family(model: Any) -> Family:
     base: Any = getattr(model, "base_model", None)
     family = _family_of(type(base))
@@ -48,9 +52,9 @@ def checked_family(model: Any) -> Family:
         *others, last = sorted(f.name for f in FAMILIES.values())
         refuse(
             f"the architecture is {type(model).__name__}; expected {', '.join(others)} or {last}"
-            + ". Convert it before it is wrapped, sharded or adapted" * any(map(_family_of, kinds))
+            + ". Convert it before it is wrapped or sharded" * any(map(_family_of, kinds))
         )
-    if isinstance(unwrapped(base.rotary_emb), Rope):
+    if is_converted(model):
         refuse("the model is converted already")
     if getattr(base.config, "is_causal", True) is False:
         refuse("is_causal=False; expected a causal model")

@@ -53,6 +53,9 @@ def _set_head(model: Any, new_embeddings: Any) -> None:
     """`resize_token_embeddings` makes a new head, which would run on PyTorch's kernels."""
     if type(new_embeddings) is torch.nn.Linear:
         convert_linear(new_embeddings)
+        old = unwrapped(getattr(model, "lm_head", None))
+        for name in "_compute_dtype", "_out_dtype":
+            setattr(new_embeddings, name, getattr(old, name, None))
     type(model).set_output_embeddings(model, new_embeddings)
 
 

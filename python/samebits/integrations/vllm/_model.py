@@ -43,7 +43,7 @@ class SamebitsForCausalLM(ServedModel):
         self._may_untie = config.word_embeddings_untied_by_checkpoint
         described.tie_word_embeddings |= self._may_untie
         super().__init__(family_of(config), described, _layout(config), range(*layers))
-        self.config = described
+        self.config, self._head_dtype = described, config.head_dtype
         self._caches: dict[int, CacheLayer] = {}
         for layer in self.model.layers.values():
             own = layer.self_attn
@@ -85,7 +85,7 @@ class SamebitsForCausalLM(ServedModel):
         return x if self.is_last else IntermediateTensors({"hidden_states": x})
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        return self.lm_head.logits(hidden_states)
+        return self.lm_head.logits(hidden_states, self._head_dtype)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         """Takes any of the checkpoint's tensors, at the start or later."""

@@ -92,8 +92,8 @@ def _precision_problems(config: Any) -> Iterator[str]:
         yield f"quantization by {model.quantization} {_KERNELS}; serve a bf16 or fp16 checkpoint"
     if model.dtype not in (torch.bfloat16, torch.float16):
         yield f"--dtype {dtype} has no attention kernel; use bfloat16 or float16"
-    elif model.head_dtype != model.dtype:
-        yield f"head_dtype={model.head_dtype} is not the model's; remove it from the config"
+    elif model.head_dtype not in (model.dtype, torch.float32):
+        yield f"head_dtype={model.head_dtype} is not the model's; use float32, or leave it out"
     if cache.cache_dtype not in ("auto", dtype):
         yield (
             f"--kv-cache-dtype {cache.cache_dtype} would round the keys, which a trainer does not; "

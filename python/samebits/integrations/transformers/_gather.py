@@ -1,0 +1,77 @@
+"""A model's whole tensors, from the parts that ranks and FSDP2 hold."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._torch_compat import unwrapped
+from ...nn._linear_base import LinearBase
+from ...nn._state import whole
+from ._adapters import in_use, without_peft
+
+# What wrappers for checkpointing and compiling put into a module's name.
+_WRAPPERS = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod)\.")
+
+
+def _undivided(module: Any, own: Any) -> Any:
+    if not isinstance(own, Tensor):
+        return own
+    if not (isinstance(module, LinearBase) and module._is_part(own)):
+        return whole(own.detach())
+    if module.quant is not None:
+        raise RuntimeError("full_state_dict: a layer is both quantized and divided among ranks")
+    return module._gathered_whole(whole(own.detach()))
+
+
+def _without_replicas(model: Any) -> Any:
+    model = unwrapped(model)
+    is_wrapped = isinstance(model, torch.nn.parallel.DistributedDataParallel)
+    return unwrapped(model.module) if is_wrapped else model
+
+
+def _stored(model: Any) -> Iterator[tuple[str, Any, Any]]:
+    modules = model.named_modules(remove_duplicate=False)
+    owners = {_WRAPPERS.sub("", f"{name}.").rstrip("."): module for name, module in modules}
+    for name, own in model.state_dict(keep_vars=True).items():
+        name = _WRAPPERS.sub("", name)
+        yield name, owners.get(name.rpartition(".")[0]), own
+
+
+def _merged(module: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """By the names that the model had before peft adapted it."""
+    module, stand_ins = in_use(unwrapped(module)), {}
+    if hasattr(module, "merged_weight"):
+        with torch.no_grad():
+            stand_ins["weight"] = module.merged_weight()
+        module = module.base_layer
+    for name, own in module.named_parameters(recurse=False):
+        yield prefix + name, module, stand_ins.get(name, own)
+    for name, child in module.named_children():
+        yield from _merged(child, f"{prefix}{name}.")
+
+
+def sampler_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
+    """One at a time, with adapters merged, and a tied weight once."""
+    seen = set()
+    for name, module, own in _merged(without_peft(_without_replicas(model))):
+        if own not in seen:
+            seen |= {own} if isinstance(own, torch.nn.Parameter) else set()
+            yield name, _undivided(module, own)
+
+
+def full_state_dict(model: Any, merged: bool) -> dict[str, Any]:
+    model = _without_replicas(model)
+    state, tied = {}, {}
+    for name, module, own in _merged(without_peft(model)) if merged else _stored(model):
+        is_parameter = isinstance(own, torch.nn.Parameter)
+        if is_parameter and own in tied:
+            state[name] = tied[own]
+            continue
+        value = _undivided(module, own)
+        state[name] = value.cpu() if isinstance(value, Tensor) and not value.is_meta else value
+        if is_parameter:
+            tied[own] = state[name]
+    return state

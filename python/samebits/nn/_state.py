@@ -1,0 +1,28 @@
+"""Tensors that FSDP2 has divided among processes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_dtensor(x: object) -> bool:
+    """Importing the class would take a second."""
+    return hasattr(x, "full_tensor")
+
+
+def whole(x: Any) -> Tensor:
+    """Every process of a DTensor's mesh has to call this."""
+    result: Tensor = x.full_tensor() if is_dtensor(x) else x
+    return result
+
+
+def gather_own_state(module: torch.nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """Lets a module that is not sharded load the state of one that is. `state` is a copy of the
+    caller's, so only one module's tensors are whole at a time."""
+    for name, own in (
+        *module.named_parameters(recurse=False),
+        *module.named_buffers(recurse=False),
+    ):
+        if prefix + name in state and not is_dtensor(own):
+            state[prefix + name] = whole(state[prefix + name])
