@@ -56,7 +56,7 @@ test-gpu: tests
 ENGINES := .venv-engines
 test-integrations: tests wheel $(ENGINES)/bin/uv
 	$(ENGINES)/bin/uv pip install --quiet --python $(ENGINES) --reinstall-package samebits \
-	  "$$(echo dist/samebits-*.whl)[vllm]" -r tests/integrations/requirements.txt
+	  "$$(echo dist/samebits-*.whl)[trl,vllm]" -r tests/integrations/requirements.txt
 	$(ENGINES)/bin/python -m pytest -q tests/integrations $(ARGS)
 
 $(ENGINES)/bin/uv:
@@ -87,6 +87,7 @@ benchmark: tests
 	$(WITH_PACKAGE) benchmarks/quantized_linear.py $(ARGS)
 	$(WITH_PACKAGE) benchmarks/attention.py
 	$(WITH_PACKAGE) benchmarks/model.py
+	$(WITH_PACKAGE) benchmarks/training.py
 	$(WITH_PACKAGE) benchmarks/row_kernels.py
 	$(WITH_PACKAGE) benchmarks/operators.py
 	$(WITH_PACKAGE) benchmarks/cpu_linear.py

@@ -11,6 +11,7 @@ nav:
   - Guides:
       - vLLM: vllm.md
       - Models: models.md
+      - Training: training.md
       - Sampling: sampling.md
       - PyTorch: pytorch.md
       - Attention: attention.md

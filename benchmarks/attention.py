@@ -1,6 +1,5 @@
 """Attention beside PyTorch's cuDNN back end, on a GPU."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -54,26 +53,11 @@ def measure(batch: int, queries: int, keys: int, heads: int, kv_heads: int, dim:
     return f"| {shape} | {times['cudnn']:.1f} | {' | '.join(ratios)} |"
 
 
-def measure_training(tokens: int = 4096) -> str:
-    q, k, v = (
-        torch.randn(1, heads, tokens, 128, dtype=torch.bfloat16, device="cuda", requires_grad=True)
-        for heads in (32, 8, 8)
-    )
-
-    def step(attend: Callable[..., torch.Tensor]) -> None:
-        torch.autograd.grad(attend(q, k, v), (q, k, v), q)
-
-    times = gpu_microseconds({f.__name__: [partial(step, f)] for f in (cudnn, sb.attention)})
-    theirs, ours = times.values()
-    return f"With the backward, 1 x {tokens}: cuDNN {theirs:.0f}, {ours:.0f} ({theirs / ours:.2f})"
-
-
 def main() -> None:
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; microseconds (speed)")
     print(f"| Batch x queries x keys | Heads | cuDNN | samebits | with pages of {PAGE} |")
     for shape in SHAPES:
         print(measure(*shape))
-    print(measure_training())
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""samebits under TRL."""

@@ -1,0 +1,148 @@
+"""TRL's GRPO, with its models converted and its head replaced."""
+
+import contextlib
+import functools
+import os
+import warnings
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+import trl
+from torch import Tensor
+
+from ..transformers._adapters import without_peft
+from ..transformers._conversion import convert
+from ..transformers._gather import sampler_weights
+from ..transformers._layers import is_parallel_linear, set_precision
+from ..transformers._refusals import is_converted
+
+#: The releases of TRL whose internals this package knows. pyproject.toml's extra has the same.
+VERSION = "1.20"
+GAP = "samebits/max_logprob_gap"
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise RuntimeError(f"GRPOTrainer: {reason}")
+
+
+if not trl.__version__.startswith(VERSION + "."):
+    _refuse(
+        f"TRL is {trl.__version__}, and samebits takes only {VERSION}.x; install 'trl=={VERSION}.*'"
+    )
+
+from trl.generation import vllm_generation  # noqa: E402
+from trl.trainer import grpo_trainer  # noqa: E402
+
+from . import _generate, _head  # noqa: E402
+
+
+def _check(args: Any) -> None:
+    for name in "use_liger_kernel", "use_transformers_continuous_batching", "deepspeed":
+        if getattr(args, name, None):
+            _refuse(f"{name} would run other kernels than samebits'; leave it out")
+
+
+def _options_for_init(args: Any) -> dict[str, bool]:
+    """What TRL must not act on. samebits makes the fp32 head itself. TRL's correction for a filter
+    needs vLLM's own sampler, and samebits compares log-probabilities before any filter."""
+    is_filtered = args.top_p < 1 or (args.top_k or 0) > 0 or (args.min_p or 0) > 0
+    return {"cast_lm_head_to_fp32": False} | (
+        {"vllm_importance_sampling_correction": False} if is_filtered else {}
+    )
+
+
+class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
+    """`trl.GRPOTrainer` with an importance ratio of exactly 1. It takes the same arguments.
+
+    It converts the model and the reference model with these `shards`, scores tokens with
+    `samebits.token_logprobs`, and samples with `samebits.sample`: in `generate`, or with `use_vllm`
+    in the vLLM plug-in. `shards` defaults to `SAMEBITS_SHARDS`, and then as in `convert`.
+
+    It logs `samebits/max_logprob_gap`, the largest difference between a token's log-probability in
+    the sampler and in the trainer, and warns unless that is 0.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: Any = None,
+        *others: Any,
+        shards: int | None = None,
+        **options: Any,
+    ) -> None:
+        _check(args)
+        variable = os.environ.get("SAMEBITS_SHARDS", "").strip()
+        self._engine_shards = int(variable) if variable.isdecimal() else None
+        self._shards = self._engine_shards if shards is None else shards
+        self._head_dtype = torch.float32 if args and args.cast_lm_head_to_fp32 else None
+        with contextlib.ExitStack() as patches:
+            patches.enter_context(mock.patch.object(grpo_trainer, "add_fused_lm_head", self._adopt))
+            if args is not None:
+                patches.enter_context(mock.patch.multiple(args, **_options_for_init(args)))
+            if engine := getattr(vllm_generation, "LLM", None):
+                start = functools.partial(self._start_vllm, engine)
+                patches.enter_context(mock.patch.object(vllm_generation, "LLM", start))
+            super().__init__(model, reward_funcs, args, *others, **options)
+        if self.use_vllm:
+            self.vllm_generation._iter_named_params = lambda: sampler_weights(self.model)
+
+    def _adopt(self, model: Any, temperature: float, **_: object) -> None:
+        """TRL calls this for the model, and then for the reference model."""
+        if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:
+            _refuse("FSDP's first version hides the weights; set fsdp_version to 2")
+        is_half = self.args.fp16 or (model.dtype == torch.float16 and not self.args.bf16)
+        self._compute_dtype = torch.float16 if is_half else torch.bfloat16
+        if not is_converted(model):
+            convert(model, None, self._shards, None, None)
+        elif any(map(is_parallel_linear, model.modules())):
+            _refuse("the model is divided among ranks, and TRL's ranks each need a whole one")
+        elif self._shards not in (None, found := model.config.samebits_shards):
+            _refuse(f"the model was converted with shards={found}, but shards is {self._shards}")
+        self._shards = model.config.samebits_shards
+        self._head_dtype = self._head_dtype or _head.head_of(model)._out_dtype
+        set_precision(model, self._compute_dtype, self._head_dtype)
+        _head.add_scoring(model, temperature)
+
+    def _start_vllm(self, engine: Any, **options: Any) -> Any:
+        if self._engine_shards != self._shards:
+            _refuse(f"use_vllm needs SAMEBITS_SHARDS={self._shards} in the environment")
+        overrides = {"samebits_shards": self._shards}
+        overrides |= {"head_dtype": "float32"} if self._head_dtype else {}
+        return engine(**options, dtype=self._compute_dtype, hf_overrides=overrides)
+
+    def _generate_single_turn(self, prompt_ids: Any, *arguments: Any, **options: Any) -> Any:
+        generate = functools.partial(
+            super()._generate_single_turn, prompt_ids, *arguments, **options
+        )
+        if self.use_vllm:
+            return generate()
+        policy = without_peft(self.accelerator.unwrap_model(self.model))
+        with _generate.recorded(policy, len(prompt_ids), self.temperature) as steps:
+            completions, _, candidates = generate()
+        rows = zip(torch.stack(steps, 1).tolist(), completions, strict=True)
+        return completions, [row[: len(tokens)] for row, tokens in rows], candidates
+
+    def _get_per_token_logps_and_entropies(self, *arguments: Any, **options: Any) -> Any:
+        results = super()._get_per_token_logps_and_entropies(*arguments, **options)
+        self._latest_logprobs: Tensor = results[0].detach()
+        return results
+
+    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
+        loss = super()._compute_loss(model, inputs)
+        # TRL has kept those from the time of sampling if the weights may have changed since.
+        trained = inputs.get("old_per_token_logps", self._latest_logprobs)
+        is_sampled = (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()
+        gaps = (trained - inputs["sampling_per_token_logps"]).abs().where(is_sampled, 0)
+        logged = self._metrics["train" if self.model.training else "eval"][GAP]
+        # TRL logs the mean of the list.
+        so_far = torch.cat([self.accelerator.gather(gaps.max()[None]), gaps.new_tensor(logged)])
+        logged[:] = [so_far.max().item()]
+        if logged[0] != 0:
+            warnings.warn(
+                f"GRPOTrainer: the sampler's log-probabilities are not the trainer's; see {GAP}. A "
+                "vLLM server needs the same SAMEBITS_SHARDS, dtype and head_dtype",
+                stacklevel=1,
+            )
+        return loss
