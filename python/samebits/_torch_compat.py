@@ -51,6 +51,11 @@ def bare_apply(function: type) -> Any:
     return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
 
+def bare_call(op: Any) -> Any:
+    """What calling the operator comes to, without the Python around it."""
+    return op._op
+
+
 def version_of(x: Tensor) -> int:
     """It rises when x is changed in place. An inference tensor has none."""
     return 0 if x.is_inference() else x._version

@@ -5,20 +5,37 @@
 namespace samebits::binding {
 namespace {
 
-// The fastest kernel needs the left operand's K contiguous. Where each value is used this many
-// times, as in a weight's gradient, a copy costs far less than the other kernel would.
-TorchTensor with_contiguous_rows(const Call& call, std::string_view name, const TorchTensor& a,
-                                 std::int64_t uses) {
-  constexpr std::int64_t kWorthACopy = 256;
-  if (uses < kWorthACopy || a.dim() < 2 || a.strides().back() <= 1 || !a.is_cuda() ||
-      a.scalar_type() == ScalarType::Float || std::ranges::count(a.strides(), 0) > 0) {
-    return a;
-  }
-  const ConstView view = call.view(name, a);
-  TorchTensor copy = call.allocate(view.shape, view.dtype).tensor;
-  torch::stable::copy_(copy, a);
-  return copy;
+// Whether it is a matrix of 16-bit values with K outermost, in whole pieces of 16 bytes.
+bool lies_across_k(const ConstView& view, int k) {
+  return view.rank() == 2 && view.strides[1 - k] == 1 && view.strides[k] % 8 == 0 &&
+         reinterpret_cast<std::uintptr_t>(view.data) % 16 == 0;
 }
+
+// The fastest kernel needs the left operand's K contiguous, unless both operands lie across K, as
+// for a weight's gradient. Where each value is used often, a copy costs far less than the other
+// kernel would. `k` says which of the right operand's last two dimensions K is.
+class LeftOperand {
+ public:
+  LeftOperand(const Call& call, std::string_view name, const TorchTensor& tensor,
+              const ConstView& right, int k)
+      : view(call.view(name, tensor)) {
+    constexpr std::int64_t kUsesWorthACopy = 256;
+    if (view.rank() < 2 || view.strides[-1] <= 1 || view.device.type != DeviceType::kCuda ||
+        view.dtype == DType::kFloat32 || std::ranges::count(view.strides, 0) > 0 ||
+        right.rank() < 2 || right.shape[-1 - k] < kUsesWorthACopy ||
+        (lies_across_k(view, 1) && view.shape[0] % 8 == 0 && lies_across_k(right, k))) {
+      return;
+    }
+    auto copy = call.allocate(view.shape, view.dtype);
+    copy_ = torch::stable::copy_(copy.tensor, tensor);
+    view = copy.view;
+  }
+
+  ConstView view;
+
+ private:
+  OptionalTensor copy_;
+};
 
 // Whether the ranges of memory that two views span have anything in common.
 bool may_overlap(const ConstView& a, const ConstView& b) {
@@ -37,19 +54,17 @@ bool may_overlap(const ConstView& a, const ConstView& b) {
 struct Product {
   Product(const Call& call, const TorchTensor& left, const TorchTensor& right)
       : b(call.view("b", right)),
-        kept(with_contiguous_rows(call, "a", left, b.rank() > 1 ? b.shape[-1] : 1)),
-        a(call.view("a", kept)),
-        shape(matmul_shape(a.shape, b.shape)) {}
+        a(call, "a", left, b, 0),
+        shape(matmul_shape(a.view.shape, b.shape)) {}
 
   TorchTensor run(const Call& call, DType dtype, const MatmulOptions& options) const {
     const auto out = call.allocate(shape, dtype);
-    matmul(out.view, a, b, call.stream(), options);
+    matmul(out.view, a.view, b, call.stream(), options);
     return out.tensor;
   }
 
   ConstView b;
-  TorchTensor kept;
-  ConstView a;
+  LeftOperand a;
   Dims shape;
 };
 
@@ -57,7 +72,7 @@ TorchTensor matmul_op(const TorchTensor& a, const TorchTensor& b, std::int64_t s
                       std::optional<ScalarType> out_dtype) {
   const Call call("matmul", a);
   const Product product(call, a, b);
-  return product.run(call, call.dtype("out_dtype", out_dtype, product.a.dtype), {.shards = shards});
+  return product.run(call, call.dtype("out_dtype", out_dtype, product.a.view.dtype), {.shards = shards});
 }
 
 void matmul_out_op(const TorchTensor& a, const TorchTensor& b, std::int64_t shards,
@@ -65,19 +80,19 @@ void matmul_out_op(const TorchTensor& a, const TorchTensor& b, std::int64_t shar
   const Call call("matmul", a);
   const Product product(call, a, b);
   View to = call.view("out", out);
-  if (to.shape == product.shape && (may_overlap(to, product.a) || may_overlap(to, product.b))) {
+  if (to.shape == product.shape && (may_overlap(to, product.a.view) || may_overlap(to, product.b))) {
     torch::stable::copy_(out, product.run(call, to.dtype, {.shards = shards}));
     return;
   }
   to.data = out.mutable_data_ptr();  // which gives a lazy clone memory of its own
-  matmul(to, product.a, product.b, call.stream(), {.shards = shards});
+  matmul(to, product.a.view, product.b, call.stream(), {.shards = shards});
 }
 
 TorchTensor addmm_op(const TorchTensor& addend, const TorchTensor& a, const TorchTensor& b,
                      double beta, double alpha, std::optional<ScalarType> out_dtype) {
   const Call call("addmm", a);
   const Product product(call, a, b);
-  return product.run(call, call.dtype("out_dtype", out_dtype, product.a.dtype),
+  return product.run(call, call.dtype("out_dtype", out_dtype, product.a.view.dtype),
                      {.addend = call.view("addend", addend), .alpha = alpha, .beta = beta});
 }
 
@@ -88,8 +103,8 @@ TorchTensor linear_op(const TorchTensor& x, const TorchTensor& weight,
   const ConstView w = call.view("weight", weight);
   // If the ranks are wrong, `linear` says so before it looks at the output.
   const std::int64_t n = w.rank() == 2 ? w.shape[0] : 0;
-  const TorchTensor kept = with_contiguous_rows(call, "x", x, n);
-  const ConstView input = call.view("x", kept);
+  const LeftOperand left(call, "x", x, w, 1);
+  const ConstView& input = left.view;
   Dims shape = input.shape;
   if (input.rank() > 0) shape[-1] = n;
   const auto out = call.allocate(shape, call.dtype("out_dtype", out_dtype, input.dtype));

@@ -200,3 +200,17 @@ def test_tensors_on_two_devices_are_refused():
         sb.linear(x.cuda(), x)
     with pytest.raises(RuntimeError, match=r"rms_norm: weight is on cuda:0, but .* on cpu"):
         sb.rms_norm(x, x[0].cuda())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("m", "is_copied"), [(512, False), (516, True)])
+def test_operands_of_a_weights_gradient_are_read_where_they_lie(m, is_copied):
+    a, b = values((2000, m), torch.bfloat16), values((2000, 256), torch.bfloat16, seed=1)
+    wanted = sb.matmul(a.mT, b)
+    a, b = to("cuda", a, b)
+    for product in sb.matmul, lambda x, y: sb.linear(x, y.mT):
+        torch.cuda.reset_peak_memory_stats()
+        got = product(a.mT, b)
+        scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        assert (scratch >= a.nbytes) == is_copied
+        assert same(got.cpu(), wanted)

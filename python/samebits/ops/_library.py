@@ -22,8 +22,9 @@ cmake_prefix_path: str = str(Path(__file__).parents[1])
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
-#: For each operator that has a gradient, a quick way to call it and record that.
-RECORDERS: dict[Any, Callable[..., Any]] = {}
+#: For the `id` of each operator that has a gradient, a quick way to call it and record that. An
+#: operator's own hash is Python.
+RECORDERS: dict[int, Callable[..., Any]] = {}
 
 _is_compiling = torch.compiler.is_compiling
 _is_grad_enabled = torch.is_grad_enabled
@@ -47,7 +48,7 @@ def call(op: Any, *arguments: object) -> Any:
         _refuse_tangents(op, arguments)
     try:
         if _is_grad_enabled() and any_requires_grad(*arguments):
-            return (op if is_under_functorch() else RECORDERS.get(op, op))(*arguments)
+            return (op if is_under_functorch() else RECORDERS.get(id(op), op))(*arguments)
         with BelowAutograd():
             return op(*arguments)
     except RuntimeError as error:

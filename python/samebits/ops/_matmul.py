@@ -175,6 +175,11 @@ def linear_gradients(
     return of_x, of_weight, of_bias
 
 
+def _keep_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Without the settings, which would cost `ctx` a dictionary on the commonest call of all."""
+    ctx.save_for_backward(inputs[0], inputs[1], inputs[2])
+
+
 def _backward_linear(ctx: Any, gradient: Tensor) -> Gradients:
     x, weight, bias = ctx.saved_tensors
     return *linear_gradients(gradient, x, weight, bias, ctx.needs_input_grad), None, None
@@ -197,7 +202,7 @@ def quantized_linear_gradients(ctx: Any, gradient: Tensor) -> Gradients:
     return of_x, *(None,) * 5, of_bias, None, None
 
 
-LINEAR = operator("linear", _fake_linear, _backward_linear, keep_tensors(3))
+LINEAR = operator("linear", _fake_linear, _backward_linear, _keep_operands)
 LINEAR_QUANTIZED = operator(
     "linear_quantized", _fake_linear_quantized, quantized_linear_gradients, keep_weight
 )

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._torch_compat import BelowAutograd, bare_apply, schema_arguments, short_name
+from .._torch_compat import BelowAutograd, bare_apply, bare_call, schema_arguments, short_name
 from . import _host as _host  # loads the operators
 from ._library import RECORDERS, call_below_autograd
 
@@ -34,14 +34,16 @@ def operator(
     torch.library.register_fake(op, on_one_device(op, fake))
     if backward is not None:
         torch.library.register_autograd(op, backward, setup_context=keep)
-        RECORDERS[op] = _recorder(op, backward, keep)
+        RECORDERS[id(op)] = _recorder(op, backward, keep)
     return op
 
 
 def _recorder(op: Any, backward: Callable[..., Gradients], keep: Callable[..., None] | None) -> Any:
+    run = bare_call(op)
+
     def forward(ctx: Any, *arguments: object) -> Any:
         with BelowAutograd():
-            result = op(*arguments)
+            result = run(*arguments)
         if keep is not None:
             keep(ctx, arguments, result)
         return result
