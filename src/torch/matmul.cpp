@@ -72,7 +72,8 @@ TorchTensor matmul_op(const TorchTensor& a, const TorchTensor& b, std::int64_t s
                       std::optional<ScalarType> out_dtype) {
   const Call call("matmul", a);
   const Product product(call, a, b);
-  return product.run(call, call.dtype("out_dtype", out_dtype, product.a.view.dtype), {.shards = shards});
+  return product.run(call, call.dtype("out_dtype", out_dtype, product.a.view.dtype),
+                     {.shards = shards});
 }
 
 void matmul_out_op(const TorchTensor& a, const TorchTensor& b, std::int64_t shards,
@@ -80,7 +81,8 @@ void matmul_out_op(const TorchTensor& a, const TorchTensor& b, std::int64_t shar
   const Call call("matmul", a);
   const Product product(call, a, b);
   View to = call.view("out", out);
-  if (to.shape == product.shape && (may_overlap(to, product.a.view) || may_overlap(to, product.b))) {
+  if (to.shape == product.shape &&
+      (may_overlap(to, product.a.view) || may_overlap(to, product.b))) {
     torch::stable::copy_(out, product.run(call, to.dtype, {.shards = shards}));
     return;
   }

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import trl_support
@@ -26,6 +27,13 @@ SETTINGS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def environment():
+    """A trainer leaves its settings there, for every later process to find."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return trl_support.save_model(tmp_path_factory.mktemp("model"))
@@ -38,7 +46,7 @@ def test_sampler_and_trainer_agree_at_every_step(folder, device, name):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"lora": True, "cast_lm_head_to_fp32": True, "top_p": 0.9}],
+    [{}, {"lora": True, "cast_lm_head_to_fp32": True, "top_p": 0.9, "top_k": 30}],
     ids=["plain", "lora"],
 )
 def test_vllm_and_trainer_agree_at_every_step(folder, device, settings):
@@ -47,14 +55,32 @@ def test_vllm_and_trainer_agree_at_every_step(folder, device, settings):
         assert {log["sampling/importance_sampling_ratio/max"] for log in logs} == {1}
 
 
-def test_replicas_agree_with_their_samplers(folder):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+def train_in_torchrun(folder, ranks, settings, **environment):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     subprocess.run(
-        [*torchrun, trl_support.__file__, folder, json.dumps({"ddp_backend": "gloo"})],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""},
+        [
+            *torchrun,
+            f"--nproc-per-node={ranks}",
+            trl_support.__file__,
+            folder,
+            json.dumps(settings),
+        ],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), **environment},
         check=True,
         timeout=600,
     )
+
+
+def test_replicas_agree_with_their_samplers(folder):
+    train_in_torchrun(folder, 2, {"ddp_backend": "gloo"}, CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lora", [False, True], ids=["plain", "lora"])
+def test_sampler_and_trainer_agree_under_fsdp2(folder, lora):
+    """accelerate has FSDP only on GPUs, and NCCL takes one rank for each."""
+    settings = {"device": "cuda", "lora": lora, "fsdp": True, "fsdp_config": {"version": 2}}
+    train_in_torchrun(folder, 1, settings)
 
 
 def test_converted_model_is_taken_and_what_is_saved_has_its_bits(folder, tmp_path):

@@ -76,7 +76,9 @@ def assert_is_on_policy(trainer):
 
 
 def train(folder, settings):
-    return assert_is_on_policy(trainer_of(folder, **settings))
+    trainer = trainer_of(folder, **settings)
+    assert trainer.is_fsdp_enabled == ("fsdp" in settings)
+    return assert_is_on_policy(trainer)
 
 
 if __name__ == "__main__":

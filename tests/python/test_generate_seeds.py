@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from model_support import ROWS, batch_of, converted, on_ranks, stock
+from transformers import GenerationConfig
 
 import samebits as sb
 
@@ -52,6 +53,15 @@ def test_repetition_penalty_is_transformers():
     ours = generated(model, PROMPTS[:1], [0], **options)
     assert ours == generated(model, PROMPTS[:1], None, **options)
     assert ours != generated(model, PROMPTS[:1], [0], do_sample=False)
+
+
+@pytest.mark.parametrize("do_sample", [None, True, False])
+def test_generation_config_samples_unless_it_says_otherwise(do_sample):
+    model, config = converted("llama"), GenerationConfig(max_new_tokens=NEW, do_sample=do_sample)
+    got = model.generate(PROMPTS[0][None], generation_config=config, seeds=[3])
+    settings = {"max_new_tokens": NEW, "do_sample": do_sample is not False}
+    assert torch.equal(got, model.generate(PROMPTS[0][None], seeds=[3], **settings))
+    assert config.do_sample is do_sample
 
 
 def test_seeds_work_with_generates_other_ways():

@@ -42,7 +42,7 @@ def _across_mesh(total: Tensor, mesh: Any, placements: Any) -> Tensor:
 
 
 def _norm(gradients: list[tuple[Any, LinearBase | None]]) -> Tensor:
-    squares = collections.defaultdict(list)
+    squares: dict[tuple[Any, ...], list[Tensor]] = collections.defaultdict(list)
     for gradient, layer in gradients:
         own = _counted(gradient, layer)
         wide = torch.addcmul(own.new_zeros(1, dtype=torch.float32), own, own).float()

@@ -72,7 +72,7 @@ def gradient_operator(
             wide = [x if x is None else x.to(torch.float32, copy=True) for x in ctx.saved_tensors]
             pairs = zip(formula(*wide, *ctx.settings), gradients, strict=True)
             total: Any = sum((y * gradient).sum() for y, gradient in pairs if y is not None)
-        wanted = {i: x for i, x in enumerate(wide) if ctx.needs_input_grad[i]}
+        wanted = {i: x for i, x in enumerate(wide) if x is not None and ctx.needs_input_grad[i]}
         found = torch.autograd.grad(
             total, list(wanted.values()), create_graph=is_recorded, allow_unused=True
         )

@@ -116,7 +116,8 @@ def convert(
     _record_shards(model, shards)
     _layers.set_precision(model, compute_dtype, head_dtype)
     heads = [child for child in model.children() if child is not base and model is not base]
-    prepare = functools.partial(_inputs.prepare, peers, shared=peers and SharedWeights(heads))
+    shared = None if peers is None else SharedWeights(heads)
+    prepare = functools.partial(_inputs.prepare, peers, shared=shared)
     base.register_forward_pre_hook(prepare, with_kwargs=True)
     _loss.adapt(model)
     _seeds.adapt(model)

@@ -21,7 +21,7 @@ def _shared_weights(roots: Sequence[Any]) -> Iterator[Any]:
 def _row_sums(weight: Any) -> Tensor:
     """They wrap around, since a wider sum would first copy the weight."""
     own: Tensor = weight.to_local() if is_dtensor(weight) else weight
-    words = torch.atleast_2d(own).contiguous().view(torch.uint8)
+    words: Tensor = torch.atleast_2d(own).contiguous().view(torch.uint8)
     words = words.view(torch.int16) if own.element_size() > 1 else words
     return words.sum(-1, dtype=words.dtype).flatten()
 

@@ -64,7 +64,8 @@ def sampler_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
 
 def full_state_dict(model: Any, merged: bool) -> dict[str, Any]:
     model = _without_replicas(model)
-    state, tied = {}, {}
+    state: dict[str, Any] = {}
+    tied: dict[Tensor, Any] = {}
     for name, module, own in _merged(without_peft(model)) if merged else _stored(model):
         is_parameter = isinstance(own, torch.nn.Parameter)
         if is_parameter and own in tied:

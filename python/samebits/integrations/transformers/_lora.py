@@ -39,6 +39,8 @@ def check(name: str, layer: Any) -> None:
 
 class Linear(lora.Linear):
     base_layer: Any
+    lora_A: Any
+    lora_B: Any
     # While adapters are merged, the weight that they were merged into.
     _unmerged: Tensor | None = None
 

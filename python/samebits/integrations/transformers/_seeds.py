@@ -1,5 +1,6 @@
 """`generate(..., seeds=...)`, which draws each token with `samebits.sample`."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,16 +66,20 @@ class _Draw:
 
 
 def _generation_config(
-    model: Any, *arguments: Any, seeds: Sequence[int] | Tensor | None = None, **options: Any
+    model: Any, given: Any, *, seeds: Sequence[int] | Tensor | None = None, **options: Any
 ) -> Any:
     """It is given `generate`'s keywords, and returns a config for that call alone."""
     if seeds is None:
-        return type(model)._prepare_generation_config(model, *arguments, **options)
+        return type(model)._prepare_generation_config(model, given, **options)
     values = torch.as_tensor(seeds)
     if values.dim() != 1 or values.dtype not in (torch.int32, torch.int64):
         raise RuntimeError(f"generate: seeds={seeds!r}; expected an integer for each row")
-    options.setdefault("do_sample", True)
-    config, others = _generation_config(model, *arguments, **options)
+    if given is None:
+        options.setdefault("do_sample", True)
+    elif given.do_sample is None:  # transformers warns of a setting beside a config
+        given = copy.copy(given)
+        given.do_sample = True
+    config, others = _generation_config(model, given, **options)
     if config.cache_implementation == "paged":
         raise RuntimeError("generate: cache_implementation='paged' does not work with seeds")
     for name, off in _REFUSED.items():

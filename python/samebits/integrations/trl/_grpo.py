@@ -43,7 +43,7 @@ def _check(args: Any) -> None:
             _refuse(f"{name} would run other kernels than samebits'; leave it out")
 
 
-def _options_for_init(args: Any) -> dict[str, bool]:
+def _options_for_init(args: Any) -> dict[str, Any]:
     """What TRL must not act on. samebits makes the fp32 head itself. TRL's correction for a filter
     needs vLLM's own sampler, and samebits compares log-probabilities before any filter."""
     is_filtered = args.top_p < 1 or (args.top_k or 0) > 0 or (args.min_p or 0) > 0
@@ -101,14 +101,15 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         elif self._shards not in (None, found := model.config.samebits_shards):
             _refuse(f"the model was converted with shards={found}, but shards is {self._shards}")
         self._shards = model.config.samebits_shards
+        starts_vllm = self.args.use_vllm and self.args.vllm_mode == "colocate"
+        if starts_vllm and self._engine_shards != self._shards:
+            _refuse(f"use_vllm needs SAMEBITS_SHARDS={self._shards} in the environment")
         self._head_dtype = self._head_dtype or _head.head_of(model)._out_dtype
         set_precision(model, self._compute_dtype, self._head_dtype)
         _head.add_scoring(model, temperature)
 
     def _start_vllm(self, engine: Any, **options: Any) -> Any:
-        if self._engine_shards != self._shards:
-            _refuse(f"use_vllm needs SAMEBITS_SHARDS={self._shards} in the environment")
-        overrides = {"samebits_shards": self._shards}
+        overrides: dict[str, Any] = {"samebits_shards": self._shards}
         overrides |= {"head_dtype": "float32"} if self._head_dtype else {}
         return engine(**options, dtype=self._compute_dtype, hf_overrides=overrides)
 
