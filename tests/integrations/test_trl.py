@@ -56,15 +56,9 @@ def test_vllm_and_trainer_agree_at_every_step(folder, device, settings):
 
 
 def train_in_torchrun(folder, ranks, settings, **environment):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     subprocess.run(
-        [
-            *torchrun,
-            f"--nproc-per-node={ranks}",
-            trl_support.__file__,
-            folder,
-            json.dumps(settings),
-        ],
+        [sys.executable, *torchrun, trl_support.__file__, folder, json.dumps(settings)],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), **environment},
         check=True,
         timeout=600,
