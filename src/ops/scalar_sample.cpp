@@ -15,7 +15,7 @@ namespace samebits::scalar {
 namespace {
 
 template <class Map>
-float tree_of(const std::vector<float>& logits, Map map) {
+float tree_of(const std::vector<float>& logits, const Map& map) {
   arith::TreeSum<float, 32> tree(std::ssize(logits));
   float sum = 0.0F;
   for (const float logit : logits) sum = tree.push(map(logit), arith::Plus{});
