@@ -1,6 +1,7 @@
 """TRL's GRPO, with its models converted and its head replaced."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import warnings
@@ -52,6 +53,14 @@ def _options_for_init(args: Any) -> dict[str, Any]:
     )
 
 
+def _adapt_fsdp(plugin: Any) -> None:
+    if plugin.fsdp_version != 2:
+        _refuse("FSDP's first version hides the weights; set fsdp_version to 2")
+    # accelerate before 1.16 has FSDP round whatever the model returns, log-probabilities too.
+    if (policy := plugin.mixed_precision_policy) is not None:
+        plugin.mixed_precision_policy = dataclasses.replace(policy, output_dtype=None)
+
+
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     """`trl.GRPOTrainer` with an importance ratio of exactly 1. It takes the same arguments.
 
@@ -90,8 +99,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     def _adopt(self, model: Any, temperature: float, **_: object) -> None:
         """TRL calls this for the model, and then for the reference model."""
-        if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:
-            _refuse("FSDP's first version hides the weights; set fsdp_version to 2")
+        if self.is_fsdp_enabled:
+            _adapt_fsdp(self.accelerator.state.fsdp_plugin)
         is_half = self.args.fp16 or (model.dtype == torch.float16 and not self.args.bf16)
         self._compute_dtype = torch.float16 if is_half else torch.bfloat16
         if not is_converted(model):
