@@ -18,10 +18,15 @@ def _current(module: str, name: str) -> Any:
     return getattr(importlib.import_module(f".{module}", __package__), name)
 
 
+def _allow_adapters(module: torch.nn.Module) -> None:
+    _current(_LAYERS, "mark_for_adapters")(module)
+
+
 class _OldAttention(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__class__ = _current(_LAYERS, "Attention")
         self.__setstate__(state | {"scaling": state["head_dim"] ** -0.5, "use_rope": True})
+        _allow_adapters(self)
 
 
 class _OldMlp(torch.nn.Module):
@@ -29,6 +34,7 @@ class _OldMlp(torch.nn.Module):
         self.__class__ = _current("models._decoder", "Mlp")
         self.__setstate__(state)
         self.act_fn = _current("models._decoder", "SiLU")()
+        _allow_adapters(self)
 
 
 def _old_prepare(*arguments: Any) -> Any:

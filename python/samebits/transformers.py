@@ -1,13 +1,14 @@
 """Whole models from Hugging Face's transformers, with the same logits on any batch, world size and
 device."""
 
+from typing import Any as _Any
 from typing import TypeVar as _TypeVar
 
 import torch as _torch
 
 from .distributed._group import Group as _Group
 
-__all__ = ["convert", "full_state_dict"]
+__all__ = ["convert", "full_state_dict", "token_logprobs"]
 
 _Model = _TypeVar("_Model", bound=_torch.nn.Module)
 
@@ -55,7 +56,7 @@ def convert(
 
 
 def full_state_dict(model: _torch.nn.Module, *, merged: bool = False) -> dict[str, _torch.Tensor]:
-    """The state of the whole model on the CPU, from the parts that a group or FSDP2 has made of it.
+    """A copy of the whole model's state on the CPU, however a group or FSDP2 has divided it.
 
     Every rank calls this, and gets all of it. Any copy of the model loads it, converted or not, and
     `save_pretrained` takes it as `state_dict=`. With `merged`, LoRA adapters are merged into the
@@ -64,3 +65,28 @@ def full_state_dict(model: _torch.nn.Module, *, merged: bool = False) -> dict[st
     from .integrations.transformers import _gather
 
     return _gather.full_state_dict(model, merged)
+
+
+def token_logprobs(
+    model: _torch.nn.Module,
+    input_ids: _torch.Tensor,
+    *,
+    labels: _torch.Tensor | None = None,
+    temperature: float | _torch.Tensor = 1.0,
+    return_entropy: bool = False,
+    **inputs: _Any,
+) -> _Any:
+    """The log-probabilities of `input_ids[:, 1:]`, each after the tokens before it, with the
+    sampler's bits and without holding all the logits.
+
+    It calls `model(input_ids, **inputs)` with `samebits.token_logprobs` in the head's place. So
+    pass the outermost model, if DDP, FSDP2 or peft wraps the converted one.
+
+    `labels` is `input_ids` with -100 for the tokens to skip, such as the prompt's. Those, padding
+    and the token after padding give 0. `temperature` is a number or a [batch, 1] tensor. With
+    `return_entropy`, it returns the entropies too.
+    """
+    from .integrations.transformers import _scoring
+
+    found = _scoring.of_text(model, input_ids, labels, temperature, return_entropy, inputs)
+    return found if return_entropy else found[0]

@@ -8,6 +8,7 @@ import sys
 from unittest import mock
 
 import pytest
+import torch
 import trl_support
 from model_support import ROWS
 from support import ROOT, same
@@ -19,7 +20,10 @@ import samebits as sb
 
 SETTINGS = {
     "plain": {},
-    "lora": {"lora": True},
+    "lora": {"lora": {}},
+    "lora and both ends": {
+        "lora": {"modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": True}
+    },
     "bf16 weights": {"model_init_kwargs": {"dtype": "bfloat16"}, "gradient_checkpointing": False},
     "no autocast, fp32 head": {"bf16": False, "cast_lm_head_to_fp32": True},
     "filters": {"top_p": 0.8, "top_k": 30, "repetition_penalty": 1.2},
@@ -46,7 +50,7 @@ def test_sampler_and_trainer_agree_at_every_step(folder, device, name):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"lora": True, "cast_lm_head_to_fp32": True, "top_p": 0.9, "top_k": 30}],
+    [{}, {"lora": {}, "cast_lm_head_to_fp32": True, "top_p": 0.9, "top_k": 30}],
     ids=["plain", "lora"],
 )
 def test_vllm_and_trainer_agree_at_every_step(folder, device, settings):
@@ -70,7 +74,7 @@ def test_replicas_agree_with_their_samplers(folder):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("lora", [False, True], ids=["plain", "lora"])
+@pytest.mark.parametrize("lora", [None, {}], ids=["plain", "lora"])
 def test_sampler_and_trainer_agree_under_fsdp2(folder, lora):
     """accelerate has FSDP only on GPUs, and NCCL takes one rank for each."""
     settings = {"device": "cuda", "lora": lora, "fsdp": True, "fsdp_config": {"version": 2}}
@@ -102,9 +106,13 @@ def test_gap_shows_when_the_sampler_differs(folder):
 
 def test_what_would_break_the_ratio_is_refused(folder):
     converted = sb.transformers.convert(AutoModelForCausalLM.from_pretrained(folder), shards=2)
+    half = AutoModelForCausalLM.from_pretrained(folder)
+    sb.transformers.convert(half, compute_dtype=torch.float16)
     for words, settings in [
         ("use_vllm needs SAMEBITS_SHARDS=4", {"use_vllm": True}),
         ("use_transformers_continuous_batching", {"use_transformers_continuous_batching": True}),
+        ("only the sampler a temperature", {"generation_kwargs": {"temperature": 0.2}}),
+        ("has compute_dtype=torch.float16", {"model": half, "shards": None}),
         ("converted with shards=2, but shards is 4", {"model": converted}),
     ]:
         with pytest.raises(RuntimeError, match=f"GRPOTrainer: .*{words}"):

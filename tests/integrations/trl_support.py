@@ -32,7 +32,8 @@ def large_numbers(completion_ids, **_):
     return [sum(tokens) / len(tokens) / VOCABULARY for tokens in completion_ids]
 
 
-def trainer_of(folder, device="cpu", lora=False, model=None, shards=4, **settings):
+def trainer_of(folder, device="cpu", lora=None, model=None, shards=4, **settings):
+    """`lora` is the options of the adapter, if there is one."""
     import datasets
     import peft
     import trl
@@ -40,7 +41,7 @@ def trainer_of(folder, device="cpu", lora=False, model=None, shards=4, **setting
     usual = {
         "use_cpu": device == "cpu",
         "max_steps": STEPS,
-        "learning_rate": 1e-2 if lora else 1e-3,
+        "learning_rate": 1e-3 if lora is None else 1e-2,
         "per_device_train_batch_size": 4,
         "gradient_accumulation_steps": 2,
         "num_generations": 4,
@@ -60,7 +61,7 @@ def trainer_of(folder, device="cpu", lora=False, model=None, shards=4, **setting
         trl.GRPOConfig(f"{folder}/run", **usual | settings),
         train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
         processing_class=transformers.PreTrainedTokenizerFast.from_pretrained(folder),
-        peft_config=peft.LoraConfig(target_modules="all-linear", r=4) if lora else None,
+        peft_config=None if lora is None else peft.LoraConfig(target_modules="all-linear", **lora),
         shards=shards,
     )
 

@@ -60,3 +60,11 @@ def test_objects_that_0_1_pickled_whole_give_the_results_that_they_gave():
     base.layers[0].input_layernorm = base.layers[0].post_attention_layernorm = old["norm"]
     base.norm, base.rotary_emb = old["norm"], old["rotary_emb"]
     assert same(base(inputs_embeds=x[None]).last_hidden_state, old["model(x)"])
+
+
+def test_lora_on_a_layer_that_0_1_pickled_is_merged():
+    import peft
+
+    mlp = torch.load(DATA / "objects-0.1.0.pt", weights_only=False)["mlp"]
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["up_proj"]), mlp)
+    assert same(mlp.up_proj.merged_weight(), mlp.up_proj.base_layer.weight)

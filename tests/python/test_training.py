@@ -51,6 +51,41 @@ def test_loss_is_the_mean_of_the_samplers_logprobs(device):
     assert same(model(ids, labels=other, ignore_index=-1).loss, total / torch.tensor(28.0))
 
 
+def logprobs_of_logits(logits, ids, temperature=1.0):
+    every = sb.log_softmax(logits[..., :-1, :].cpu().float() / torch.tensor([temperature]))
+    return every.gather(-1, ids[..., 1:, None].cpu())[..., 0]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_model_scores_its_text_with_the_samplers_bits(device, side):
+    model, (ids, mask) = converted("llama", device), batch_of(ROWS, side, device)
+    heat = [0.5, 0.7, 1.0]
+    options = {"attention_mask": mask, "temperature": torch.tensor(heat)[:, None]}
+    got, entropies = sb.transformers.token_logprobs(model, ids, return_entropy=True, **options)
+    is_scored = (mask[:, 1:] * mask[:, :-1]).bool()
+    wanted = torch.cat(list(map(logprobs_of_logits, expected("llama"), ROWS, heat)))
+    assert same(got[is_scored], wanted)
+    assert not got[~is_scored].any()
+    assert torch.equal(entropies > 0, is_scored)
+    some = sb.transformers.token_logprobs(model, ids, labels=ids.where(ids < 99, -100), **options)
+    assert same(some, got.where(ids[:, 1:] < 99, 0))
+    assert same(model(IDS.to(device)).logits[0], expected("llama")[2])
+
+
+def test_scoring_names_what_it_cannot_take():
+    model, score = converted("llama"), sb.transformers.token_logprobs
+    for words, call in [
+        ("expected a converted model", lambda: score(stock("llama"), IDS)),
+        (r"expected both to be \[batch, tokens\]", lambda: score(model, IDS[0])),
+        (r"expected \[batch, 1\]", lambda: score(model, IDS, temperature=torch.ones(3))),
+        ("leave out logits_to_keep", lambda: score(model, IDS, logits_to_keep=2)),
+        ("temperature is None", lambda: score(model, IDS, temperature=None)),
+        ("tokens is a list", lambda: sb.token_logprobs(torch.ones(1, 8), torch.ones(4, 8), [1])),
+    ]:
+        with pytest.raises(RuntimeError, match=f"token_logprobs: .*{words}"):
+            call()
+
+
 def test_loss_that_a_user_has_set_is_kept():
     model = stock("llama")
     model.loss_function = lambda **_: torch.tensor(5.0)
@@ -132,6 +167,12 @@ def test_fp32_head_gives_the_logits_unrounded_in_every_set_up(device):
     assert same(trainer(ids).logits[0, :, :300], logits)
 
 
+def test_masters_generate_into_a_static_cache():
+    model = convert(masters("llama"), shards=4, compute_dtype=torch.bfloat16)
+    options = {"max_new_tokens": 3, "cache_implementation": "static", "prefill_chunk_size": 16}
+    assert torch.equal(model.generate(IDS, **options), converted("llama").generate(IDS, **options))
+
+
 def test_wrong_precision_is_refused_by_name():
     for name, value in ("compute_dtype", torch.float32), ("head_dtype", torch.float16):
         with pytest.raises(RuntimeError, match=f"convert: {name}={value}; expected"):
@@ -159,8 +200,10 @@ def test_full_state_dict_is_the_stock_models_and_can_be_saved(device, family, ch
     def body(g, model):
         state = full_state_dict(model)
         assert differing(state, original.state_dict()) == []
-        with pytest.raises(RuntimeError, match="full_state_dict"):
-            model.save_pretrained(tmp_path)
+        for own in None, model.state_dict():
+            with pytest.raises(RuntimeError, match="full_state_dict"):
+                model.save_pretrained(tmp_path, state_dict=own)
+        model.model.norm.weight.data.zero_()  # the state is a copy
         if g.rank == 0:
             model.save_pretrained(tmp_path, state_dict=state)
 
@@ -210,8 +253,19 @@ def test_ranks_that_drift_apart_are_told_why(fused):
     def body(g, model):
         gradients(model)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        with torch.no_grad():
+            model(IDS)
         torch.optim.SGD(model.parameters(), lr=1.0, fused=fused).step()
         with torch.no_grad(), pytest.raises(RuntimeError, match=r"use samebits\.clip_grad_norm_"):
+            model(IDS)
+
+    on_ranks(stock("llama"), 2, "cpu", body)
+
+
+def test_ranks_notice_a_new_head_that_each_has_drawn():
+    def body(g, model):
+        model.set_output_embeddings(torch.nn.Linear(128, 300, False, dtype=torch.bfloat16))
+        with pytest.raises(RuntimeError, match="each rank has initialized at random"):
             model(IDS)
 
     on_ranks(stock("llama"), 2, "cpu", body)
@@ -231,9 +285,17 @@ def data_parallel(g):
         result = model(ids, labels=ids)
         assert same(result.logits[0], expected("qwen2")[2])
         result.loss.backward()
+        with torch.no_grad():  # which leaves FSDP2's root gathered
+            model(ids)
         assert sb.clip_grad_norm_(model, 0.5).item() == pytest.approx(norm, rel=1e-3)
         assert sb.clip_grad_norm_(model, 0.5).item() == pytest.approx(0.5, rel=1e-4)
         assert differing(full_state_dict(model), masters("qwen2").state_dict()) == []
+        model.zero_grad()
+        own = ids[:, : 20 + g.rank]
+        scored = sb.transformers.token_logprobs(model, own)
+        assert same(scored[0], logprobs_of_logits(expected("qwen2")[2][: own.shape[1]], own[0]))
+        scored.sum().backward()
+        assert same(*g.all_gather(sb.clip_grad_norm_(model, 1.0)[None]))
     sharded.load_state_dict(state := sharded.state_dict())
     for model in sampler, convert(stock("qwen2", seed=1), g, shards=4):
         model.load_state_dict(state)

@@ -133,7 +133,8 @@ def _require_alike(names: str, inputs: list[Tensor], group: int, world_size: int
                 raise RuntimeError(
                     f"forward: the weights that every rank has differ on ranks 0 and {rank}. "
                     "torch.nn.utils.clip_grad_norm_ does that, since it gives each rank another "
-                    "norm: use samebits.clip_grad_norm_, and load the weights again"
+                    "norm: use samebits.clip_grad_norm_, and load the weights again. So does a "
+                    "head or a token that each rank has initialized at random: load one rank's"
                 )
             if a != b:
                 raise RuntimeError(

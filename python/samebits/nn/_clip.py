@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..ops import _reductions
 from ._linear_base import LinearBase
-from ._state import is_dtensor
+from ._state import is_dtensor, reshard
 
 
 def _gradients(model: torch.nn.Module) -> Iterator[tuple[Any, LinearBase | None]]:
@@ -75,6 +75,7 @@ def clip_grad_norm_(model: torch.nn.Module, max_norm: float) -> Tensor:
         )
     if not max_norm >= 0:
         raise RuntimeError(f"clip_grad_norm_: max_norm={max_norm}; expected at least 0")
+    reshard(model)
     gradients = list(_gradients(model))
     if not gradients:
         return torch.zeros(())

@@ -26,3 +26,10 @@ def gather_own_state(module: torch.nn.Module, state: dict[str, Any], prefix: str
     ):
         if prefix + name in state and not is_dtensor(own):
             state[prefix + name] = whole(state[prefix + name])
+
+
+def reshard(model: torch.nn.Module) -> None:
+    """After a call with no backward pass, FSDP2 leaves gathered copies in the parameters' place."""
+    for module in model.modules():
+        if hasattr(type(module), "reshard"):
+            module.reshard()  # type: ignore[operator]

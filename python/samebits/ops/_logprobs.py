@@ -54,16 +54,18 @@ def token_logprobs(
     `samebits.sample` gives. It holds only a block of the logits at a time, in both passes.
 
     `hidden` is [..., K], `weight` is the head's [vocabulary, K], and `tokens` is [...]. The result
-    has the tokens' shape, in fp32. A token of -100 gives 0 and no gradient. `temperature` is a
+    has the tokens' shape, in fp32. A token of -100 has the log-probability 0. `temperature` is a
     number, or a tensor that broadcasts to the tokens, and 0 counts as 1.
 
     With `return_entropy`, it returns each position's entropy too, which also has a gradient.
     `head_dtype` is the type that the logits are rounded to: `hidden`'s, or `torch.float32`.
     """
-    if not isinstance(weight, Tensor):
-        raise RuntimeError(
-            f"token_logprobs: weight is a {type(weight).__name__}; expected a tensor"
-        )
+    for name, x in ("hidden", hidden), ("weight", weight), ("tokens", tokens):
+        if not isinstance(x, Tensor) or hasattr(x, "full_tensor"):
+            raise RuntimeError(
+                f"token_logprobs: {name} is a {type(x).__name__}; expected a plain tensor. For a "
+                "wrapped or sharded model, use samebits.transformers.token_logprobs"
+            )
     hidden, weight = autocast(hidden, weight)
     if (
         hidden.dim() == 0
@@ -97,10 +99,21 @@ def logprobs_of(logits: Tensor, tokens: Tensor, temperature: float | Tensor = 1.
     return result
 
 
+def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in pairs)
+
+
 def _temperatures(temperature: float | Tensor, tokens: Tensor) -> tuple[Tensor | None, float]:
     """As the operators take it."""
-    if not isinstance(temperature, Tensor):
+    if isinstance(temperature, (int, float)):
         return None, temperature
+    if not isinstance(temperature, Tensor) or not _broadcasts(temperature.shape, tokens.shape):
+        given = list(temperature.shape) if isinstance(temperature, Tensor) else temperature
+        raise RuntimeError(
+            f"token_logprobs: temperature is {given!r}; expected a number, or a tensor whose shape "
+            f"broadcasts to {list(tokens.shape)}"
+        )
     if temperature.requires_grad and torch.is_grad_enabled():
         raise RuntimeError("token_logprobs: temperature requires a gradient, and gets none")
     return temperature.to(tokens.device, torch.float32).expand(tokens.shape).flatten(), 1.0

@@ -5,9 +5,14 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ._layers import Embedding
+from ...distributed._group import Group
+from . import _layers, _saving
+
+# On a dictionary of peft's copies, for those that are added later.
+_ORIGINAL = "_samebits_original"
 
 
 def is_adapter(module: Any) -> bool:
@@ -15,54 +20,92 @@ def is_adapter(module: Any) -> bool:
     return type(module).__module__.startswith("peft.tuners.") and hasattr(module, "base_layer")
 
 
+def is_peft_model(model: Any) -> bool:
+    return any(k.__module__ in ("peft.peft_model", "peft.mixed_model") for k in type(model).__mro__)
+
+
 def without_peft(model: Any) -> Any:
     """The transformers model inside a `PeftModel`. Its layers keep their adapters."""
-    is_wrapped = any(kind.__module__ == "peft.peft_model" for kind in type(model).__mro__)
-    return model.get_base_model() if is_wrapped else model
+    if not is_peft_model(model):
+        return model
+    is_mixed = not hasattr(type(model), "get_base_model")
+    return model.base_model.model if is_mixed else model.get_base_model()
+
+
+def _has_copies(module: Any) -> bool:
+    """Whether it is one of peft's `modules_to_save`."""
+    is_pefts = type(module).__module__.startswith("peft.")
+    return is_pefts and hasattr(module, "original_module") and hasattr(module, "modules_to_save")
 
 
 def in_use(module: Any) -> Any:
     """For one of peft's `modules_to_save`, the copy or the original, whichever a call would run."""
-    if not hasattr(module, "original_module"):
+    if not _has_copies(module):
         return module
-    if not hasattr(module, "modules_to_save") or hasattr(module, "token_adapter"):
-        raise RuntimeError(f"samebits: peft's {type(module).__name__} has no whole weight to give")
     names = [] if module.disable_adapters else module.active_adapters
     copies = [module.modules_to_save[name] for name in names if name in module.modules_to_save]
     return copies[0] if copies else module.original_module
 
 
+def _is_to_be_taken(module: Any, tables: type) -> bool:
+    """`tables` are the embeddings that are ours. peft's trainable tokens only replace rows."""
+    if not is_adapter(module):
+        return False
+    if not isinstance(module.base_layer, torch.nn.Embedding):
+        return True
+    return type(module.base_layer) is tables and "trainable_tokens" not in type(module).__module__
+
+
+def _is_ours(module: Any) -> bool:
+    return any(type(part).__module__.startswith("samebits.") for part in module.modules())
+
+
+def _convert_copy(copy: Any, original: Any) -> None:
+    """It may be older than the conversion. And for a tied head, peft makes a new layer."""
+    if not _is_ours(copy):
+        _layers.convert_like(copy, original)
+
+
 def _on_registration(parent: Any, name: str, module: Any) -> None:
     """peft has no way for a layer to say how it is to be adapted, so this sees each module that is
     put into another."""
-    if is_adapter(module):
-        base = module.base_layer
-        if isinstance(base, Embedding) or getattr(base, "_samebits_converted", False):
+    if _is_to_be_taken(module, _layers.Embedding):
+        if getattr(module.base_layer, "_samebits_converted", False):
             from . import _lora
 
-            _lora.take_over(name, module)
+            _lora.take_over(parent, name, module)
+    elif _has_copies(module) and _is_ours(module.original_module):
+        vars(module.modules_to_save)[_ORIGINAL] = module.original_module
+        for copy in module.modules_to_save.values():
+            _convert_copy(copy, module.original_module)
+    elif _ORIGINAL in vars(parent):
+        _convert_copy(module, vars(parent)[_ORIGINAL])
+    elif name == "base_model" and is_peft_model(parent) and _saving.is_divided(module):
+        _saving.guard_adapters(parent)
 
 
 register_module_module_registration_hook(_on_registration)
 
 
 @contextlib.contextmanager
-def set_aside(model: Any) -> Iterator[None]:
-    """Meanwhile the model has the layers that its adapters wrap. Putting an adapter back around a
-    layer that has been converted takes it over."""
+def set_aside(model: Any, peers: Group | None) -> Iterator[None]:
+    """Meanwhile the model has the modules that peft's wrap. Putting one of peft's back around a
+    module that has been converted takes it over."""
     found = [
         (parent, name, module)
         for parent in model.modules()
         for name, module in parent.named_children()
-        if is_adapter(module)
+        if _has_copies(module) or _is_to_be_taken(module, torch.nn.Embedding)
     ]
     for _, name, module in found:
-        from . import _lora
+        if is_adapter(module):
+            from . import _lora
 
-        _lora.check(name, module)
+            _lora.check(name, module, peers)
     try:
         for parent, name, module in found:
-            setattr(parent, name, module.base_layer)
+            inner = module.original_module if _has_copies(module) else module.base_layer
+            setattr(parent, name, inner)
         yield
     finally:
         for parent, name, module in found:

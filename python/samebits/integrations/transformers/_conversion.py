@@ -14,9 +14,8 @@ from ...models._description import Family
 from ...models._layout import Layout
 from ...models._rope import Rope
 from ...models._support import checked_layers
-from . import _adapters, _inputs, _layers, _loss, _refusals, _seeds, _weights
+from . import _adapters, _inputs, _layers, _loss, _refusals, _saving, _seeds, _weights
 from ._drift import SharedWeights
-from ._override import Override
 from ._step import require_alike
 
 
@@ -47,15 +46,6 @@ def _record_shards(model: Any, shards: int) -> None:
             module.config = own
 
 
-def _save_if_whole(model: Any, *arguments: Any, **options: Any) -> Any:
-    if options.get("state_dict") is None:
-        raise RuntimeError(
-            "save_pretrained: this rank has only its part of the model; on every rank call "
-            "samebits.transformers.full_state_dict(model), and on one pass it as state_dict="
-        )
-    return type(model).save_pretrained(model, *arguments, **options)
-
-
 def _check_precision(model: Any, compute: torch.dtype | None, head: torch.dtype | None) -> None:
     if compute not in (None, torch.bfloat16, torch.float16):
         _refusals.refuse(f"compute_dtype={compute!r}; expected torch.bfloat16 or torch.float16")
@@ -63,10 +53,6 @@ def _check_precision(model: Any, compute: torch.dtype | None, head: torch.dtype 
         _refusals.refuse(f"head_dtype={head!r}; expected torch.float32, or None for the model's")
     if head is not None and not hasattr(model, "lm_head"):
         _refusals.refuse(f"head_dtype={head}, but {type(model).__name__} has no lm_head")
-
-
-def _no_shape() -> None:
-    """Has a static cache take its shape from the first keys, whose heads are this rank's."""
 
 
 def _generate_alike(generate: Any, group: Group, *arguments: Any, **options: Any) -> Any:
@@ -95,6 +81,7 @@ def _convert_modules(model: Any, family: Family, peers: Group | None, shards: in
         delattr(unwrapped(base.rotary_emb), name)
     for head in _refusals.heads_of(model):
         _layers.convert_linear(head)
+    _layers.mark_for_adapters(model)
     _weights.adapt(model, peers is not None)
 
 
@@ -105,26 +92,28 @@ def convert(
     compute_dtype: torch.dtype | None,
     head_dtype: torch.dtype | None,
 ) -> None:
-    model = _adapters.without_peft(unwrapped(model))
+    outer = unwrapped(model)
+    model = _adapters.without_peft(outer)
     family = _refusals.checked_family(model)
     base = model.base_model
     shards = _chosen_shards(base.config, group, shards)
     _check_precision(model, compute_dtype, head_dtype)
     peers = group if group is not None and group.world_size > 1 else None
-    with _adapters.set_aside(model):
+    with _adapters.set_aside(model, peers):
         _convert_modules(model, family, peers, shards)
     _record_shards(model, shards)
     _layers.set_precision(model, compute_dtype, head_dtype)
-    heads = [child for child in model.children() if child is not base and model is not base]
-    shared = None if peers is None else SharedWeights(heads)
+    shared = None if peers is None else SharedWeights(model)
     prepare = functools.partial(_inputs.prepare, peers, shared=shared)
     base.register_forward_pre_hook(prepare, with_kwargs=True)
     _loss.adapt(model)
     _seeds.adapt(model)
     model.create_masks_for_generate = _inputs.mask_for_static_cache
     if peers is not None:
-        model._get_static_cache_init_shape = _no_shape
-        model.save_pretrained = Override(model, _save_if_whole)
+        model._get_static_cache_init_shape = _layers.no_cache_shape
+        _saving.guard_model(model)
+        if outer is not model:
+            _saving.guard_adapters(outer)
         if hasattr(model, "generate"):
             model.generate = functools.partial(_generate_alike, model.generate, peers)
     if group is not None and group is launched_group() and hasattr(model, "generation_config"):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..._torch_compat import unwrapped
 from ...nn._linear_base import LinearBase
-from ...nn._state import whole
-from ._adapters import in_use, without_peft
+from ...nn._state import reshard, whole
+from ._adapters import in_use, is_adapter, is_peft_model, without_peft
 
 # What wrappers for checkpointing and compiling put into a module's name.
 _WRAPPERS = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod)\.")
@@ -40,9 +40,13 @@ def _stored(model: Any) -> Iterator[tuple[str, Any, Any]]:
         yield name, owners.get(name.rpartition(".")[0]), own
 
 
-def _merged(module: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """By the names that the model had before peft adapted it."""
+def _merged_in(module: Any, prefix: str) -> Iterator[tuple[str, Any, Any]]:
     module, stand_ins = in_use(unwrapped(module)), {}
+    if is_adapter(module) or hasattr(module, "original_module"):
+        raise RuntimeError(
+            f"samebits: {prefix[:-1]} is peft's {type(module).__name__}, which has no merged "
+            "weight to give; use LoRA or modules_to_save"
+        )
     if hasattr(module, "merged_weight"):
         with torch.no_grad():
             stand_ins["weight"] = module.merged_weight()
@@ -50,29 +54,58 @@ def _merged(module: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
     for name, own in module.named_parameters(recurse=False):
         yield prefix + name, module, stand_ins.get(name, own)
     for name, child in module.named_children():
-        yield from _merged(child, f"{prefix}{name}.")
+        yield from _merged_in(child, f"{prefix}{name}.")
+
+
+def _require_tie(model: Any) -> None:
+    """A sampler with this config has one tensor for both, and would keep either without a word."""
+    if not (hasattr(model, "lm_head") and model.config.tie_word_embeddings):
+        return
+    pair = model.lm_head, model.get_input_embeddings()
+    head, table = (next(_merged_in(module, "the tied weight."))[2] for module in pair)
+    if head is table or head.is_meta:
+        return
+    narrowest = min(head.dtype, table.dtype, key=lambda dtype: dtype.itemsize)
+    if not torch.equal(whole(head).to(narrowest), whole(table).to(narrowest)):
+        raise RuntimeError(
+            "samebits: the config has tie_word_embeddings=True, but the head and the embeddings "
+            "now differ. Adapt neither, or put both in modules_to_save with "
+            "ensure_weight_tying=True, or untie them in the trainer and the sampler"
+        )
+
+
+def _merged(model: Any) -> Iterator[tuple[str, Any, Any]]:
+    """By the names that the model had before peft adapted it."""
+    if is_peft_model(model) and any(c.is_prompt_learning for c in model.peft_config.values()):
+        raise RuntimeError("samebits: peft's learned prompts cannot be merged into weights")
+    model = without_peft(model)
+    _require_tie(model)
+    return _merged_in(model, "")
 
 
 def sampler_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
     """One at a time, with adapters merged, and a tied weight once."""
+    reshard(model)
     seen = set()
-    for name, module, own in _merged(without_peft(_without_replicas(model))):
+    for name, module, own in _merged(_without_replicas(model)):
         if own not in seen:
             seen |= {own} if isinstance(own, torch.nn.Parameter) else set()
             yield name, _undivided(module, own)
 
 
 def full_state_dict(model: Any, merged: bool) -> dict[str, Any]:
+    reshard(model)
     model = _without_replicas(model)
     state: dict[str, Any] = {}
     tied: dict[Tensor, Any] = {}
-    for name, module, own in _merged(without_peft(model)) if merged else _stored(model):
+    for name, module, own in _merged(model) if merged else _stored(model):
         is_parameter = isinstance(own, torch.nn.Parameter)
         if is_parameter and own in tied:
             state[name] = tied[own]
             continue
         value = _undivided(module, own)
-        state[name] = value.cpu() if isinstance(value, Tensor) and not value.is_meta else value
+        has_values = isinstance(value, Tensor) and not value.is_meta
+        state[name] = value.to("cpu", copy=True) if has_values else value
         if is_parameter:
             tied[own] = state[name]
     return state

@@ -47,8 +47,11 @@ class Attention(_decoder.Attention):
 
 
 class Embedding(torch.nn.Embedding):
-    def forward(self, input: Tensor) -> Tensor:
-        return embedding(input, self.weight, self.padding_idx)
+    # For LoRA's merge. Rows that are only looked up are cast by the first layer.
+    _compute_dtype: torch.dtype | None = None
+
+    def forward(self, input: Tensor, *, _weight: Tensor | None = None) -> Tensor:
+        return embedding(input, self.weight if _weight is None else _weight, self.padding_idx)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         gather_own_state(self, state, prefix)
@@ -124,8 +127,18 @@ def _take_over(module: Any, ours: Any) -> None:
     for name in vars(ours).keys() & vars(stock).keys() & _KEPT_SETTINGS:
         setattr(ours, name, getattr(stock, name))
     become(stock, ours)
-    if isinstance(ours, LinearBase):
-        stock._samebits_converted = True
+
+
+def convert_like(module: Any, converted: Any) -> None:
+    """For a stock copy of a module that is converted."""
+    _take_over(module, converted)
+
+
+def mark_for_adapters(model: Any) -> None:
+    """LoRA is taken over on the layers that have this mark."""
+    for module in model.modules():
+        if isinstance(module, (LinearBase, Embedding)) and not getattr(module, "quant", None):
+            vars(module)["_samebits_converted"] = True
 
 
 def convert_embeddings(module: Any) -> None:
@@ -136,9 +149,15 @@ def convert_embeddings(module: Any) -> None:
         stock.__class__ = Embedding
 
 
+def no_cache_shape() -> None:
+    """Has a static cache take its shape and type from the first keys, and not from the model."""
+
+
 def set_precision(model: Any, compute: torch.dtype | None, head: torch.dtype | None) -> None:
+    if compute is not None:
+        model._get_static_cache_init_shape = no_cache_shape
     for module in model.modules():
-        if isinstance(module, (DecoderLayer, LinearBase, RMSNorm)):
+        if isinstance(module, (DecoderLayer, Embedding, LinearBase, RMSNorm)):
             module._compute_dtype = compute
     for module in model.lm_head.modules() if hasattr(model, "lm_head") else ():
         if isinstance(module, Linear):

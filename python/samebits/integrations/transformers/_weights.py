@@ -54,7 +54,7 @@ def _set_head(model: Any, new_embeddings: Any) -> None:
     if type(new_embeddings) is torch.nn.Linear:
         convert_linear(new_embeddings)
         old = unwrapped(getattr(model, "lm_head", None))
-        for name in "_compute_dtype", "_out_dtype":
+        for name in "_compute_dtype", "_out_dtype", "_samebits_converted":
             setattr(new_embeddings, name, getattr(old, name, None))
     type(model).set_output_embeddings(model, new_embeddings)
 

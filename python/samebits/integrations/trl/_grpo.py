@@ -15,8 +15,9 @@ from torch import Tensor
 from ..transformers._adapters import without_peft
 from ..transformers._conversion import convert
 from ..transformers._gather import sampler_weights
-from ..transformers._layers import is_parallel_linear, set_precision
+from ..transformers._layers import set_precision
 from ..transformers._refusals import is_converted
+from ..transformers._saving import is_divided
 
 #: The releases of TRL whose internals this package knows. pyproject.toml's extra has the same.
 VERSION = "1.20"
@@ -42,6 +43,9 @@ def _check(args: Any) -> None:
     for name in "use_liger_kernel", "use_transformers_continuous_batching", "deepspeed":
         if getattr(args, name, None):
             _refuse(f"{name} would run other kernels than samebits'; leave it out")
+    overrides = getattr(args, "generation_kwargs", None) or {}
+    if "temperature" in overrides and overrides["temperature"] != args.temperature:
+        _refuse("generation_kwargs gives only the sampler a temperature; set temperature instead")
 
 
 def _options_for_init(args: Any) -> dict[str, Any]:
@@ -105,15 +109,19 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._compute_dtype = torch.float16 if is_half else torch.bfloat16
         if not is_converted(model):
             convert(model, None, self._shards, None, None)
-        elif any(map(is_parallel_linear, model.modules())):
+        elif is_divided(model):
             _refuse("the model is divided among ranks, and TRL's ranks each need a whole one")
         elif self._shards not in (None, found := model.config.samebits_shards):
             _refuse(f"the model was converted with shards={found}, but shards is {self._shards}")
+        chosen = {getattr(module, "_compute_dtype", None) for module in model.modules()}
+        for dtype in chosen - {None, self._compute_dtype}:
+            _refuse(f"the model has compute_dtype={dtype}, but the trainer {self._compute_dtype}")
         self._shards = model.config.samebits_shards
         starts_vllm = self.args.use_vllm and self.args.vllm_mode == "colocate"
         if starts_vllm and self._engine_shards != self._shards:
             _refuse(f"use_vllm needs SAMEBITS_SHARDS={self._shards} in the environment")
-        self._head_dtype = self._head_dtype or _head.head_of(model)._out_dtype
+        heads = (getattr(module, "_out_dtype", None) for module in model.lm_head.modules())
+        self._head_dtype = self._head_dtype or next(filter(None, heads), None)
         set_precision(model, self._compute_dtype, self._head_dtype)
         _head.add_scoring(model, temperature)
 

@@ -4,35 +4,17 @@ import functools
 import types
 from typing import Any
 
-import torch
 from torch import Tensor
 from trl.trainer.utils import FusedCausalLMOutput
 
-from ..._torch_compat import unwrapped
-from ...nn._state import whole
-from ...ops._logprobs import IGNORED, token_logprobs
-from ..transformers._adapters import in_use
-
-
-def head_of(model: Any) -> Any:
-    """If peft trains a copy of the head, that copy while its adapter is on."""
-    return in_use(unwrapped(model.get_output_embeddings()))
+from ...ops._logprobs import IGNORED
+from ..transformers._scoring import scores
 
 
 def _scores(model: Any, temperature: float, labels: Tensor, **inputs: Any) -> Any:
-    hidden = model.base_model(**inputs, use_cache=False).last_hidden_state[:, :-1]
-    head, labels = head_of(model), labels[:, 1:]
-    is_scored = labels != IGNORED
-    results = token_logprobs(
-        hidden[is_scored],
-        whole(head.weight).to(hidden.dtype),
-        labels[is_scored],
-        temperature=temperature,
-        return_entropy=True,
-        head_dtype=head._out_dtype,
-    )
-    zeros = torch.zeros_like(labels, dtype=torch.float32)
-    logprobs, entropies = (zeros.masked_scatter(is_scored, x) for x in results)
+    call = functools.partial(type(model).forward, model, **inputs | {"use_cache": False})
+    logprobs, entropies = scores(model, call, labels, temperature, wants_entropy=True)
+    is_scored = labels[:, 1:] != IGNORED
     return FusedCausalLMOutput(log_probs=logprobs, entropy=entropies, label_mask=is_scored)
 
 
