@@ -56,6 +56,11 @@ def bare_call(op: Any) -> Any:
     return op._op
 
 
+def is_dtensor(x: object) -> bool:
+    """Importing the class would take a second."""
+    return hasattr(x, "full_tensor")
+
+
 def version_of(x: Tensor) -> int:
     """It rises when x is changed in place. An inference tensor has none."""
     return 0 if x.is_inference() else x._version

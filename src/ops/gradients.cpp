@@ -17,11 +17,6 @@ struct Input {
   const ConstView* view = nullptr;
 };
 
-template <class Void>
-RowOperand<Void> along_row(const BasicView<Void>* view) {
-  return view ? RowOperand<Void>{view->data, view->dtype, view->strides[-1]} : RowOperand<Void>{};
-}
-
 // The inputs have x's shape and type.
 std::optional<RowGradientProblem> rows_of(const Checks& check, Formula formula, const View& of_x,
                                           const Input& x, const Input& gradient,

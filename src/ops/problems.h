@@ -23,6 +23,12 @@
 
 namespace samebits {
 
+// An operand that is absent if `view` is null.
+template <class Void>
+RowOperand<Void> along_row(const BasicView<Void>* view) {
+  return view ? RowOperand<Void>{view->data, view->dtype, view->strides[-1]} : RowOperand<Void>{};
+}
+
 std::optional<GemmProblem> linear_problem(Device device, const View& out, const ConstView& x,
                                           const ConstView& weight, const LinearOptions& options);
 

@@ -19,9 +19,6 @@ struct Operands {
 };
 
 RowProblem rows_of(Producer producer, Sink sink, const ConstView& x, const Operands& others) {
-  const auto along_row = []<class Void>(const BasicView<Void>* view) {
-    return view ? RowOperand<Void>{view->data, view->dtype, view->strides[-1]} : RowOperand<Void>{};
-  };
   RowProblem problem;
   problem.producer = producer;
   problem.sink = sink;

@@ -17,21 +17,11 @@
 #include "ops/checks.h"
 #include "ops/problems.h"
 #include "ops/product.h"
+#include "ops/scalar_tree.h"
 #include "samebits/tensor.h"
 
 namespace samebits::scalar {
 namespace {
-
-// The tree to the letter of its definition, unlike the kernels' streaming forms of it.
-template <class T>
-T tree_of(std::vector<T>& parts) {
-  for (std::size_t count = parts.size(); count > 1; count = (count + 1) / 2) {
-    for (std::size_t i = 0; i < count; i += 2) {
-      parts[i / 2] = i + 1 < count ? arith::add(parts[i], parts[i + 1]) : parts[i];
-    }
-  }
-  return parts.front();
-}
 
 using GemmOffsets = IndexSpace<GemmProblem::kOperands>::Offsets;
 
@@ -105,12 +95,6 @@ void write(const RowOperand<void>& operand, std::int64_t offset, const std::vect
       static_cast<T*>(operand.data)[offset + i * operand.stride] = arith::narrow<T>(values[i]);
     }
   });
-}
-
-template <class Map>
-float tree_of(std::vector<float> values, Map map) {
-  std::ranges::transform(values, values.begin(), map);
-  return values.empty() ? 0.0F : tree_of(values);
 }
 
 template <class Formula>

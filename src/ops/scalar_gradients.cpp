@@ -8,18 +8,11 @@
 #include "core/float_environment.h"
 #include "core/ordered_rows.h"
 #include "ops/problems.h"
+#include "ops/scalar_tree.h"
 #include "samebits/scalar.h"
 
 namespace samebits::scalar {
 namespace {
-
-template <class Term>
-float tree_of(std::int64_t count, Term term) {
-  arith::TreeSum<float, 48> tree(count);
-  float sum = 0.0F;
-  for (std::int64_t i = 0; i < count; ++i) sum = tree.push(term(i), arith::Plus{});
-  return sum;
-}
 
 // A Row of arith/row_gradients.h.
 class Row {
@@ -40,7 +33,9 @@ class Row {
 
   template <class Map>
   float tree(Map map) const {
-    return tree_of(p_.row.width, [&](std::int64_t column) { return map(at(column)); });
+    std::vector<float> terms(p_.row.width);
+    for (std::int64_t column = 0; column < p_.row.width; ++column) terms[column] = map(at(column));
+    return tree_of(terms);
   }
 
   template <class Map>
@@ -137,10 +132,12 @@ void rms_norm_backward(const View& of_x, const ConstView& gradient, const ConstV
   solve(problem);
   const FloatEnvironment environment;
   for (std::int64_t column = 0; options.of_weight && column < x.shape[-1]; ++column) {
-    const float tree = !problem ? 0.0F : tree_of(std::ssize(inverses), [&](std::int64_t number) {
+    std::vector<float> terms(inverses.size());
+    for (std::int64_t number = 0; problem && number < std::ssize(terms); ++number) {
       const arith::Point point = Row(*problem, number).at(column);
-      return arith::norm_weight_term(point.gradient, point.x, inverses[number]);
-    });
+      terms[number] = arith::norm_weight_term(point.gradient, point.x, inverses[number]);
+    }
+    const float tree = terms.empty() ? 0.0F : tree_of(terms);
     const View& to = *options.of_weight;
     store_float(to.data, to.dtype, column * to.strides[0], arith::row_mean(tree, 1));
   }

@@ -9,18 +9,11 @@
 #include "core/dispatch.h"
 #include "core/float_environment.h"
 #include "ops/problems.h"
+#include "ops/scalar_tree.h"
 #include "samebits/scalar.h"
 
 namespace samebits::scalar {
 namespace {
-
-template <class Map>
-float tree_of(const std::vector<float>& logits, const Map& map) {
-  arith::TreeSum<float, 32> tree(std::ssize(logits));
-  float sum = 0.0F;
-  for (const float logit : logits) sum = tree.push(map(logit), arith::Plus{});
-  return sum;
-}
 
 // For a row with no NaN.
 float least_kept(const std::vector<float>& logits, const arith::SampleSettings& settings,

@@ -1,7 +1,9 @@
 import math
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import values
 
 import samebits as sb
@@ -68,3 +70,22 @@ def exact(q, k, v, causal=True, scale=None):
 
 def error(got, wanted):
     return ((got.double() - wanted.double()).norm() / wanted.double().norm()).item()
+
+
+def mixed_batch(rows, most_queries, most_keys, group, page_size, form, causal, seed):
+    """Packed q, paged k and v, and attention over them on whichever device they are given on."""
+    dtype, dim = form
+    draw = partial(torch.randint, generator=torch.Generator().manual_seed(seed))
+    offsets = F.pad(draw(most_queries + 1, (rows,)).cumsum(0), (1, 0))
+    end = draw(most_keys, (rows,))
+    start = draw(40, (rows,)).minimum(end) * (seed % 2)
+    table = draw(1024 // page_size, (rows, most_keys // page_size + 1))
+    q = values((int(offsets[-1]) + seed % 3, 2 * group, dim), dtype, seed=seed)
+    k, v = (values((1024 // page_size, page_size, 2, dim), dtype, seed=seed + i) for i in (1, 2))
+    where = {"cu_seqlens_q": offsets, "key_start": start, "key_end": end, "block_table": table}
+
+    def attention(q, k, v):
+        options = {name: index.to(q.device) for name, index in where.items()}
+        return sb.attention(q, k, v, causal=causal, **options)
+
+    return q, k, v, attention

@@ -1,5 +1,4 @@
 import itertools
-from functools import partial
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from attention_support import (
     every_form,
     exact,
     indices,
+    mixed_batch,
     packed,
     padded,
     paged,
@@ -210,21 +210,11 @@ def test_ragged_decode_in_a_large_cache_gives_the_bits_of_the_cpu(longest):
 def test_any_mixed_batch_gives_the_bits_of_the_cpu(
     rows, most_queries, most_keys, group, page_size, form, causal, seed
 ):
-    dtype, dim = form
-    draw = partial(torch.randint, generator=torch.Generator().manual_seed(seed))
-    offsets = torch.cat([torch.zeros(1, dtype=torch.long), draw(most_queries + 1, (rows,))]).cumsum(
-        0
-    )
-    end = draw(most_keys, (rows,))
-    start = draw(40, (rows,)).minimum(end) * (seed % 2)
-    table = draw(1024 // page_size, (rows, most_keys // page_size + 1))
-    q = values((int(offsets[-1]) + seed % 3, 2 * group, dim), dtype, seed=seed)
-    k, v = (values((1024 // page_size, page_size, 2, dim), dtype, seed=seed + i) for i in (1, 2))
+    batch = rows, most_queries, most_keys, group, page_size, form, causal, seed
+    q, k, v, attention = mixed_batch(*batch)
 
     def on(device):
-        where = {"cu_seqlens_q": offsets, "key_start": start, "key_end": end, "block_table": table}
-        options = {name: index.to(device) for name, index in where.items()}
-        return sb.attention(*to(device, q, k, v), causal=causal, **options)
+        return attention(*to(device, q, k, v))
 
     assert same(on("cuda"), on("cpu"))
 

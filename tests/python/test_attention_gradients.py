@@ -12,6 +12,7 @@ from attention_support import (
     every_form,
     exact,
     indices,
+    mixed_batch,
     packed,
     padded,
     paged,
@@ -226,21 +227,10 @@ def test_result_may_be_changed_in_place_and_a_second_derivative_is_refused():
 def test_any_mixed_batch_gives_the_gradients_of_the_cpu(
     rows, most_queries, most_keys, group, page_size, form, causal, seed
 ):
-    dtype, dim = form
-    draw = partial(torch.randint, generator=torch.Generator().manual_seed(seed))
-    offsets, end = (
-        F.pad(draw(most_queries + 1, (rows,)).cumsum(0), (1, 0)),
-        draw(most_keys, (rows,)),
-    )
-    start = draw(40, (rows,)).minimum(end) * (seed % 2)
-    table = draw(1024 // page_size, (rows, most_keys // page_size + 1))
-    q = values((int(offsets[-1]) + seed % 3, 2 * group, dim), dtype, seed=seed)
-    k, v = (values((1024 // page_size, page_size, 2, dim), dtype, seed=seed + i) for i in (1, 2))
+    batch = rows, most_queries, most_keys, group, page_size, form, causal, seed
+    q, k, v, attention = mixed_batch(*batch)
 
     def on(device):
-        where = {"cu_seqlens_q": offsets, "key_start": start, "key_end": end, "block_table": table}
-        options = {name: index.to(device) for name, index in where.items()}
-        attention = partial(sb.attention, causal=causal, **options)
         return gradients_of(attention, to(device, q, k, v), q.flip(0))
 
     assert all(map(same, on("cuda"), on("cpu")))

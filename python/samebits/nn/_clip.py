@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch_compat import is_dtensor
 from ..ops import _reductions
-from ._linear_base import LinearBase
-from ._state import is_dtensor, reshard
+from ._linear_base import LinearBase, is_part
+from ._state import local, reshard
 
 
-def _gradients(model: torch.nn.Module) -> Iterator[tuple[Any, LinearBase | None]]:
+def _gradients(model: torch.nn.Module) -> Iterator[tuple[Any, Any]]:
     """Each one once, with its layer if ranks divide it."""
     seen = set()
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             if parameter.grad is not None and parameter not in seen:
                 seen.add(parameter)
-                is_part = isinstance(module, LinearBase) and module._is_part(parameter)
-                yield parameter.grad, module if is_part else None  # type: ignore[misc]
+                yield parameter.grad, module if is_part(module, parameter) else None
 
 
 def _counted(gradient: Any, layer: LinearBase | None) -> Tensor:
@@ -30,7 +30,7 @@ def _counted(gradient: Any, layer: LinearBase | None) -> Tensor:
         gradient = (
             placed.redistribute(placements=gradient.placements) if is_dtensor(placed) else placed
         )
-    own: Tensor = gradient.to_local() if is_dtensor(gradient) else gradient
+    own = local(gradient)
     return own.coalesce().values() if own.is_sparse else own
 
 
@@ -83,6 +83,6 @@ def clip_grad_norm_(model: torch.nn.Module, max_norm: float) -> Tensor:
     # With a dimension, it stays in fp32 when it multiplies a narrower type.
     factor = (norm.new_full((1,), max_norm) / (norm + 1e-6)).clamp(max=1)
     for gradient, _ in gradients:
-        own = gradient.to_local() if is_dtensor(gradient) else gradient
+        own = local(gradient)
         own.mul_((factor[0] if own.dim() == 0 or own.is_sparse else factor).to(own.device))
     return norm

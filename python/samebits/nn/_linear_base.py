@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .._torch_compat import is_dtensor
 from ..distributed._group import Group
 from ..distributed._parallel_linear import shards_per_rank
 from ..ops._quantize import quantize, scheme_of
 from ..ops._quantized import Quantized, scale_dtype, scale_shape
-from ._state import gather_own_state, is_dtensor
+from ._state import gather_own_state
 
 Device = torch.device | str | None
 Layer = TypeVar("Layer", bound="LinearBase")
@@ -138,14 +139,8 @@ class LinearBase(torch.nn.Linear):
             return self._used(self.weight)
         return Quantized(self.weight, self.weight_scale, self.quant)
 
-    def _is_part(self, own: Tensor) -> bool:
-        """Whether ranks divide this weight or bias."""
-        return self.group is not None and self.group.world_size > 1 and self._dim < own.dim()
-
     def _gathered_whole(self, own: Tensor) -> Tensor:
-        """The inverse of `local_slice`. Adding -0 changes no value."""
-        if not self._is_part(own):
-            return own
+        """The inverse of `local_slice`, for a part. Adding -0 changes no value."""
         whole = own.new_full((self.out_features, self.in_features)[: own.dim()], -0.0)
         self.local_slice(whole)[self._repeated :] = own[self._repeated :]
         result: Tensor = self.group.all_reduce(whole.to(self.group.device))
@@ -212,3 +207,10 @@ class LinearBase(torch.nn.Linear):
         names = ["in_features", "out_features", "shards", "quant", "sequence_parallel"]
         shown = [f"{name}={getattr(self, name)!r}" for name in names if hasattr(self, name)]
         return ", ".join([*shown, f"bias={self.bias is not None}"])
+
+
+def is_part(module: Any, own: Tensor) -> bool:
+    """Whether ranks divide this tensor of the module."""
+    if not isinstance(module, LinearBase) or module.group is None:
+        return False
+    return module.group.world_size > 1 and module._dim < own.dim()

@@ -5,15 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
-def is_dtensor(x: object) -> bool:
-    """Importing the class would take a second."""
-    return hasattr(x, "full_tensor")
+from .._torch_compat import is_dtensor
 
 
 def whole(x: Any) -> Tensor:
     """Every process of a DTensor's mesh has to call this."""
     result: Tensor = x.full_tensor() if is_dtensor(x) else x
+    return result
+
+
+def local(x: Any) -> Tensor:
+    """What this process holds of it."""
+    result: Tensor = x.to_local() if is_dtensor(x) else x
     return result
 
 

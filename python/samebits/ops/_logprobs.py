@@ -5,6 +5,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
+from .._torch_compat import is_dtensor
 from ._autocast import autocast
 from ._library import call
 from ._matmul import ADDMM, LINEAR, MATMUL, MATMUL_OUT
@@ -61,7 +62,7 @@ def token_logprobs(
     `head_dtype` is the type that the logits are rounded to: `hidden`'s, or `torch.float32`.
     """
     for name, x in ("hidden", hidden), ("weight", weight), ("tokens", tokens):
-        if not isinstance(x, Tensor) or hasattr(x, "full_tensor"):
+        if not isinstance(x, Tensor) or is_dtensor(x):
             raise RuntimeError(
                 f"token_logprobs: {name} is a {type(x).__name__}; expected a plain tensor. For a "
                 "wrapped or sharded model, use samebits.transformers.token_logprobs"

@@ -1,5 +1,6 @@
 """A checksum of the weights that every rank has, so that ranks notice when theirs differ."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,21 +9,22 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..._torch_compat import version_of
-from ...nn._linear_base import LinearBase
-from ...nn._state import is_dtensor
+from ...nn._linear_base import is_part
+from ...nn._state import local
 from ._override import Override
 
 
-def _shared_weights(model: Any) -> Iterator[Any]:
-    for module in model.modules():
+def _shared_weights(model: Any, base: Any) -> Iterator[Any]:
+    """`model` is None once only its `base` is alive."""
+    for module in (base if model is None else model).modules():
         for weight in module.parameters(recurse=False):
-            if not (weight.is_meta or (isinstance(module, LinearBase) and module._is_part(weight))):
+            if not (weight.is_meta or is_part(module, weight)):
                 yield weight
 
 
 def _row_sums(weight: Any) -> Tensor:
     """They wrap around, since a wider sum would first copy the weight."""
-    own: Tensor = weight.to_local() if is_dtensor(weight) else weight
+    own = local(weight)
     words: Tensor = torch.atleast_2d(own).contiguous().view(torch.uint8)
     words = words.view(torch.int16) if own.element_size() > 1 else words
     return words.sum(-1, dtype=words.dtype).flatten()
@@ -38,26 +40,25 @@ class _Steps:
             self.count += 1
 
 
-_STEPS = _Steps()
-register_optimizer_step_post_hook(_STEPS)
-
-
-def _itself(model: Any) -> Any:
-    return model
+@functools.cache
+def _steps() -> _Steps:
+    """The hook is on every optimizer, so only a process that runs a divided model gets it."""
+    steps = _Steps()
+    register_optimizer_step_post_hook(steps)
+    return steps
 
 
 class SharedWeights:
     def __init__(self, model: Any) -> None:
-        self._model = Override(model, _itself)
+        self._weights = Override(model, _shared_weights)
         self._versions: list[object] | None = None
         self._checksum = torch.empty(0)
 
     def checksum(self, base: Any, device: torch.device) -> Tensor:
         """It is computed again after any change. A change through `.data` leaves no trace, so it is
         also computed for each call that records gradients, and for the next."""
-        model = self._model()
-        weights = list(dict.fromkeys(_shared_weights(base if model is None else model)))
-        versions = [_STEPS.count, *((id(weight), version_of(weight)) for weight in weights)]
+        weights = list(dict.fromkeys(self._weights(base)))
+        versions = [_steps().count, *((id(weight), version_of(weight)) for weight in weights)]
         if versions != self._versions or torch.is_grad_enabled():
             with torch.no_grad():
                 sums = torch.cat([_row_sums(weight).to(device) for weight in weights])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._torch_compat import unwrapped
-from ...nn._linear_base import LinearBase
+from ...nn._linear_base import is_part
 from ...nn._state import reshard, whole
 from ._adapters import in_use, is_adapter, is_peft_model, without_peft
 
@@ -19,7 +19,7 @@ _WRAPPERS = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod)\.")
 def _undivided(module: Any, own: Any) -> Any:
     if not isinstance(own, Tensor):
         return own
-    if not (isinstance(module, LinearBase) and module._is_part(own)):
+    if not is_part(module, own):
         return whole(own.detach())
     if module.quant is not None:
         raise RuntimeError("full_state_dict: a layer is both quantized and divided among ranks")
@@ -88,9 +88,11 @@ def sampler_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
     reshard(model)
     seen = set()
     for name, module, own in _merged(_without_replicas(model)):
-        if own not in seen:
-            seen |= {own} if isinstance(own, torch.nn.Parameter) else set()
-            yield name, _undivided(module, own)
+        if own in seen:
+            continue
+        if isinstance(own, torch.nn.Parameter):  # a merged weight must not be kept alive
+            seen.add(own)
+        yield name, _undivided(module, own)
 
 
 def full_state_dict(model: Any, merged: bool) -> dict[str, Any]:

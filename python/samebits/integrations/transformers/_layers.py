@@ -115,11 +115,12 @@ def _keep_own_parts(stock: Any, ours: LinearBase) -> None:
         setattr(stock, name, own)
 
 
-def _take_over(module: Any, ours: Any) -> None:
-    """A module that is not divided keeps its very parameters, so ties and optimizers hold."""
+def convert_like(module: Any, ours: Any) -> None:
+    """Makes a stock module the same as `ours`. One that is not divided keeps its very parameters,
+    so ties and optimizers hold."""
     stock = unwrapped(module)
     for name, child in ours.named_children():
-        _take_over(getattr(stock, name), child)
+        convert_like(getattr(stock, name), child)
     if is_parallel_linear(ours):
         _keep_own_parts(stock, ours)
     if isinstance(ours, RMSNorm):
@@ -127,11 +128,6 @@ def _take_over(module: Any, ours: Any) -> None:
     for name in vars(ours).keys() & vars(stock).keys() & _KEPT_SETTINGS:
         setattr(ours, name, getattr(stock, name))
     become(stock, ours)
-
-
-def convert_like(module: Any, converted: Any) -> None:
-    """For a stock copy of a module that is converted."""
-    _take_over(module, converted)
 
 
 def mark_for_adapters(model: Any) -> None:
@@ -166,11 +162,11 @@ def set_precision(model: Any, compute: torch.dtype | None, head: torch.dtype | N
 
 def convert_linear(module: Any) -> None:
     stock = unwrapped(module)
-    _take_over(stock, Linear(stock.in_features, stock.out_features, device="meta"))
+    convert_like(stock, Linear(stock.in_features, stock.out_features, device="meta"))
 
 
 def convert_norm(module: Any) -> None:
-    _take_over(module, RMSNorm(len(unwrapped(module).weight), device="meta"))
+    convert_like(module, RMSNorm(len(unwrapped(module).weight), device="meta"))
 
 
 def _as_it_is(spec: LayerSpec, layer: Any) -> LayerSpec:
@@ -194,4 +190,4 @@ def convert_layers(layers: Any, family: Family, specs: list[LayerSpec], layout: 
     ]
     for layer, ours in zip(layers, built, strict=True):
         ours.__class__, ours.self_attn.__class__ = _layer_class(family), Attention
-        _take_over(layer, ours)
+        convert_like(layer, ours)

@@ -12,9 +12,10 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor
 
+from ..._torch_compat import is_dtensor
 from ...distributed._group import Group
 from ...nn._linear import replicated
-from ...nn._state import is_dtensor, whole
+from ...nn._state import whole
 from ...ops._library import call
 from ...ops._matmul import ADDMM
 from ._layers import is_parallel_linear
