@@ -187,8 +187,19 @@ def test_one_end_of_a_tied_model_is_not_given_to_a_sampler_as_both(end):
     model = trained(adapted(stock("qwen2"), "after", lora=config(target_modules=[end])))
     with pytest.raises(RuntimeError, match="the head and the embeddings now differ"):
         full_state_dict(model, merged=True)
-    with pytest.raises(RuntimeError, match=f"merge: {end} is tied"):
+    with pytest.raises(RuntimeError, match=f"merge: {end} is tied.*its own copy"):
         model.merge_adapter()
+
+
+@pytest.mark.parametrize("end", BOTH_ENDS)
+def test_one_end_merges_once_the_head_has_its_own_copy(end):
+    untied = stock("qwen2")
+    untied.lm_head.weight = copy.deepcopy(untied.lm_head.weight)
+    untied.config.tie_word_embeddings = False
+    model = trained(adapted(untied, "after", lora=config(target_modules=[end])))
+    wanted = model(IDS).logits[0]
+    assert not same(wanted, expected("qwen2")[2])
+    assert same(model.merge_and_unload()(IDS).logits[0], wanted)
 
 
 @pytest.mark.parametrize(

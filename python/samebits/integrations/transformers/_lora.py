@@ -20,8 +20,6 @@ from ...ops._library import call
 from ...ops._matmul import ADDMM
 from ._layers import is_parallel_linear
 
-_WAY_TO_MERGE = "use samebits.transformers.full_state_dict(model, merged=True)"
-
 
 def _refuse(name: str, problem: str, way_out: str) -> NoReturn:
     raise RuntimeError(f"samebits: the adapter on {name} {problem}; {way_out}")
@@ -108,11 +106,15 @@ class _Merged:
             return
         weight = self.base_layer.weight
         if is_dtensor(weight):
-            raise RuntimeError(f"merge: FSDP2 has sharded the weight; {_WAY_TO_MERGE}")
+            raise RuntimeError(
+                "merge: FSDP2 has sharded the weight; use "
+                "samebits.transformers.full_state_dict(model, merged=True)"
+            )
         if self._is_tied:
             raise RuntimeError(
                 f"merge: {self._name} is tied, so its adapter would change both the embeddings and "
-                f"the head; {_WAY_TO_MERGE}"
+                "the head. Before adapting, give the head its own copy of the weight and set the "
+                "config's tie_word_embeddings to False"
             )
         merged = self.merged_weight(adapters)
         if safe_merge and not merged.isfinite().all():
