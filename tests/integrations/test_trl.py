@@ -12,6 +12,7 @@ import torch
 import trl_support
 from model_support import ROWS
 from support import ROOT, same
+from torch.distributed.elastic.utils.distributed import get_free_port
 from transformers import AutoModelForCausalLM
 from trl_support import GAP, assert_is_on_policy, train, trainer_of
 from vllm_support import in_new_process
@@ -54,8 +55,10 @@ def test_sampler_and_trainer_agree_at_every_step(folder, device, name):
     ids=["plain", "lora"],
 )
 def test_vllm_and_trainer_agree_at_every_step(folder, device, settings):
-    logs = in_new_process(device, train, folder, settings | {"device": device, "use_vllm": True})
-    if not settings:
+    settings = settings | {"device": device, "use_vllm": True}
+    # Two runs that start together would both choose TRL's usual port.
+    logs = in_new_process(device, train, folder, settings, MASTER_PORT=str(get_free_port()))
+    if "top_p" not in settings:
         assert {log["sampling/importance_sampling_ratio/max"] for log in logs} == {1}
 
 
