@@ -81,6 +81,39 @@ TEST_P(Linear, EqualsTheScalarArithmeticOnRaggedShapes) {
   }
 }
 
+// Whole panels and a ragged one at any vector width, with shards that end inside a word, a step, a
+// vector and a slab.
+TEST_P(Linear, FewRowsEqualTheScalarArithmeticInWholeAndRaggedPanels) {
+  const Case cases[] = {{1, 64, 256, 1}, {1, 83, 2 * 177, 2}, {3, 49, 3 * 48, 3}, {5, 32, 161, 1}};
+  for (const Case& c : cases) {
+    for (const DType dtype : kFloats) {
+      for (const Values values : kAllValues) check(c, dtype, DType::kFloat32, values, false);
+    }
+  }
+}
+
+// A value's exponent shows only in how much its step keeps of the other products, so each has a
+// neighbour, on one side or the other.
+TEST_P(Linear, UnpacksEverySixteenBitValueOfEitherOperand) {
+  constexpr std::int64_t kValues = 1 << 16;
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    const Tensor all = [&] {
+      Tensor pairs = random_tensor(random_, {kValues, 2}, dtype);
+      auto* bits = static_cast<std::uint16_t*>(pairs.view().data);
+      for (std::int64_t i = 0; i < kValues; ++i) bits[2 * i + random_() % 2] = i;
+      return pairs;
+    }();
+    const Tensor row = tensor_of({1.99F, -1.33F}, {1, 2}, dtype);
+    for (const auto& [x, w] : {std::pair{row.view(), all.view()}, {all.view(), row.view()}}) {
+      Tensor expected({x.shape[0], w.shape[0]}, DType::kFloat32);
+      scalar::linear(expected, x, w);
+      Tensor out = poisoned(expected.view().shape, DType::kFloat32, device());
+      linear(out, upload(x), upload(w), {});
+      EXPECT_TRUE(same_bits(out, expected)) << to_string(dtype) << to_string(x.shape);
+    }
+  }
+}
+
 TEST_P(Linear, KeepsTheTreeForAnyNumberOfShards) {
   for (const std::int64_t shards : {2, 3, 4, 5, 6, 8, 13, 15, 16, 17, 32, 33, 100}) {
     check({3, 16, 8 * shards, shards}, DType::kBFloat16, DType::kBFloat16, Values::kOrdinary, true);
