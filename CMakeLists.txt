@@ -47,6 +47,7 @@ add_library(samebits_internal STATIC
   src/comm/board.cpp
   src/comm/collective.cpp
   src/comm/fault.cpp
+  src/comm/futex.cpp
   src/comm/heap.cpp
   src/comm/member.cpp
   src/comm/request.cpp

@@ -8,7 +8,11 @@ finished text alone, in one pass, on one rank. Stock transformers does both on o
 
 import argparse
 import copy
+import os
 from typing import Any
+
+# Each rank gets its own team of PyTorch's threads, which would otherwise spin when they are idle.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import torch
 from torch import Tensor

@@ -15,7 +15,8 @@ add_executable(samebits_tests
   cpp/rowwise_test.cpp
   cpp/sample_test.cpp
   cpp/stress_test.cpp
-  cpp/support.cpp)
+  cpp/support.cpp
+  cpp/waiting_test.cpp)
 target_compile_options(samebits_tests PRIVATE -Og)  # builds sooner, and runs about as fast
 target_include_directories(samebits_tests PRIVATE .)
 target_link_libraries(samebits_tests PRIVATE samebits_cli samebits_internal dependency::googletest)

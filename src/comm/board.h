@@ -19,7 +19,7 @@ class Board {
   // `elsewhere` are the ranks in other processes.
   Board(const Block::Name& name, int rank, int world_size, Ranks elsewhere);
 
-  // All but its timeout and status.
+  // All but its timeout, its status, and whether it is oversubscribed.
   HeapHandle meeting_place() const;
 
   // A rank's first fault stays. Returns this rank's.

@@ -9,6 +9,11 @@
 //   sync(), all(condition)  barriers
 //   pause(waited_ns)        between two looks at a flag, after the first kEagerLooks
 //   watch()                 every kWatchNs of a wait, brings Status::ranks up to date
+//
+// A team that can sleep on a flag has these in place of pause(waited_ns):
+//
+//   pause(FlagWait)         may last until the flag changes or the next watch is due
+//   wake(peer, flag)        ends that peer's pause on a flag that has changed
 #pragma once
 
 #include <cstdint>
@@ -19,7 +24,8 @@
 namespace samebits {
 
 // One word says that a rank has arrived, and for what: round | serial | digest. A few bits of the
-// round are enough, because the word that it replaces is of the round before last.
+// round are enough, because the word that it replaces is of the round before last. A new round
+// and a revocation both change the upper half, which is all that a sleeping host thread sees.
 class Flag {
  public:
   SAMEBITS_HD explicit Flag(std::uint64_t bits) : bits_(bits) {}
@@ -49,6 +55,16 @@ class Flag {
 
   std::uint64_t bits_;
 };
+
+struct FlagWait {
+  std::uint64_t& flag;
+  std::uint64_t seen;
+  std::int64_t waited_ns;
+  std::int64_t until_watch_ns;
+};
+
+template <class Team>
+concept SleepsOnFlags = requires { &Team::wake; };
 
 // A team's hold on a channel for one call.
 template <class Team>
@@ -109,6 +125,7 @@ class Channel {
       }
       shared::release(post.flag, Flag(round_, request).bits());
     });
+    wake_peers();
   }
 
   template <class Greet>
@@ -153,6 +170,13 @@ class Channel {
     return Flag(shared::acquire(post_at(heap_.rank, peer).flag));
   }
 
+  // Only once every flag is set, since a peer that wakes may take this rank's core.
+  SAMEBITS_HD void wake_peers() const {
+    if constexpr (SleepsOnFlags<Team>) {
+      team_.for_each_peer([&](int peer) { team_.wake(peer, post_at(peer, heap_.rank).flag); });
+    }
+  }
+
   // Its flag of this round, or one that has the fault.
   SAMEBITS_HD Flag await(int peer) const {
     std::int64_t start = 0;
@@ -173,7 +197,11 @@ class Channel {
         const Fault fault = look_for_fault(waited > heap_.timeout_ns);
         if (fault != Fault::kNone) return Flag::revoked_for(fault);
       }
-      team_.pause(waited);
+      if constexpr (SleepsOnFlags<Team>) {
+        team_.pause({post_at(heap_.rank, peer).flag, flag.bits(), waited, next_watch - waited});
+      } else {
+        team_.pause(waited);
+      }
     }
   }
 
@@ -218,6 +246,7 @@ class Channel {
       if (cause_of(fault) == Cause::kDisagreed) return;
       shared::announce(post_at(peer, heap_.rank).flag, Flag::revoked_for(fault).bits());
     });
+    wake_peers();
     team_.sync();
   }
 

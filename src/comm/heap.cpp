@@ -1,8 +1,10 @@
 #include "comm/heap.h"
 
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstring>
 #include <mutex>
 #include <thread>
 
@@ -23,6 +25,7 @@ struct Card {
   std::array<char, 32> version{};
   Token program{};  // which a forked child shares
   pid_t process = 0;
+  cpu_set_t cores{};
   Device device;
   Port::Site site;
   std::int64_t heap_size = 0;
@@ -110,6 +113,20 @@ void check_alike(std::string_view op, const std::vector<Card>& cards) {
   }
 }
 
+// Every core, if the machine has more than a set can name.
+cpu_set_t own_cores() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof(cores), &cores) != 0) std::memset(&cores, 0xFF, sizeof(cores));
+  return cores;
+}
+
+// A launcher may have pinned each rank to a core of its own, so no rank can tell alone.
+bool outnumber_cores(const std::vector<Card>& cards) {
+  cpu_set_t cores{};
+  for (const Card& card : cards) CPU_OR(&cores, &cores, &card.cores);
+  return std::ssize(cards) > CPU_COUNT(&cores);
+}
+
 HeapLayout plan_layout(std::string_view op, const std::vector<Card>& cards) {
   const Card& first = cards.front();
   const int world_size = static_cast<int>(cards.size());
@@ -121,7 +138,8 @@ HeapLayout plan_layout(std::string_view op, const std::vector<Card>& cards) {
   }
   const std::int64_t outboxes = std::min(first.heap_size / share, kAllOutboxes);
   HeapLayout layout{.channels = static_cast<int>(outboxes / 2 / kUsualOutbox),
-                    .multiprocessors = first.site.multiprocessors};
+                    .multiprocessors = first.site.multiprocessors,
+                    .is_oversubscribed = outnumber_cores(cards)};
   for (const Card& card : cards) {
     const auto is_beside = [&](const Card& other) { return card.shares_gpu(other); };
     const int sharers = std::max<int>(1, std::ranges::count_if(cards, is_beside));
@@ -185,6 +203,7 @@ void Heap::join(std::string_view op, int rank, int world_size, const Rendezvous&
     if (rank == 0) new_board = Board::create();
     Card card{.program = program,
               .process = getpid(),
+              .cores = own_cores(),
               .device = device_,
               .site = port_->site(),
               .heap_size = options.heap_size,

@@ -46,6 +46,8 @@ struct HeapLayout {
   // The most ranks that have one GPU, and the fewest multiprocessors that this leaves to one.
   int sharers = 1;
   int multiprocessors = 0;
+  // Whether the ranks are more than the CPU cores that they may run on between them.
+  bool is_oversubscribed = false;
   std::int64_t outbox_bytes = 0;
   std::int64_t tensor_bytes = 0;
 

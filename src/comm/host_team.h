@@ -1,19 +1,22 @@
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <functional>
 #include <thread>
 
 #include "comm/exchange.h"
+#include "comm/futex.h"
 
 namespace samebits {
 
-// Between two looks at something that a thread has waited this long for. Ranks may be more than the
-// cores, so it never just spins.
-inline void pause_after(std::int64_t waited_ns) {
+// Between two looks at something that a thread has waited this long for. Most waits are shorter
+// than a sleep can be, so it first only yields, unless another rank needs the core.
+inline void pause_after(std::int64_t waited_ns, bool is_oversubscribed) {
   constexpr std::int64_t kEagerNs = 2'000'000;
-  if (waited_ns < kEagerNs) return std::this_thread::yield();
-  std::this_thread::sleep_for(std::chrono::nanoseconds(lesser(waited_ns / 64, kEagerNs / 2)));
+  if (waited_ns < kEagerNs && !is_oversubscribed) return std::this_thread::yield();
+  const std::int64_t sleep_ns = std::clamp<std::int64_t>(waited_ns / 64, 1, kEagerNs / 2);
+  std::this_thread::sleep_for(std::chrono::nanoseconds(sleep_ns));
 }
 
 // One thread as a channel's team.
@@ -36,8 +39,16 @@ class HostTeam {
   }
   static void sync() {}
   static bool all(bool condition) { return condition; }
-  static void pause(std::int64_t waited_ns) { pause_after(waited_ns); }
   void watch() const { watch_(); }
+
+  // Waking costs each round a system call for each peer, so ranks with a core each poll instead.
+  void pause(const FlagWait& wait) const {
+    if (!heap_.layout.is_oversubscribed) return pause_after(wait.waited_ns, false);
+    sleep_while_flag_is(wait.flag, wait.seen, wait.until_watch_ns);
+  }
+  void wake(int peer, std::uint64_t& flag) const {
+    if (heap_.layout.is_oversubscribed && peer != heap_.rank) wake_sleeper(flag);
+  }
 
   Inbound& inbound() const { return inbound_; }
   template <class Which>

@@ -29,6 +29,7 @@ Group::Member::Member(Origin origin, int rank, int world_size, const Rendezvous&
       heap_(name_of(origin), rank, world_size, rendezvous, options, backend_for),
       meets_on_host_(origin == Origin::kLaunched || heap_.has_gpu_threads()),
       meeting_place_(heap_.board().meeting_place()) {
+  meeting_place_.layout.is_oversubscribed = heap().layout.is_oversubscribed;
   meeting_place_.timeout_ns = heap().timeout_ns;
   meeting_place_.status = &meeting_status_;
   // A rank may be what serves the rendezvous, so none goes on until all have finished with it.
@@ -180,7 +181,7 @@ void Group::Member::wait_until_idle(Stream stream) {
       next_watch = waited + HostTeam::kWatchNs;
       watch();
     }
-    pause_after(waited);
+    pause_after(waited, heap().layout.is_oversubscribed);
   }
 }
 
