@@ -24,7 +24,10 @@ constexpr std::pair<const char*, double Costs::*> kConstants[] = {
     {"step_per_weight_row", &Costs::step_per_weight_row},
     {"step_per_activation_row", &Costs::step_per_activation_row},
     {"step_per_scattered_activation_row", &Costs::step_per_scattered_activation_row},
+    {"step_per_arriving_row", &Costs::step_per_arriving_row},
     {"load_latency", &Costs::load_latency},
+    {"multicast_latency", &Costs::multicast_latency},
+    {"throttling", &Costs::throttling},
     {"one_consumer_step", &Costs::one_consumer_step},
     {"one_consumer_step_per_column", &Costs::one_consumer_step_per_column},
     {"two_consumer_step", &Costs::two_consumer_step},
@@ -32,9 +35,12 @@ constexpr std::pair<const char*, double Costs::*> kConstants[] = {
     {"tile_per_shard", &Costs::tile_per_shard},
     {"tile_per_parked_column", &Costs::tile_per_parked_column},
     {"tile_per_stored_column", &Costs::tile_per_stored_column},
-    {"last_tile_per_chunk", &Costs::last_tile_per_chunk},
+    {"memory_loss", &Costs::memory_loss},
     {"last_tile_per_column", &Costs::last_tile_per_column},
+    {"split", &Costs::split},
+    {"split_per_column", &Costs::split_per_column},
     {"cluster_launch", &Costs::cluster_launch},
+    {"crowded_launch", &Costs::crowded_launch},
     {"launch", &Costs::launch},
 };
 constexpr int kCount = std::size(kConstants);
@@ -46,6 +52,8 @@ using SquareMatrix = std::array<Moves, kCount>;
 
 // Holds a constant that the timings say nothing about where it started.
 constexpr double kPriorWeight = 0.03;
+// Of a wrong choice, against an error in the estimates.
+constexpr double kRegretWeight = 1.5;
 constexpr int kIterations = 40;
 
 // `a` is positive definite, so it needs no pivots.
@@ -106,34 +114,63 @@ Moves minimize(Residuals residuals_at) {
   return moves;
 }
 
-Costs fit_table(const Measurements& measurements, const Costs* table, Costs start) {
-  std::vector<std::pair<const GemmProblem*, const Timing*>> samples;
-  for (const Case& c : measurements.cases) {
-    for (const Timing& timing : c.timings) {
-      if (!c.is_held_out && &gpu::costs_of(c.problem, timing.plan) == table) {
-        samples.emplace_back(&c.problem, &timing);
-      }
-    }
-  }
-  // A table may leave out the launch, which decides nothing among its plans. Timings include it.
-  constexpr double kUsualLaunch = 6000;
-  const bool omits_launch = start.launch == 0;
-  if (omits_launch) start.launch = kUsualLaunch;
+double estimate(const Measurements& measurements, const Model& model, const Case& c,
+                const gpu::GemmPlan& plan) {
+  return gpu::wgmma_cycles(measurements.gpu, c.problem, plan,
+                           model.at(&gpu::costs_of(c.problem, plan)));
+}
 
-  Costs fitted = moved(start, minimize([&](const Moves& moves) {
-                         const Costs costs = moved(start, moves);
-                         std::vector<double> residuals;
-                         residuals.reserve(samples.size() + kCount);
-                         for (const auto& [problem, timing] : samples) {
-                           const double cycles =
-                               gpu::wgmma_cycles(measurements.gpu, *problem, timing->plan, costs);
-                           residuals.push_back(std::log(cycles / timing->cycles));
-                         }
-                         for (const double move : moves) residuals.push_back(kPriorWeight * move);
-                         return residuals;
-                       }));
-  if (omits_launch) fitted.launch = 0;
-  return fitted;
+// The logarithm of the slowdown from the model's choice. So that it has a slope, the choice falls
+// on each plan with a chance that shrinks by e for every 2% in its estimate.
+double regret(const Case& c, const std::vector<double>& estimates) {
+  constexpr double kSharpness = 50;
+  const double least = std::ranges::min(estimates);
+  const double fastest = std::ranges::min(c.timings, {}, &Timing::cycles).cycles;
+  double chances = 0;
+  double sum = 0;
+  for (std::size_t i = 0; i < estimates.size(); ++i) {
+    const double chance = std::pow(least / estimates[i], kSharpness);
+    chances += chance;
+    sum += chance * std::log(c.timings[i].cycles / fastest);
+  }
+  return sum / chances;
+}
+
+// Of the cases in which some plan has this table. Each case weighs the same.
+std::vector<double> residuals_of(const Measurements& measurements, const Model& model,
+                                 const Costs* table, double regret_weight) {
+  constexpr double kLeastRegret = 1e-3;  // keeps the root's slope finite
+  std::vector<double> residuals;
+  for (const Case& c : measurements.cases) {
+    const auto has_table = [&](const Timing& t) {
+      return &gpu::costs_of(c.problem, t.plan) == table;
+    };
+    if (c.is_held_out || std::ranges::none_of(c.timings, has_table)) continue;
+    std::vector<double> estimates;
+    std::vector<double> times;
+    for (const Timing& timing : c.timings) {
+      times.push_back(timing.cycles);
+      estimates.push_back(estimate(measurements, model, c, timing.plan));
+      residuals.push_back(std::log(estimates.back() / timing.cycles) / std::sqrt(c.timings.size()));
+    }
+    // Perfect estimates have some too. A fit that could gain on them would overstate differences.
+    const double excess = std::max(regret(c, estimates) - regret(c, times), 0.0);
+    residuals.push_back(regret_weight *
+                        (std::sqrt(excess + kLeastRegret) - std::sqrt(kLeastRegret)));
+  }
+  return residuals;
+}
+
+void fit_table(const Measurements& measurements, Model& model, const Costs* table,
+               double regret_weight) {
+  const Costs start = model.at(table);
+  const Moves best = minimize([&](const Moves& moves) {
+    model.at(table) = moved(start, moves);
+    std::vector<double> residuals = residuals_of(measurements, model, table, regret_weight);
+    for (const double move : moves) residuals.push_back(kPriorWeight * move);
+    return residuals;
+  });
+  model.at(table) = moved(start, best);
 }
 
 }  // namespace
@@ -144,9 +181,21 @@ Model compiled_model() {
   return model;
 }
 
-Model fit(const Measurements& measurements, Model start) {
-  for (auto& [table, costs] : start) costs = fit_table(measurements, table, costs);
-  return start;
+Model fit(const Measurements& measurements, const Model& start) {
+  // A table may leave out the launch, which decides nothing among its plans. Timings include it.
+  constexpr double kUsualLaunch = 3000;
+  Model model = start;
+  for (auto& [table, costs] : model) {
+    if (costs.launch == 0) costs.launch = kUsualLaunch;
+  }
+  // A regret has many local minima, so the estimates come close first.
+  for (const double regret_weight : {0.0, kRegretWeight}) {
+    for (const auto& [name, table] : kTables) fit_table(measurements, model, table, regret_weight);
+  }
+  for (auto& [table, costs] : model) {
+    if (start.at(table).launch == 0) costs.launch = 0;
+  }
+  return model;
 }
 
 Slowdown slowdown(const Measurements& measurements, const Model& model, bool of_held_out) {
@@ -154,11 +203,10 @@ Slowdown slowdown(const Measurements& measurements, const Model& model, bool of_
   double sum_of_logs = 0;
   for (const Case& c : measurements.cases) {
     if (c.is_held_out != of_held_out || c.timings.empty()) continue;
-    const auto estimate = [&](const Timing& timing) {
-      return gpu::wgmma_cycles(measurements.gpu, c.problem, timing.plan,
-                               model.at(&gpu::costs_of(c.problem, timing.plan)));
+    const auto estimated = [&](const Timing& t) {
+      return estimate(measurements, model, c, t.plan);
     };
-    const double ratio = std::ranges::min(c.timings, {}, estimate).cycles /
+    const double ratio = std::ranges::min(c.timings, {}, estimated).cycles /
                          std::ranges::min(c.timings, {}, &Timing::cycles).cycles;
     sum_of_logs += std::log(ratio);
     result.worst = std::max(result.worst, ratio);
@@ -173,7 +221,8 @@ std::string source_of(const Model& model) {
   for (const auto& [table_name, table] : kTables) {
     source += formatted("inline constexpr Costs {}{{\n", table_name);
     for (const auto& [name, constant] : kConstants) {
-      source += formatted("    .{} = {:.5g},\n", name, model.at(table).*constant);
+      source += formatted("    .{} = {:g},\n", name,
+                          std::stod(formatted("{:.3g}", model.at(table).*constant)));
     }
     source += "};\n\n";
   }

@@ -31,9 +31,9 @@ using Model = std::map<const gpu::Costs*, gpu::Costs>;
 
 Model compiled_model();
 
-// Least squares on the logarithm of time, from `start`, over the cases that are not held out. A
-// constant that starts at 0 does not apply to its format, and stays 0.
-Model fit(const Measurements& measurements, Model start);
+// Least squares on the logarithm of time and on the slowdown, from `start`, over the cases that are
+// not held out. A constant that starts at 0 stays 0.
+Model fit(const Measurements& measurements, const Model& start);
 
 // The time of the plan that a model picks, over that of the fastest plan that was timed.
 struct Slowdown {

@@ -7,6 +7,7 @@
 #include <memory>
 #include <numeric>
 #include <optional>
+#include <random>
 
 #include "cli/seeded.h"
 #include "core/fail.h"
@@ -26,13 +27,15 @@ struct Layer {
   bool is_held_out = false;
 };
 
-// The held-out layers are spread out, so that a sweep that is cut short still has some.
+// None is among the layers that the benchmarks report on. The held-out ones are spread out, so that
+// a sweep that is cut short still has some.
 constexpr Layer kLayers[] = {
-    {"Llama-3-8B qkv", 6144, 4096},       {"Llama-3-70B qkv, 1 of 8 ranks", 1280, 8192},
-    {"Qwen2.5-32B o", 5120, 5120, true},  {"Llama-3-70B o, 1 of 8 ranks", 8192, 1024},
-    {"Llama-3-8B down", 4096, 14336},     {"DeepSeek-V3 expert down", 7168, 2048, true},
-    {"Llama-3.2-1B o", 2048, 2048},       {"Llama-3-8B gate_up", 28672, 4096},
-    {"Qwen2.5-7B qkv", 4608, 3584, true}, {"Phi-3-mini qkv", 9216, 3072},
+    {"Qwen3-14B qkv", 7168, 5120},     {"Qwen3-32B qkv, 1 of 8 ranks", 1280, 5120},
+    {"Qwen3-4B o", 2560, 4096, true},  {"Qwen3-0.6B qkv", 4096, 1024},
+    {"Qwen3-8B down", 4096, 12288},    {"Qwen3-1.7B gate_up", 12288, 2048, true},
+    {"Llama-3.2-1B qkv", 3072, 2048},  {"Qwen3-8B gate_up", 24576, 4096},
+    {"Qwen3-32B o", 5120, 8192, true}, {"Llama-3.2-3B o", 3072, 3072},
+    {"Qwen3-1.7B down", 2048, 6144},   {"Qwen3-0.6B gate_up", 6144, 1024},
 };
 
 // Between them these reach every table. An operand without a scheme is bf16.
@@ -49,7 +52,10 @@ constexpr Schemes kSchemes[] = {{},
 // Calls take copies of a weight in turn, so that each comes from memory as it would in a model.
 constexpr std::int64_t kRotatedBytes = 200'000'000;
 // A plan that is estimated at more than this many times the best is never a close call.
-constexpr double kWorstEstimate = 2.5;
+constexpr double kWorstEstimate = 1.8;
+constexpr double kGraphSeconds = 200e-6;  // that a graph runs for, if there are enough copies
+constexpr double kCaptureSeconds = 300e-6;
+constexpr int kRounds = 3;
 
 // A PlanChooser has no state of its own. This one also notes what it was asked.
 struct Forced {
@@ -71,31 +77,47 @@ std::shared_ptr<T> create(cudaError_t (*destroy)(T*), const auto& make) {
   return {handle, destroy};
 }
 
-// The median time of one call, from a CUDA graph of them, as in benchmarks/timing.py.
-double seconds_per_call(const std::function<void(int)>& call, int calls, Stream stream) {
-  cudaStream_t native = gpu::native(stream);
+using Graph = std::shared_ptr<CUgraphExec_st>;
+
+Graph capture(const std::function<void(int)>& call, int calls, cudaStream_t stream) {
   call(0);  // loads the kernel, which cannot be done during a capture
-  gpu::check(cudaStreamBeginCapture(native, cudaStreamCaptureModeThreadLocal), kOp);
+  gpu::check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), kOp);
   for (int i = 0; i < calls; ++i) call(i);
   const auto graph =
-      create(cudaGraphDestroy, [&](auto* to) { return cudaStreamEndCapture(native, to); });
-  const auto replay = create(cudaGraphExecDestroy,
-                             [&](auto* to) { return cudaGraphInstantiate(to, graph.get(), 0); });
+      create(cudaGraphDestroy, [&](auto* to) { return cudaStreamEndCapture(stream, to); });
+  return create(cudaGraphExecDestroy,
+                [&](auto* to) { return cudaGraphInstantiate(to, graph.get(), 0); });
+}
 
-  constexpr int kRounds = 3;
-  std::array<std::shared_ptr<CUevent_st>, kRounds + 1> ends;  // the first round warms up
-  for (auto& end : ends) end = create(cudaEventDestroy, cudaEventCreate);
-  for (const auto& end : ends) {
-    gpu::check(cudaGraphLaunch(replay.get(), native), kOp);
-    gpu::check(cudaEventRecord(end.get(), native), kOp);
+// Each one's median time. They take turns in a random order, since the clock follows the power.
+std::vector<double> seconds_of(const std::vector<Graph>& graphs, cudaStream_t stream) {
+  static std::mt19937 random;
+  std::vector<std::size_t> order(graphs.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::vector<std::shared_ptr<CUevent_st>> marks(2 * graphs.size());
+  for (auto& mark : marks) mark = create(cudaEventDestroy, cudaEventCreate);
+  std::vector<std::array<float, kRounds>> milliseconds(graphs.size());
+  for (int round = 0; round < kRounds; ++round) {
+    std::ranges::shuffle(order, random);
+    for (const std::size_t i : order) {
+      for (const std::size_t mark : {2 * i, 2 * i + 1}) {  // the first replay warms up
+        gpu::check(cudaGraphLaunch(graphs[i].get(), stream), kOp);
+        gpu::check(cudaEventRecord(marks[mark].get(), stream), kOp);
+      }
+    }
+    gpu::check(cudaStreamSynchronize(stream), kOp);
+    for (const std::size_t i : order) {
+      gpu::check(
+          cudaEventElapsedTime(&milliseconds[i][round], marks[2 * i].get(), marks[2 * i + 1].get()),
+          kOp);
+    }
   }
-  gpu::check(cudaStreamSynchronize(native), kOp);
-  std::array<float, kRounds> milliseconds{};
-  for (int i = 0; i < kRounds; ++i) {
-    gpu::check(cudaEventElapsedTime(&milliseconds[i], ends[i].get(), ends[i + 1].get()), kOp);
+  std::vector<double> seconds;
+  for (auto& rounds : milliseconds) {
+    std::ranges::sort(rounds);
+    seconds.push_back(rounds[kRounds / 2] * 1e-3);
   }
-  std::ranges::sort(milliseconds);
-  return milliseconds[kRounds / 2] * 1e-3 / calls;
+  return seconds;
 }
 
 // A matrix of random values on the GPU. Zeros would draw less power, and so run at a higher clock.
@@ -132,7 +154,7 @@ class Operand {
   std::optional<Tensor> scale_;
 };
 
-// The plan that the model picks, and its rivals at even steps down the model's ranking.
+// The plan that the model picks, and its rivals at growing steps down the model's ranking.
 std::vector<gpu::GemmPlan> plans_to_time(const gpu::Gpu& gpu, const GemmProblem& problem,
                                          int most) {
   const auto estimate = [&](const auto& plan) { return gpu::estimate_cycles(gpu, problem, plan); };
@@ -144,8 +166,10 @@ std::vector<gpu::GemmPlan> plans_to_time(const gpu::Gpu& gpu, const GemmProblem&
   const double limit = kWorstEstimate * estimate(ranked.front());
   std::erase_if(ranked, [&](const auto& plan) { return estimate(plan) > limit; });
   std::vector<gpu::GemmPlan> plans(std::min<std::size_t>(most, ranked.size()));
-  for (std::size_t i = 0; i < plans.size(); ++i)
-    plans[i] = ranked[i * ranked.size() / plans.size()];
+  const std::size_t skipped = ranked.size() - plans.size();
+  for (std::size_t i = 0; i < plans.size(); ++i) {
+    plans[i] = ranked[i + skipped * i * i / (plans.size() * plans.size())];
+  }
   return plans;
 }
 
@@ -159,7 +183,7 @@ class Bench {
         copies_(greater(ceil_div(kRotatedBytes, layer.n * layer.k * (schemes.weight ? 1 : 2)), 2)),
         weights_(copies_ * layer.n, layer.k, schemes.weight, stream) {}
 
-  Case time(std::int64_t m, std::int64_t shards, int most_plans) const {
+  Case time(std::int64_t m, std::int64_t shards, double seconds) const {
     const std::int64_t n = layer_.n;
     const Operand x(m, layer_.k, x_scheme_, stream_);
     Tensor out({m, n}, kType, Device::cuda());
@@ -175,10 +199,23 @@ class Bench {
     forced.plan.reset();
     call(0);
     Case result{forced.problem, layer_.is_held_out, {}};
-    for (const gpu::GemmPlan& plan : plans_to_time(forced.gpu, result.problem, most_plans)) {
+    const double call_seconds = gpu::estimate_cycles(forced.gpu, result.problem,
+                                                     gpu::choose_plan(forced.gpu, result.problem)) /
+                                gpu::kCyclesPerSecond;
+    const int calls = std::clamp(static_cast<int>(kGraphSeconds / call_seconds), 2, copies_);
+    const double plan_seconds = kCaptureSeconds + 2 * kRounds * calls * call_seconds;
+    constexpr int kFewestPlans = 6;
+    std::vector<Graph> graphs;
+    for (const gpu::GemmPlan& plan :
+         plans_to_time(forced.gpu, result.problem,
+                       greater(static_cast<int>(seconds / plan_seconds), kFewestPlans))) {
       forced.plan = plan;
-      result.timings.push_back(
-          {plan, seconds_per_call(call, copies_, stream_) * gpu::kCyclesPerSecond});
+      result.timings.push_back({plan, 0});
+      graphs.push_back(capture(call, calls, gpu::native(stream_)));
+    }
+    const std::vector<double> times = seconds_of(graphs, gpu::native(stream_));
+    for (std::size_t i = 0; i < times.size(); ++i) {
+      result.timings[i].cycles = times[i] / calls * gpu::kCyclesPerSecond;
     }
     return result;
   }
@@ -204,10 +241,12 @@ Measurements sweep(const SweepOptions& options) {
     std::cerr << layer.name << (layer.is_held_out ? " (held out)\n" : "\n");
     for (const Schemes& schemes : kSchemes) {
       const Bench bench(layer, schemes, {stream.get()});
+      // bf16 has the most plans.
+      const double seconds = options.time_per_case.count() * (schemes.weight ? 1 : 4);
       for (const std::int64_t m : options.rows) {
         // A shard has to be whole groups of scales.
         for (const std::int64_t shards : {std::int64_t{1}, std::gcd(8, layer.k / kGroupColumns)}) {
-          if (has_time()) cases.push_back(bench.time(m, shards, options.most_plans));
+          if (has_time()) cases.push_back(bench.time(m, shards, seconds));
         }
       }
     }

@@ -11,8 +11,8 @@ namespace samebits::cost_model {
 
 struct SweepOptions {
   std::vector<std::int64_t> rows;
-  int most_plans;                   // of each case
-  std::chrono::seconds time_limit;  // after which no case is started
+  std::chrono::duration<double> time_per_case;  // which decides how many plans are timed
+  std::chrono::seconds time_limit;              // after which no case is started
 };
 
 Measurements sweep(const SweepOptions& options);

@@ -279,6 +279,8 @@ TEST_P(GpuLinear, EveryPlanEqualsTheCpu) {
   check({530, 1032, 7 * 328, 7}, DType::kBFloat16, DType::kBFloat16, Values::kOrdinary, true, cpu);
   check({530, 1032, 5 * 200, 5}, DType::kFloat16, DType::kFloat32, Values::kOrdinary, true, cpu);
   check({200, 1000, 8 * 136, 8}, DType::kBFloat16, DType::kBFloat16, Values::kSpecial, true, cpu);
+  check({1700, 2312, 8 * 256, 8}, DType::kBFloat16, DType::kBFloat16, Values::kOrdinary, false,
+        cpu);
   check({19, 4400, 4608, 1}, DType::kFloat16, DType::kFloat16, Values::kOrdinary, false, cpu);
 }
 

@@ -196,6 +196,10 @@ TEST_P(GpuQuantizedLinear, EveryPlanEqualsTheCpu) {
   check({{1100, 3 * 384}, 1160, 3}, kMxfp8, kMxfp8);
   check({{300, 8 * 128}, 1004, 8, DType::kFloat16}, kMxfp8, kMxfp8, Values::kSpecial);
   check({{19, 128 * 40}, 9000}, kMxfp8, kMxfp8);
+  // Here a row's scales are copied four at a time.
+  check({{1100, 3 * 1024}, 1160, 3}, kGroup, kBlock);
+  check({{37, 128 * 100}, 520}, kGroup, kGroup);
+  check({{700, 2 * 1536}, 1160, 2}, kMxfp8, kMxfp8);
 }
 
 SAMEBITS_RUN_ON(GpuQuantizedLinear, std::vector<std::string>{"cuda"});

@@ -82,8 +82,9 @@ class PeerEpilogue {
     }
   }
 
-  SAMEBITS_DEVICE void store_last(const Tile& tile, const Chunk<Config>& chunk, int index) const {
-    store(tile, chunk, index);
+  SAMEBITS_DEVICE void store_last(const Tile& tile, const TileChunks<Config>& chunks) const {
+#pragma unroll 1
+    for (int i = 0; i < Config::kChunks; ++i) store(tile, chunk_at<Config>(chunks, i), i);
   }
 
   // All of the tile before the current one, if there was one, has been stored.

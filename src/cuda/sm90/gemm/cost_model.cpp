@@ -37,19 +37,26 @@ double step_cycles(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan, c
   const Tiling tiling = tiling_of(p, plan);
   const double x_rows = 1.0 * shared_layout(p, plan).x_rows * tile.x_row_bytes() / kBlockRowBytes;
   const double own_x = x_rows / plan.cluster_n;
-  const double own_w =
-      (tile.format == OperandFormat::kMxfp8Columns ? 0.5 : 1.0) * plan.width / plan.cluster_m;
+  const double w_rows = (tile.format == OperandFormat::kMxfp8Columns ? 0.5 : 1.0) * plan.width;
+  const double own_w = w_rows / plan.cluster_m;
   const double scatter = 1 - 1.0 / (plan.swapped ? tiling.across : tiling.down);
   const double from_l2 =
       (plan.swapped ? own_x : own_w) * costs.step_per_weight_row +
       (plan.swapped ? own_w : own_x) *
-          (costs.step_per_activation_row + scatter * costs.step_per_scattered_activation_row);
-  return slowest({plan.consumers * plan.width / 2.0,
-                  costs.step_per_shared_row *
-                      (plan.consumers * (kConsumerRows + plan.width) + x_rows + plan.width),
-                  conversion, from_l2 * plan.clusters * plan.cluster_size() * gpu.tenants,
-                  costs.load_latency / ((plan.stages - 1) * tile.depth() * kBlockSteps),
-                  plan.major != Major::kK ? kPerNMajorBox * plan.width / tile.chunk_columns() : 0});
+          (costs.step_per_activation_row + scatter * costs.step_per_scattered_activation_row) +
+      (x_rows + w_rows) * costs.step_per_arriving_row;
+  // The last wave may have fewer blocks, so this is their mean.
+  const double blocks =
+      1.0 * tiling.count * plan.cluster_size() / ceil_div(tiling.count, plan.clusters);
+  const double latency =
+      costs.load_latency + (plan.cluster_m * plan.cluster_n > 1 ? costs.multicast_latency : 0);
+  return slowest(
+      {plan.consumers * plan.width / 2.0 * (1 + costs.throttling * blocks / gpu.multiprocessors),
+       costs.step_per_shared_row *
+           (plan.consumers * (kConsumerRows + plan.width) + x_rows + plan.width),
+       conversion, from_l2 * blocks * gpu.tenants,
+       latency / ((plan.stages - 1) * tile.depth() * kBlockSteps),
+       plan.major != Major::kK ? kPerNMajorBox * plan.width / tile.chunk_columns() : 0});
 }
 
 }  // namespace
@@ -87,12 +94,15 @@ double wgmma_cycles(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& 
   const double all_weights = weight_bytes * gpu.tenants;
   const int reads = all_weights > kKeptInL2 ? std::max(plan.tiles_per_round, 1) : 1;
   const double from_memory = all_weights * reads / gpu.memory_bytes_per_second * kCyclesPerSecond *
+                             (1 + costs.memory_loss) *
                              (plan.major != Major::kK ? 1 + kNarrowBoxLoss * (narrowness - 1) : 1);
 
-  const double ends =
-      costs.last_tile_per_chunk * plan.width / tile.chunk_columns() +
-      costs.last_tile_per_column * plan.width * shared_layout(p, plan).x_rows / kConsumerRows +
-      (plan.cluster_size() > 1 ? costs.cluster_launch : 0) + costs.launch;
+  const double columns = 1.0 * plan.width * shared_layout(p, plan).x_rows / kConsumerRows;
+  const bool is_crowded = 2 * plan.clusters * plan.cluster_size() > gpu.multiprocessors;
+  const double ends = costs.last_tile_per_column * columns +
+                      (plan.split > 1 ? costs.split + costs.split_per_column * columns : 0) +
+                      (plan.cluster_size() > 1 ? costs.cluster_launch : 0) +
+                      (is_crowded ? costs.crowded_launch : 0) + costs.launch;
   return slowest({waves * per_tile, from_memory}) + ends;
 }
 

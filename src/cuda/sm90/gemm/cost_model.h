@@ -15,9 +15,12 @@ struct Costs {
   double step_per_weight_row;                // from L2, counted over all blocks
   double step_per_activation_row;            // less, since many blocks want the same ones at once
   double step_per_scattered_activation_row;  // on top, the less that they do
+  double step_per_arriving_row;              // also if it is multicast
   double load_latency;                       // which the ring has to cover
+  double multicast_latency;                  // on top
+  double throttling;  // the share of their speed that the tensor cores lose when all are busy
 
-  // Another limit on a step: scaling or widening, by the number of consumer warpgroups.
+  // Another limit on a step: issuing, scaling or widening, by the number of consumer warpgroups.
   double one_consumer_step;
   double one_consumer_step_per_column;
   double two_consumer_step;
@@ -29,10 +32,14 @@ struct Costs {
   double tile_per_stored_column;  // more as the pieces that are stored get narrower
 
   // Once for the kernel.
-  double last_tile_per_chunk;
+  double memory_loss;  // against its nominal speed, as a share of the time
   double last_tile_per_column;
+  double split;
+  double split_per_column;
   double cluster_launch;
-  double launch;  // decides only between two formats that can take the same product
+  double
+      crowded_launch;  // on over half the GPU, so that the next such kernel cannot start beside it
+  double launch;       // decides only between two formats that can take the same product
 };
 
 // Which of the tables in fitted_costs.h applies to a wgmma plan.

@@ -39,20 +39,28 @@ class Epilogue {
     if (buffer_offset_ == kStagingBytes) buffer_offset_ = 0;
     cute::tma_store_wait<kStagingBytes / kChunkBytes - 1>();  // its last store has read this buffer
     __syncwarp();
-    store_through(buffer, tile, chunk, index);
+    stage(buffer, chunk);
+    send_staged([&] { send(buffer, tile, index); });
   }
 
   // Nothing hides the last tile's stores, so they must not wait for one another. Each chunk gets a
   // buffer of its own: this warp's rows of x in the ring, which nothing reads or fills any more.
-  SAMEBITS_DEVICE void store_last(const Tile& tile, const Chunk<Config>& chunk, int index) {
-    if (!is_staged() || !Config::kTraits.stores_through_ring()) return store(tile, chunk, index);
+  SAMEBITS_DEVICE void store_last(const Tile& tile, const TileChunks<Config>& chunks) {
+    if (!is_staged() || !Config::kTraits.stores_through_ring()) {
+#pragma unroll(Config::kWidth < 64 ? Config::kChunks : 1)
+      for (int i = 0; i < Config::kChunks; ++i) store(tile, chunk_at<Config>(chunks, i), i);
+      return;
+    }
     if (is_past_edge(tile)) return;
     constexpr int kOwnBytes = kWarpRows * kBlockRowBytes;
     static_assert(Config::kChunks * kChunkBytes <= kProducers * kOwnBytes ||
                   !Config::kTraits.can_stage_output());
-    const int offset = index * kChunkBytes;
-    store_through(own_rows_ + offset / kOwnBytes * p_.shared.stage_bytes + offset % kOwnBytes, tile,
-                  chunk, index);
+    const auto buffer = [&](int index) {
+      const int offset = index * kChunkBytes;
+      return own_rows_ + offset / kOwnBytes * p_.shared.stage_bytes + offset % kOwnBytes;
+    };
+    for_each_chunk<Config>([&](int i) { stage(buffer(i), chunks[i]); });
+    send_staged([&] { for_each_chunk<Config>([&](int i) { send(buffer(i), tile, i); }); });
   }
 
   SAMEBITS_DEVICE bool is_staged() const { return Config::kTraits.can_stage_output() && p_.staged; }
@@ -123,17 +131,21 @@ class Epilogue {
     }
   }
 
-  SAMEBITS_DEVICE void store_through(std::byte* buffer, const Tile& tile,
-                                     const Chunk<Config>& chunk, int index) const {
-    const int row = tile.row + first_row_;
-    const int column = tile.column + index * Config::kChunkColumns;
-    stage(buffer, chunk);
+  // Once the warp has staged its chunks, one thread calls `sends`.
+  template <class Sends>
+  SAMEBITS_DEVICE static void send_staged(Sends sends) {
     cute::tma_store_fence();
     __syncwarp();
     if (threadIdx.x % 32 != 0) return;
+    sends();
+    cute::tma_store_arrive();
+  }
+
+  SAMEBITS_DEVICE void send(const std::byte* buffer, const Tile& tile, int index) const {
+    const int row = tile.row + first_row_;
+    const int column = tile.column + index * Config::kChunkColumns;
     cute::SM90_TMA_STORE_4D::copy(&p_.out_map, buffer, p_.transposes ? row : column,
                                   p_.transposes ? column : row, tile.inner, tile.outer);
-    cute::tma_store_arrive();
   }
 
   SAMEBITS_DEVICE void store_from_registers(const Tile& tile, const Chunk<Config>& chunk,

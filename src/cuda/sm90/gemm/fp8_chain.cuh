@@ -2,42 +2,13 @@
 // tensor cores, and is then added to `values`. Meanwhile they run the other consumer's.
 #pragma once
 
-#include <cutlass/arch/barrier.h>
-
 #include "arith/quantization.h"
 #include "cuda/common/pack.cuh"
 #include "cuda/sm90/gemm/scale_ring.cuh"
+#include "cuda/sm90/gemm/turns.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
 namespace samebits::gpu {
-
-// Has two consumers start their stages by turns. Left alone they fall into step: their products
-// interleave and end together, and the tensor cores idle while both add.
-class Alternation {
- public:
-  SAMEBITS_DEVICE Alternation(int consumers, int warp)
-      : is_needed_(consumers == 2), own_(warp / kConsumerWarps) {
-    if (own_ == 1) pass();
-  }
-  Alternation(const Alternation&) = delete;
-  Alternation& operator=(const Alternation&) = delete;
-  SAMEBITS_DEVICE ~Alternation() {
-    if (own_ == 0) wait();  // for the other's last pass
-  }
-
-  SAMEBITS_DEVICE void wait() const {
-    if (is_needed_) cutlass::arch::NamedBarrier::sync(kThreads, own_);
-  }
-  SAMEBITS_DEVICE void pass() const {
-    if (is_needed_) cutlass::arch::NamedBarrier::arrive(kThreads, 1 - own_);
-  }
-
- private:
-  static constexpr int kThreads = 2 * kWarpgroupThreads;
-
-  bool is_needed_;
-  std::uint32_t own_;
-};
 
 template <class Config>
 class Fp8Chain {
@@ -47,8 +18,7 @@ class Fp8Chain {
   SAMEBITS_DEVICE Fp8Chain(const WgmmaParams& params, std::byte* shared, int warp)
       : p_(params),
         turns_(params.tiling.consumers, warp),
-        row_pair_(warp * kWarpRows / 2 + pair_row(0)),
-        slot_(params.shared, shared),
+        slot_(ScaleSlot<Config>::of_warp(params.shared, shared, warp)),
         x_(shared + warp / kConsumerWarps * kConsumerRows * kBlockRowBytes, 0),
         w_(shared + kDepth * params.shared.x_rows * kBlockRowBytes, 0) {}
 
@@ -86,9 +56,9 @@ class Fp8Chain {
     // Read early: between two steps, a read would hold the second up.
     const auto next = kScaling == Scaling::kByPanel ? panel_scales(kDepth) : PanelScales{};
     wait();
-    released();
     join<kScaling>(kDepth);
     start_blocks(offset);
+    released();
     slot_.advance(kDepth);
     if constexpr (kScaling == Scaling::kByPanel) multiply(next);
   }
@@ -145,13 +115,17 @@ class Fp8Chain {
     pin_parts();
   }
 
+  SAMEBITS_DEVICE float2 row_scales(int ahead) const {
+    return {*slot_.template of_row<float>(0, ahead), *slot_.template of_row<float>(8, ahead)};
+  }
+
   // Those of the stage that is `ahead` slots on.
   SAMEBITS_DEVICE PanelScales panel_scales(int ahead) const {
     PanelScales scales;
 #pragma unroll
     for (int block = 0; block < kDepth; ++block) {
-      scales.of_x[block] = slot_.at<float2>(ahead + block)[row_pair_];
-      scales.of_w[block] = Panels::load_aligned(slot_.at<float>(ahead + block) - Panels::kSize);
+      scales.of_x[block] = row_scales(ahead + block);
+      scales.of_w[block] = Panels::load_aligned(slot_.of_columns(ahead + block));
     }
     return scales;
   }
@@ -194,8 +168,8 @@ class Fp8Chain {
   // Calls visit(i, x's scale, w's scale) for each value, where each column has a scale.
   template <class Visit>
   SAMEBITS_DEVICE void for_each_by_column(int block, Visit visit) const {
-    const float2 of_x = slot_.at<float2>(block)[row_pair_];
-    const float* own = slot_.at<float>(block) - Config::kWidth + threadIdx.x % 4 * 4;
+    const float2 of_x = row_scales(block);
+    const float* own = slot_.of_columns(block) + threadIdx.x % 4 * 4;
 #pragma unroll
     for (int run = 0; run < Config::kWidth / 16; ++run) {
       const auto of_w = Pack<float>::load_aligned(own + run * 16);
@@ -207,8 +181,7 @@ class Fp8Chain {
 
   const WgmmaParams& p_;
   Alternation turns_;
-  int row_pair_;
-  ScaleSlot slot_;
+  ScaleSlot<Config> slot_;
   Descriptor<kBlockRowBytes> x_;
   Descriptor<kBlockRowBytes> w_;
   float parts_[kDepth][kCount] = {};

@@ -87,6 +87,13 @@ TileScales tile_scales(const Scales& scales, OperandFormat format) {
           scales.row_shift};
 }
 
+// Whether each shard's scales of a row are aligned runs of kScalesAtOnce words.
+bool lie_side_by_side(const TileScales& scales, std::int64_t shard_length) {
+  constexpr int kBytes = kScalesAtOnce * 4;
+  return scales.group_stride == 4 && scales.row_stride % kBytes == 0 &&
+         is_aligned(scales.data, kBytes) && shard_length % (kScalesAtOnce * kGroupColumns) == 0;
+}
+
 std::optional<Major> major_of(const Gpu& gpu, const GemmProblem& p) {
   const auto has_kernel = [&](DType dtype) {
     return dtype == half_of(p) || dtype == DType::kFloat32;
@@ -137,6 +144,7 @@ Launch configure_wgmma(const void* kernel, WgmmaParams& params, const GemmProble
   params.stages_per_shard = static_cast<int>(stages_per_shard(p, tile));
   params.blocks_per_shard = static_cast<int>(ceil_div(p.shard_length(), tile.block_k()));
   params.prefetched_stages = plan.prefetched_stages;
+  params.lead = plan.lead;
   params.joins = p.joins();
   params.staged = plan.staged;
   params.transposes = plan.swapped;
@@ -150,6 +158,9 @@ Launch configure_wgmma(const void* kernel, WgmmaParams& params, const GemmProble
   params.beta = p.beta;
   params.scaling = scaling_of(p);
   params.x_scales = tile_scales(p.x_scales, tile.format);
+  params.copies_scales_at_once =
+      (p.scales_each_chain || tile.format == OperandFormat::kMxfp8Rows) &&
+      lie_side_by_side(params.x_scales, p.shard_length());
   params.w_scales = tile_scales(p.w_scales, tile.format);
 
   params.x_map = major == Major::kMN

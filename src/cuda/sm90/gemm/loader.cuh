@@ -34,11 +34,16 @@ class Loader {
   // L2.
   SAMEBITS_DEVICE void prefetch_weights(const Tile& tile, int stage) const {
     const int shard = stage / p_.stages_per_shard;
-    for_each_w_box(tile, stage - shard * p_.stages_per_shard,
-                   [&](const CUtensorMap& map, int, int first, int second, int inner, int outer) {
-                     cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map, first, second,
-                                                            first_shard_ + shard, inner, outer);
-                   });
+    const auto prefetch = [&](const CUtensorMap& map, int, int first, int second, int inner,
+                              int outer) {
+      cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map, first, second, first_shard_ + shard, inner,
+                                             outer);
+    };
+    if (p_.transposes) {
+      for_each_x_box(tile, stage - shard * p_.stages_per_shard, prefetch);
+    } else {
+      for_each_w_box(tile, stage - shard * p_.stages_per_shard, prefetch);
+    }
   }
 
   SAMEBITS_DEVICE void load(const Tile& tile, int shard, int stage, std::byte* to,

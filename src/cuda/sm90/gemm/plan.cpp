@@ -42,6 +42,21 @@ bool can_run(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan) {
   return slices && has_work && splits && p.shards / plan.split <= tile.max_shards() && resident > 0;
 }
 
+// From `offset` on; see scale_ring.cuh. Returns where they end.
+int lay_out_scales(const GemmProblem& p, const TileTraits& tile, int offset, SharedLayout& layout) {
+  const int blocks = (layout.stages + kProducers + 1) * tile.depth();
+  layout.scale_slots =
+      round_up(ceil_div(blocks * tile.block_k(), 128) + kScalesAtOnce - 1, kScalesAtOnce);
+  layout.row_scale_offset = offset;
+  // An odd number of 16 bytes puts eight rows in different banks.
+  layout.row_scale_bytes = (layout.scale_slots | kScalesAtOnce) * 4;
+  layout.column_scale_offset = offset + round_up(layout.x_rows, kWarpRows) * layout.row_scale_bytes;
+  if (tile.format == OperandFormat::kFp8) {
+    layout.column_scale_bytes = column_words(tile.width, scaling_of(p)) * 4;
+  }
+  return layout.column_scale_offset + layout.scale_slots * layout.column_scale_bytes;
+}
+
 void add_wgmma_plans(const Gpu& gpu, const GemmProblem& p, Major major, bool swapped,
                      bool can_stage, std::vector<GemmPlan>& plans) {
   for (const int width : widths_of(operand_format_of(p, swapped), p.out.dtype == DType::kFloat32)) {
@@ -78,10 +93,16 @@ bool complete(const Gpu& gpu, const GemmProblem& p, GemmPlan& plan) {
   for (plan.stages = kMaxStages; plan.stages > 1; --plan.stages) {
     if (shared_bytes(shared_layout(p, plan), plan) <= gpu.shared_memory) break;
   }
-  // Swapped, w is the activations, which are likely in L2 already. MXFP8 is slower with a prefetch.
-  if (!plan.swapped && p.format != Format::kMxfp8) {
-    plan.prefetched_stages = static_cast<int>(std::min<std::int64_t>(
-        std::min(plan.stages / 2, 4), p.shards / plan.split * stages_per_shard(p, tile)));
+  // More would get in the way of the previous kernel's own loads.
+  const int prefetched = plan.swapped ? 2 : 4;
+  plan.prefetched_stages = static_cast<int>(std::min<std::int64_t>(
+      std::min(plan.stages / 2, prefetched), p.shards / plan.split * stages_per_shard(p, tile)));
+  if (tile.format == OperandFormat::kMxfp8Columns) plan.prefetched_stages = 0;  // its loader's job
+  // A lead takes stages from the ring, which short shards or a short ring do not make up for.
+  constexpr int kLead = 2;
+  if (tile.can_stagger() && plan.consumers == 2 && plan.tiles_per_round == 0 &&
+      stages_per_shard(p, tile) >= (plan.stages > 2 * kLead ? 2 : 5) * kLead) {
+    plan.lead = kLead;
   }
   return plan.stages >= tile.producers(plan.consumers);
 }
@@ -159,24 +180,20 @@ SharedLayout shared_layout(const GemmProblem& problem, const GemmPlan& plan) {
       x_box_rows(problem, plan) * plan.cluster_n,
       tile.format == OperandFormat::kMxfp8Columns ? 0 : w_box_rows(problem, plan) * plan.cluster_m);
   layout.staging_offset = layout.stages * layout.stage_bytes;
+  const bool parks =
+      tile.parks_in_staging() && problem.shards / plan.split > 1 << tile.register_levels();
   const bool needs_staging =
-      plan.staged && (!tile.stores_through_ring() || plan.tiles_per_round > 0 ||
-                      tiling_of(problem, plan).count > plan.clusters);
+      parks || (plan.staged && (!tile.stores_through_ring() || plan.tiles_per_round > 0 ||
+                                tiling_of(problem, plan).count > plan.clusters));
   const int staging = needs_staging ? rows / kWarpRows * tile.staging_bytes_per_warp() : 0;
   layout.inbox_offset = layout.staging_offset + staging;
   const int end_of_inboxes =
       layout.inbox_offset + (plan.split > 1 ? rows * plan.width * tile.out_bytes : 0);
-  if (tile.has_scales()) {
-    const int columns =
-        tile.format == OperandFormat::kFp8 ? column_words(plan.width, scaling_of(problem)) : 0;
-    layout.slot_bytes = (columns + round_up(layout.x_rows, kWarpRows)) * 4;
-    layout.scale_offset = end_of_inboxes + columns * 4;
-    layout.scale_bytes = (layout.stages + kProducers + 1) * tile.depth() * layout.slot_bytes;
-  }
+  const int end_of_scales =
+      tile.has_scales() ? lay_out_scales(problem, tile, end_of_inboxes, layout) : end_of_inboxes;
   // wgmma reads all of the tile's rows, and the last stage's must lie within shared memory too.
   const int overhang = (rows - layout.x_rows) * tile.x_row_bytes() - stage_bytes(0, plan.width);
-  layout.barrier_offset =
-      std::max(end_of_inboxes + layout.scale_bytes, layout.staging_offset + overhang);
+  layout.barrier_offset = std::max(end_of_scales, layout.staging_offset + overhang);
   return layout;
 }
 

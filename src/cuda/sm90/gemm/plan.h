@@ -28,6 +28,7 @@ struct GemmPlan {
   int stages = 2;
   int band = 1;
   int prefetched_stages = 0;
+  int lead = 0;  // see Stagger
   bool staged = false;
   bool streams_weights = false;
   int tiles_per_round = 0;  // 0, unless a fused epilogue takes the tiles in rounds of this many

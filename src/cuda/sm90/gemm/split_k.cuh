@@ -4,7 +4,8 @@
 // the owner's shared memory, and after a cluster_sync, the owner joins them in order.
 #pragma once
 
-#include "cuda/sm90/gemm/shard_tree.cuh"
+#include "cuda/sm90/cluster.cuh"
+#include "cuda/sm90/gemm/chunks.cuh"
 
 namespace samebits::gpu {
 
@@ -18,37 +19,33 @@ class SplitK {
                threadIdx.x % 32 * 16) {}
 
   SAMEBITS_DEVICE bool is_active() const { return Config::kTraits.can_split() && parts_ > 1; }
-  SAMEBITS_DEVICE bool owns_rows() const { return owner_ == __clusterRelativeBlockRank(); }
 
-  SAMEBITS_DEVICE void send(const Chunk<Config>& chunk, int index) const {
-    const auto vectors = arith::reinterpret<Vectors>(chunk);
-    void* inbox = __cluster_map_shared_rank(place(__clusterRelativeBlockRank(), index), owner_);
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) static_cast<uint4*>(inbox)[i * 32] = vectors.of[i];
-  }
-
-  SAMEBITS_DEVICE Chunk<Config> sum(int index) const {
-    Chunk<Config> parts[kMaxSplit];
-#pragma unroll
-    for (int part = 0; part < kMaxSplit; ++part) {
-      if (part >= parts_) break;
-      Vectors vectors;
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) vectors.of[i] = place(part, index)[i * 32];
-      parts[part] = arith::reinterpret<Chunk<Config>>(vectors);
+  // Returns whether this block owns the warp's rows. If so, `chunks` become their whole sum. The
+  // block's other warps have to call cluster_sync.
+  SAMEBITS_DEVICE bool join(TileChunks<Config>& chunks) const {
+    const int rank = __clusterRelativeBlockRank();
+    const SharedChunks<Config> inbox{
+        static_cast<uint4*>(__cluster_map_shared_rank(place(rank), owner_))};
+    for_each_chunk<Config>([&](int i) { inbox.write(i, chunks[i]); });
+    cluster_sync();
+    if (rank != owner_) return false;
+    const auto sum_of_two = [&](int first, int i) {
+      return SharedChunks<Config>{place(first)}.read(i) +
+             SharedChunks<Config>{place(first + 1)}.read(i);
+    };
+    static_assert(kMaxSplit == 4);
+    for_each_chunk<Config>([&](int i) { chunks[i] = sum_of_two(0, i); });
+    if (parts_ == kMaxSplit) {
+      for_each_chunk<Config>([&](int i) { chunks[i] = chunks[i] + sum_of_two(2, i); });
     }
-    return arith::tree(parts, parts_, [](const auto& a, const auto& b) { return a + b; });
+    return true;
   }
 
  private:
-  static constexpr int kVectors = sizeof(Chunk<Config>) / 16;
   static constexpr int kWarpBytes = Config::kTraits.level_bytes() * 32;
-  struct Vectors {
-    uint4 of[kVectors];
-  };
 
-  SAMEBITS_DEVICE uint4* place(int part, int index) const {
-    return reinterpret_cast<uint4*>(inbox_ + part * kWarpBytes) + index * kVectors * 32;
+  SAMEBITS_DEVICE uint4* place(int part) const {
+    return reinterpret_cast<uint4*>(inbox_ + part * kWarpBytes);
   }
 
   int parts_;

@@ -10,6 +10,7 @@
 #include "cuda/sm90/gemm/pipeline.cuh"
 #include "cuda/sm90/gemm/scale_ring.cuh"
 #include "cuda/sm90/gemm/split_k.cuh"
+#include "cuda/sm90/gemm/turns.cuh"
 
 namespace samebits::gpu {
 
@@ -78,7 +79,7 @@ SAMEBITS_DEVICE void produce(const typename Config::Params& params, Pipeline& pi
   }
   cursor.skip(producer);
   pipeline.skip(producer);
-  const auto wait_for_previous_kernel = [] {
+  const auto wait_for_previous_kernel = [&] {
     cudaGridDependencySynchronize();
     // Only now, so that the next product never overlaps more than this one.
     if (!Config::kDefersTiles) cudaTriggerProgrammaticLaunchCompletion();
@@ -126,15 +127,20 @@ template <class Config>
 SAMEBITS_DEVICE void consume(const typename Config::Params& params, Pipeline& pipeline,
                              std::byte* shared, int warp) {
   Chain<Config> chain(params, shared, warp);
-  ParkedSubtrees<Config> parked;
-  ShardTree<Config> tree(parked, params.shards);
+  typename ParkedSubtrees<Config>::Local parked;
+  std::byte* staging =
+      shared + params.shared.staging_offset + warp * Config::kTraits.staging_bytes_per_warp();
+  ShardTree<Config> tree({parked, staging}, params.shards);
   typename Config::template EpilogueOf<Config> epilogue(params, shared, warp);
   const SplitK<Config> split(params, shared, warp);
   const typename Config::Schedule schedule(params, Config::kWidth);
   // Which of this block's shards takes the addend, or a negative number.
   const int joining_shard = __shfl_sync(~0U, params.joins ? -schedule.first_shard() : -1, 0);
 
+  const Stagger<Config> stagger(params, warp);
+  int left = 0;  // of the shard's stages
   const auto run_stage = [&](bool resume, auto... constants) {
+    stagger.keep(left--);
     chain.start_stage(
         pipeline.acquire(), resume, [&] { pipeline.release_previous(resume); }, constants...);
     pipeline.advance();
@@ -144,24 +150,25 @@ SAMEBITS_DEVICE void consume(const typename Config::Params& params, Pipeline& pi
 
   for (const Tile tile : schedule) {
     for (int shard = 0; shard < params.shards; ++shard) {
+      left = params.stages_per_shard;
       run_stage(false);
-      tree.carry();
-      int stage = 1;
-      for (; !tree.is_settled(); ++stage) {  // a chunk in the shadow of each stage
-        tree.settle_chunk(store);
-        if (stage < params.stages_per_shard) run_stage(true);
+      if (unlikely(!tree.is_settled())) {
+        tree.carry();
+        do {  // a chunk in the shadow of each stage
+          tree.settle_chunk(store);
+          if (left > 0) run_stage(true);
+        } while (!tree.is_settled());
       }
       if constexpr (Config::kDefersTiles) {
         if (shard == 0) epilogue.end_stores(settling);
       }
       chain.specialize([&](auto... constants) {
 #pragma unroll 1
-        for (int left = params.stages_per_shard - stage; left > 0; --left)
-          run_stage(true, constants...);
+        while (left > 0) run_stage(true, constants...);
       });
       chain.finish();
       pipeline.release_previous();
-      if (shard == joining_shard) epilogue.join_addend(chain.values, tile);
+      if (unlikely(shard == joining_shard)) epilogue.join_addend(chain.values, tile);
       tree.push(chain.values, shard);
       settling = tile;
     }
@@ -174,21 +181,10 @@ SAMEBITS_DEVICE void consume(const typename Config::Params& params, Pipeline& pi
     }
   }
 
-  tree.carry();
-  const auto store_last = [&](const auto& chunk, int index) {
-    epilogue.store_last(settling, chunk, index);
-  };
-  if (split.is_active()) {
-    while (!tree.is_settled())
-      tree.settle_chunk([&](const auto& chunk, int index) { split.send(chunk, index); });
-    cluster_sync();
-    for (int index = 0; split.owns_rows() && index < Config::kChunks; ++index) {
-      store_last(split.sum(index), index);
-    }
-  } else {
-    while (!tree.is_settled()) tree.settle_chunk(store_last);
-  }
-  epilogue.finish(settling, !split.is_active() || split.owns_rows());
+  TileChunks<Config>& last = tree.finish();
+  const bool has_rows = !split.is_active() || split.join(last);
+  if (has_rows) epilogue.store_last(settling, last);
+  epilogue.finish(settling, has_rows);
 }
 
 template <class Config>

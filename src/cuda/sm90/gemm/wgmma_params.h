@@ -93,6 +93,10 @@ struct TileTraits {
   }
   // Sharing out the shards pays only where tiles are few, and so narrow.
   SAMEBITS_HD constexpr bool can_split() const { return out_bytes == 2 && width <= 160; }
+  // See Stagger. It gains nothing for other tiles.
+  SAMEBITS_HD constexpr bool can_stagger() const {
+    return format == OperandFormat::kPlain && width >= 128;
+  }
   // A chain's accumulator, and an FP8 chain's parts and scales or an MXFP8 chain's widened weights.
   SAMEBITS_HD constexpr int chain_registers() const {
     const int others =
@@ -101,7 +105,9 @@ struct TileTraits {
   }
   // How many levels of the shard tree fit in a consumer's registers, beside those.
   SAMEBITS_HD constexpr int register_levels() const {
-    return greater(lesser((200 - chain_registers()) / (level_bytes() / 4), 3), 1);
+    constexpr int kOthers = 32;  // addresses, counts and a chunk on its way out
+    const int spare = consumer_registers() - kOthers - chain_registers();
+    return greater(lesser(spare / (level_bytes() / 4), 3), 1);
   }
   // Those above wait in local memory. The driver reserves 1 KiB of that for each thread, and a
   // kernel that asked for more would stall the device while the reserve grew.
@@ -119,7 +125,12 @@ struct TileTraits {
   // Each consumer warp has a few buffers of a chunk. Scales take the room of one.
   SAMEBITS_HD constexpr int chunk_bytes() const { return kWarpRows * chunk_columns() * out_bytes; }
   SAMEBITS_HD constexpr int staging_buffers() const {
+    if (parks_in_staging()) return width / chunk_columns();
     return chunk_columns() == 64 ? (has_scales() ? 1 : 2) : lesser(width / chunk_columns(), 4);
+  }
+  // With one more level there, eight shards need no local memory; see ParkedSubtrees.
+  SAMEBITS_HD constexpr bool parks_in_staging() const {
+    return format == OperandFormat::kPlain && can_stage_output() && register_levels() == 2;
   }
   SAMEBITS_HD constexpr int staging_bytes_per_warp() const {
     return staging_buffers() * chunk_bytes();
@@ -154,10 +165,13 @@ struct SharedLayout {
   int loaded_bytes;  // of a stage
   int staging_offset;
   int inbox_offset;
-  // A ring with a slot for each block of K: words for the columns, and then one for each row.
-  int scale_offset;  // of the first slot's rows
-  int scale_bytes;
-  int slot_bytes;
+  // The scales are rings, with a slot for each 128 of K. Each row has one of words, and an FP8
+  // tile's columns share one.
+  int scale_slots;
+  int row_scale_offset;
+  int row_scale_bytes;  // from one row's ring to the next
+  int column_scale_offset;
+  int column_scale_bytes;  // of a slot
   int barrier_offset;
 };
 
@@ -169,12 +183,15 @@ enum class Scaling : std::uint8_t {
 };
 
 // Tiles start at multiples of this, so that no panel lies in two blocks.
-SAMEBITS_HD constexpr int panel_columns(int width) { return kBandRows % width == 0 ? width : 16; }
+SAMEBITS_HD constexpr int panel_columns(int width) { return lesser(width & -width, kBandRows); }
 
-// The words of an FP8 tile's slot that are for its columns.
+// The words in a slot of an FP8 tile's columns.
 SAMEBITS_HD constexpr int column_words(int width, Scaling scaling) {
   return scaling == Scaling::kByPanel ? round_up(width / panel_columns(width), 4) : width;
 }
+
+// The slots of a row's scales that one copy fills, if they lie side by side.
+inline constexpr int kScalesAtOnce = 4;
 
 // Scales, with their strides in bytes. For kMxfp8Rows a group is four scales, so that with any
 // format that has_scales it is a word for 128 of K.
@@ -211,6 +228,7 @@ struct WgmmaParams {
   int stages_per_shard;
   int blocks_per_shard;
   int prefetched_stages;
+  int lead;    // see Stagger
   bool joins;  // see GemmProblem
   bool staged;
   bool transposes;       // the output: the operands were swapped
@@ -223,6 +241,7 @@ struct WgmmaParams {
   float alpha;
   float beta;
   Scaling scaling;
+  bool copies_scales_at_once;  // x's
   TileScales x_scales;
   TileScales w_scales;
 };

@@ -22,8 +22,7 @@ class WideningChain {
 
   SAMEBITS_DEVICE WideningChain(const WgmmaParams& params, std::byte* shared, int warp)
       : p_(params),
-        row_pair_(warp * kWarpRows / 2 + pair_row(0)),
-        slot_(params.shared, shared),
+        slot_(ScaleSlot<Config>::of_warp(params.shared, shared, warp)),
         x_(shared),
         w_(shared + kDepth * params.shared.x_rows * kRowBytes, 0) {
     // Each lane says where 16 bytes of a row are, under the swizzle of 64 bytes.
@@ -39,11 +38,10 @@ class WideningChain {
   template <class Released>
   SAMEBITS_DEVICE void start_stage(int offset, bool resume, Released released) {
     // A word has the scales of two blocks. Shards start at one, and so does a stage of two.
-    const uint2 of_rows = slot_.at<uint2>()[row_pair_];
-    const int shift = kDepth == 1 && is_odd_ ? 16 : 0;
-    const std::uint32_t scales[] = {of_rows.x >> shift, of_rows.y >> shift};
-    slot_.advance(kDepth == 2 || is_odd_ ? 2 : 0);
-    is_odd_ = !is_odd_;
+    const int shift = kDepth == 1 ? 16 * slot_.block_within_slot() : 0;
+    const std::uint32_t scales[] = {*slot_.template of_row<std::uint32_t>(0) >> shift,
+                                    *slot_.template of_row<std::uint32_t>(8) >> shift};
+    slot_.advance(kDepth);
     std::uint32_t words[2][kDepth][4];  // for a group: two steps of two rows, the rows innermost
 #pragma unroll
     for (int group = 0; group < 2 * kDepth; ++group) {
@@ -109,9 +107,7 @@ class WideningChain {
   }
 
   const WgmmaParams& p_;
-  int row_pair_;
-  ScaleSlot slot_;
-  bool is_odd_ = false;
+  ScaleSlot<Config> slot_;
   const std::byte* x_;
   int x_place_;
   Descriptor<kBlockRowBytes> w_;
