@@ -37,8 +37,10 @@ int main(int argc, char** argv) {
   try {
     const Measurements measurements =
         sweep(is_short ? SweepOptions{{16, 200, 1024}, 15ms, 25s}
-                       : SweepOptions{
-                             {1, 16, 48, 96, 128, 200, 256, 333, 512, 777, 1024, 3000}, 25ms, 1h});
+                       : SweepOptions{{1, 16, 48, 96, 128, 200, 256, 333, 512, 777, 1024, 2048,
+                                       3000, 4096, 8192},
+                                      25ms,
+                                      1h});
     const Model fitted = fit(measurements, compiled_model());
     std::cerr << "On " << measurements.gpu.name
               << ", the time of the chosen plan over that of the fastest one timed:\n";

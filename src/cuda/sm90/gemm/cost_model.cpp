@@ -48,14 +48,13 @@ double step_cycles(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan, c
   // The last wave may have fewer blocks, so this is their mean.
   const double blocks =
       1.0 * tiling.count * plan.cluster_size() / ceil_div(tiling.count, plan.clusters);
-  const double latency =
-      costs.load_latency + (plan.cluster_m * plan.cluster_n > 1 ? costs.multicast_latency : 0);
+  const double streamed = plan.streams_weights ? (plan.swapped ? own_x : own_w) : 0;
   return slowest(
       {plan.consumers * plan.width / 2.0 * (1 + costs.throttling * blocks / gpu.multiprocessors),
        costs.step_per_shared_row *
            (plan.consumers * (kConsumerRows + plan.width) + x_rows + plan.width),
-       conversion, from_l2 * blocks * gpu.tenants,
-       latency / ((plan.stages - 1) * tile.depth() * kBlockSteps),
+       conversion, from_l2 * blocks * gpu.tenants, streamed * costs.step_per_streamed_row,
+       costs.load_latency / ((plan.stages - 1) * tile.depth() * kBlockSteps),
        plan.major != Major::kK ? kPerNMajorBox * plan.width / tile.chunk_columns() : 0});
 }
 
@@ -93,8 +92,10 @@ double wgmma_cycles(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& 
   // Each tile of a round reads its weights again, by when they may have left L2.
   const double all_weights = weight_bytes * gpu.tenants;
   const int reads = all_weights > kKeptInL2 ? std::max(plan.tiles_per_round, 1) : 1;
+  const bool reads_short = plan.streams_weights && plan.consumers == 1 && tile.depth() == 1;
+  const double loss = costs.memory_loss + (reads_short ? costs.short_read_loss : 0);
   const double from_memory = all_weights * reads / gpu.memory_bytes_per_second * kCyclesPerSecond *
-                             (1 + costs.memory_loss) *
+                             (1 + loss) *
                              (plan.major != Major::kK ? 1 + kNarrowBoxLoss * (narrowness - 1) : 1);
 
   const double columns = 1.0 * plan.width * shared_layout(p, plan).x_rows / kConsumerRows;

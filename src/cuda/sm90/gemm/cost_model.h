@@ -17,7 +17,7 @@ struct Costs {
   double step_per_scattered_activation_row;  // on top, the less that they do
   double step_per_arriving_row;              // also if it is multicast
   double load_latency;                       // which the ring has to cover
-  double multicast_latency;                  // on top
+  double step_per_streamed_row;              // from memory into one multiprocessor
   double throttling;  // the share of their speed that the tensor cores lose when all are busy
 
   // Another limit on a step: issuing, scaling or widening, by the number of consumer warpgroups.
@@ -33,6 +33,8 @@ struct Costs {
 
   // Once for the kernel.
   double memory_loss;  // against its nominal speed, as a share of the time
+  double
+      short_read_loss;  // on top, for few rows, if a stage takes only 128 bytes of a weight's row
   double last_tile_per_column;
   double split;
   double split_per_column;

@@ -63,11 +63,11 @@ class Loader {
       };
     };
     const auto load_x = [&] {
-      for_each_x_box(tile, stage, copier(p_.tiling.cluster_n > 1, x_mask_, kWeightsAreX));
+      for_each_x_box(tile, stage, copier(p_.tiling.cluster_n > 1, x_mask_, p_.transposes));
     };
     if (kWeightsAreX) load_x();  // the weights have further to come
     if (Config::kFormat != OperandFormat::kMxfp8Columns) {
-      for_each_w_box(tile, stage, copier(p_.tiling.cluster_m > 1, w_mask_, !kWeightsAreX));
+      for_each_w_box(tile, stage, copier(p_.tiling.cluster_m > 1, w_mask_, !p_.transposes));
     }
     if (!kWeightsAreX) load_x();
   }

@@ -39,7 +39,10 @@ bool can_run(const Gpu& gpu, const GemmProblem& p, const GemmPlan& plan) {
   const bool splits = plan.split == 1 || (tile.can_split() && p.shards >= plan.split &&
                                           std::has_single_bit<std::uint64_t>(p.shards) &&
                                           tiling_of(p, plan).count <= resident);
-  return slices && has_work && splits && p.shards / plan.split <= tile.max_shards() && resident > 0;
+  // Larger clusters leave multiprocessors idle, which only a short product makes up for.
+  const bool pays = plan.cluster_size() <= 2 || tiling_of(p, plan).count <= 2 * resident;
+  return slices && has_work && splits && pays && p.shards / plan.split <= tile.max_shards() &&
+         resident > 0;
 }
 
 // From `offset` on; see scale_ring.cuh. Returns where they end.
@@ -86,9 +89,8 @@ bool complete(const Gpu& gpu, const GemmProblem& p, GemmPlan& plan) {
   const double side = std::sqrt(1.0 * plan.clusters * rows * plan.width * plan.cluster_n);
   const int bands = std::max(1, static_cast<int>(std::lround(tiling.down / (side / rows))));
   plan.band = ceil_div(tiling.down, bands);
-  const bool weights_are_x = tile.format == OperandFormat::kMxfp8Rows;
-  plan.streams_weights = plan.tiles_per_round <= 1 &&
-                         (weights_are_x ? tiling.across == 1 : tiling.down == 1 && !plan.swapped);
+  plan.streams_weights =
+      plan.tiles_per_round <= 1 && (plan.swapped ? tiling.across : tiling.down) == 1;
 
   for (plan.stages = kMaxStages; plan.stages > 1; --plan.stages) {
     if (shared_bytes(shared_layout(p, plan), plan) <= gpu.shared_memory) break;
