@@ -101,6 +101,7 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/sm90/attention/backward/arrange_kernel.cu
     src/cuda/sm90/attention/backward/main_kernel.cu
     src/cuda/sm90/attention/backward/order_kernel.cu
+    src/cuda/sm90/attention/decode/kernel.cu
     src/cuda/sm90/attention/main_kernel.cu
     src/cuda/sm90/attention/merge_kernel.cu
     src/cuda/sm90/gemm/strided_fp8.cu
@@ -139,6 +140,8 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/port.cpp
     src/cuda/rowwise/rows.cpp
     src/cuda/sm90/attention/backward/launch.cpp
+    src/cuda/sm90/attention/decode/launch.cpp
+    src/cuda/sm90/attention/forward/launch.cpp
     src/cuda/sm90/attention/launch.cpp
     src/cuda/sm90/gemm/cost_model.cpp
     src/cuda/sm90/gemm/launch.cpp

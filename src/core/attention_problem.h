@@ -22,6 +22,11 @@ struct Sequence {
   bool is_valid;
 };
 
+struct KeyPlace {
+  std::int64_t page;  // 0 without a table
+  int slot;
+};
+
 // The arguments have been checked but for the indices' values, and there is at least one query.
 // Every count, and the queries times the heads, is at most kLargestCount.
 struct AttentionProblem {
@@ -104,15 +109,24 @@ struct AttentionProblem {
     return count >= 0 && count <= s.keys ? static_cast<int>(count) : -1;
   }
 
+  SAMEBITS_HD KeyPlace place_of(const Sequence& s, int key) const {
+    const int slot = s.first_slot + key;
+    if (!table.exists()) return {0, slot};
+    return {table.at(s.index, slot / page_size), slot % page_size};
+  }
+
   // The vector of k or v for one of the sequence's keys, or null if its page is out of range.
   template <class T, class Void>
-  SAMEBITS_HD auto* key(const Heads<Void>& of, const Sequence& s, int head, int key) const {
+  SAMEBITS_HD auto* key(const Heads<Void>& of, const Sequence& s, int head, KeyPlace place) const {
     using Element = std::conditional_t<std::is_const_v<Void>, const T, T>;
-    const int slot = s.first_slot + key;
-    if (!table.exists()) return of.template at<Element>(s.index, slot, head);
-    const std::int64_t page = table.at(s.index, slot / page_size);
-    if (page < 0 || page >= pages) return static_cast<Element*>(nullptr);
-    return of.template at<Element>(s.index, slot % page_size, head) + page * of.page_stride;
+    if (table.exists() && (place.page < 0 || place.page >= pages)) {
+      return static_cast<Element*>(nullptr);
+    }
+    return of.template at<Element>(s.index, place.slot, head) + place.page * of.page_stride;
+  }
+  template <class T, class Void>
+  SAMEBITS_HD auto* key(const Heads<Void>& of, const Sequence& s, int head, int number) const {
+    return key<T>(of, s, head, place_of(s, number));
   }
 
   // The queries that share a head of keys are the rows of one matrix: a token's heads lie side by
@@ -120,6 +134,12 @@ struct AttentionProblem {
   template <class T, class Void>
   SAMEBITS_HD T* query(const Heads<Void>& of, const Sequence& s, int kv_head, int row) const {
     return of.template at<T>(s.index, s.first_query + row / group, kv_head * group + row % group);
+  }
+
+  // The same, for a token that is counted over all sequences.
+  template <class T, class Void>
+  SAMEBITS_HD T* of_token(const Heads<Void>& of, int token, int head) const {
+    return of.template at<T>(token / queries, token % queries, head);
   }
 
   // Its place in a contiguous [tokens(), heads()].

@@ -11,7 +11,7 @@
 #include "cuda/port.h"
 #include "cuda/rowwise/launch.h"
 #include "cuda/sm90/attention/backward/launch.h"
-#include "cuda/sm90/attention/launch.h"
+#include "cuda/sm90/attention/forward/launch.h"
 #include "cuda/sm90/gemm/launch.h"
 
 namespace samebits::gpu {
@@ -134,12 +134,12 @@ class CudaBackend final : public Backend {
   }
 
   std::int64_t attention_workspace_bytes(const AttentionProblem& problem) override {
-    return attention::workspace_bytes(gpu_, problem);
+    return attention::forward::workspace_bytes(gpu_, problem);
   }
 
   void attention(const AttentionProblem& problem, std::byte* workspace, Stream stream) override {
     const DeviceScope scope(gpu_.index);
-    attention::run(gpu_, problem, workspace, stream);
+    attention::forward::run(gpu_, problem, workspace, stream);
   }
 
   void row_gradients(const RowGradientProblem& problem, Stream stream) override {

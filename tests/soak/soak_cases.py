@@ -127,7 +127,7 @@ def rows(draw):
 def attention(draw):
     dtype, dim = draw.choice(HALVES), draw.choice([64, 128])
     kv_heads = draw.choice([1, 2, 8])
-    heads = kv_heads * draw.choice([1, 3, 4])
+    heads = kv_heads * draw.choice([1, 3, 4, 12])
 
     def qkv(of_q, of_keys):
         return [draw.tensor(*shape, dim, dtype=dtype) for shape in (of_q, of_keys, of_keys)]
@@ -156,7 +156,12 @@ def attention(draw):
     many = draw.size(600, 900)
     steps = {"cu_seqlens_q": draw.indices(range(many + 1))}
     steps["block_table"] = draw.indices(draw.choices(range(pages), k=many))[:, None]
-    yield case(sb.attention, draw.tensor(many, heads, dim, dtype=dtype), *paged[1:], **steps)
+    yield case(sb.attention, draw.tensor(2 * many, heads, dim, dtype=dtype), *paged[1:], **steps)
+    # As many tokens as sequences: the decode kernel takes one each, and declines two.
+    steps["block_table"] = steps["block_table"].expand(-1, -(-600 // page))
+    for each in 1, 2:
+        steps["cu_seqlens_q"] = draw.indices([min(each * row, many) for row in range(many + 1)])
+        yield case(sb.attention, draw.tensor(many, heads, dim, dtype=dtype), *paged[1:], **steps)
 
     def rope(q, k):
         return OPS.rope(q, k, positions, frequencies, 1.0)

@@ -1,8 +1,8 @@
 // The product through mma.sync, for operands that TMA cannot address and for GPUs without wgmma.
 // It walks the same chain, so on Hopper it gives the wgmma kernel's bits.
 #include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/mma_sm80.hpp>
 
+#include "cuda/common/mma_sync.cuh"
 #include "cuda/portable/block_tile.cuh"
 #include "cuda/portable/gemm.h"
 
@@ -13,11 +13,6 @@ constexpr int kThreads = 256;
 constexpr int kWarpsAcross = 4;
 constexpr int kWarpsDown = kThreads / 32 / kWarpsAcross;
 constexpr int kStep = 16;
-
-template <class In>
-using Mma =
-    std::conditional_t<std::is_same_v<In, arith::BFloat16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
-                       cute::SM80_16x8x16_F32F16F16F32_TN>;
 
 // 16 rows by one step of K, as four 8 x 8 matrices: down first, then along K.
 struct Square {
@@ -73,9 +68,8 @@ __global__ void __launch_bounds__(kThreads, 2)
             const Square a(xs[buffer] + (warp_row + down * 16) * kPitch + step, kPitch);
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
-              float* d = total.of + (down * kAcross + across + half) * 4;
-              Mma<In>::fma(d[0], d[1], d[2], d[3], a.of[0], a.of[1], a.of[2], a.of[3], b.of[half],
-                           b.of[half + 2], d[0], d[1], d[2], d[3]);
+              mma_step<In>(total.of + (down * kAcross + across + half) * 4, a.of, b.of[half],
+                           b.of[half + 2]);
             }
           }
         }

@@ -22,6 +22,13 @@ SAMEBITS_DEVICE Value of_lane(Value value, int other) {
   return arith::reinterpret<Value>(bits);
 }
 
+// Joins the values of the four threads that share a row of the tensor cores' results.
+template <class Join>
+SAMEBITS_DEVICE float over_row(float value, Join join) {
+  value = join(value, __shfl_xor_sync(~0U, value, 1));
+  return join(value, __shfl_xor_sync(~0U, value, 2));
+}
+
 // For the branches that the compiler should move out of a loop's way.
 SAMEBITS_DEVICE bool unlikely(bool condition) { return __builtin_expect(condition, 0); }
 

@@ -1,10 +1,8 @@
 // A warpgroup that takes 64 rows of each work item through its keys.
 //
-// The softmax takes about as long as the two products, so it has to run beside them. A consumer
-// weighs one tile while its product with the values of the tile before is under way, even if that
-// was another work item's, and the two consumers take turns at starting theirs. Every other
-// instruction in the loop competes with the other consumer's softmax, so what is rare is looked up,
-// not kept.
+// The softmax takes longer than the two products, and one warp cannot issue it any faster. So a
+// block has as many consumers as the registers allow, and each one's products run beside the
+// others' softmax.
 #pragma once
 
 #include "cuda/sm90/attention/epilogue.cuh"
@@ -19,128 +17,110 @@ class Consumer {
 
  public:
   SAMEBITS_DEVICE Consumer(const Params& params, Shared<kHeadSize>& shared, int warp)
-      : params_(params),
-        shared_(shared),
-        warp_(warp),
-        softmax_(params.problem.rate),
-        epilogue_(params, shared, warp) {}
+      : params_(params), shared_(shared), warp_(warp), softmax_(params.problem.rate) {}
 
   SAMEBITS_DEVICE void run() {
-    if (index() == 1) pass_turn();
-    TileCursor previous{.unmasked_tiles = 1};  // the tile whose weights are in registers
-    TileCursor cursor = begin_item(0);
+    typename Epilogue<Config>::LocalTotals local_totals;
+    Epilogue<Config> epilogue(params_, shared_, local_totals, warp_);
+    Ring<1>& q_ring = shared_.q_rings[warp_ / kConsumerWarps];
 #pragma unroll 1
-    for (unsigned entry = 0;; ++entry) {
-      shared_.ring.wait_until_full(entry);
-      wait_for_turn();
-      start_scores(entry);
-      start_values(entry, previous.starts_segment());
-      pass_turn();
-      SegmentWeights ended;
-      if (unlikely(cursor.starts_segment())) ended = softmax_.end_segment();
-
-      cute::warpgroup_wait<1>();
-      fence_registers(scores_);
-      if (unlikely(cursor.needs_mask())) mask(cursor);
-      softmax_.raise_top(scores_);
-      // As a branch this also keeps ptxas from moving the next wait ahead of the maximum.
-      if (unlikely(cursor.is_last())) shared_.q_rings[index()].release(cursor.item);
-
-      cute::warpgroup_wait<0>();
-      fence_registers(values_);
-      fence_registers(weights_);
-      if (unlikely(previous.needs_mask())) restore_non_finite(previous, entry);
-      shared_.ring.release(entry);
-      if (unlikely(cursor.starts_segment() && entry > 0)) {
-        epilogue_.add(values_, ended, assignment(previous), previous.tile / kSegmentTiles,
-                      cursor.tile == 0);
+    for (unsigned item = 0;; ++item) {
+      shared_.item_ring.wait_until_full(item);
+      const Assignment& own = shared_.assignment(item);
+      const int tiles = uniform(own.item.keys.tiles);
+      const int unmasked_tiles = uniform(own.item.keys.unmasked_tiles);
+      if (tiles == 0) return;
+      q_ring.wait_until_full(item);
+      cutlass::arch::fence_view_async_shared();  // wgmma does not read as the producer wrote
+#pragma unroll 1
+      for (int tile = 0; tile < tiles;) {
+        const int first = tile;
+        const int end = min(first + kSegmentTiles, tiles);
+        Values values;
+        leave_unset(values);
+#pragma unroll 1
+        do {
+          Scores scores;
+          score(scores);
+          if (unlikely(tile + 1 == tiles)) q_ring.release(item);
+          if (unlikely(tile >= unmasked_tiles)) mask(scores, own, tile);
+          softmax_.raise_top(scores);
+          if (tile > first) softmax_.rescale(values);
+          add_values(values, scores, tile > first);
+          if (unlikely(tile >= unmasked_tiles)) restore_non_finite(values, own, tile);
+          shared_.v_ring.release(entry_++);
+        } while (++tile < end);
+        epilogue.add(values, softmax_.end_segment(), own, first / kSegmentTiles, end == tiles);
       }
-      if (unlikely(cursor.tiles == 0)) break;
-      if (!cursor.starts_segment()) softmax_.rescale(values_);
-      softmax_.weigh<T>(weights_, scores_);
-      previous = cursor;
-      if (unlikely(++cursor.tile == cursor.tiles)) cursor = begin_item(cursor.item + 1);
+      __syncwarp();
+      shared_.item_ring.release(item);
     }
-    if (index() == 0) wait_for_turn();  // no barrier is left half met
   }
 
  private:
-  static constexpr int kFirstTurnBarrier = 1;  // 0 is __syncthreads'
+  using Values = typename Epilogue<Config>::Values;
+  static constexpr int kGroups = 2;
 
-  // A tile of a work item.
-  struct TileCursor {
-    unsigned item;
-    unsigned tile;
-    unsigned tiles;
-    unsigned unmasked_tiles;
-
-    SAMEBITS_DEVICE bool starts_segment() const { return tile % kSegmentTiles == 0; }
-    SAMEBITS_DEVICE bool is_last() const { return tile + 1 == tiles; }
-    SAMEBITS_DEVICE bool needs_mask() const { return tile >= unmasked_tiles; }
-  };
-
-  SAMEBITS_DEVICE int index() const { return warp_ / kConsumerWarps; }
-
-  SAMEBITS_DEVICE const Assignment& assignment(const TileCursor& cursor) const {
-    return shared_.assignment(cursor.item);
+  // Has the compiler take registers as they are, for a product that will ignore them.
+  template <int kCount>
+  SAMEBITS_DEVICE static void leave_unset(float (&registers)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) asm volatile("" : "=f"(registers[i]));
   }
 
-  SAMEBITS_DEVICE TileCursor begin_item(unsigned number) const {
-    shared_.q_rings[index()].wait_until_full(number);
-    cutlass::arch::fence_view_async_shared();  // wgmma does not read as the scheduler wrote
-    const WorkItem& item = shared_.assignment(number).item;
-    return {number, 0, uniform<unsigned>(item.keys.tiles),
-            uniform<unsigned>(item.keys.unmasked_tiles)};
-  }
-
-  SAMEBITS_DEVICE void wait_for_turn() const {
-    if (params_.consumers == 1) return;
-    asm volatile("bar.sync %0, %1;" ::"r"(kFirstTurnBarrier + index()), "n"(2 * kWarpgroupThreads));
-  }
-  SAMEBITS_DEVICE void pass_turn() const {
-    if (params_.consumers == 1) return;
-    asm volatile("bar.arrive %0, %1;" ::"r"(kFirstTurnBarrier + 1 - index()),
-                 "n"(2 * kWarpgroupThreads));
-  }
-
-  // The first entry has no v and the last no k. Their products run on whatever is there, unused,
-  // which keeps branches out of the loop.
-  SAMEBITS_DEVICE void start_scores(unsigned entry) {
-    fence_registers(scores_);
-    fence_registers(values_);
-    fence_registers(weights_);
+  SAMEBITS_DEVICE void score(Scores& scores) const {
+    const int first_row = warp_ / kConsumerWarps * kConsumerRows;
+    shared_.k_ring.wait_until_full(entry_);
+    leave_unset(scores);
     cute::warpgroup_arrive();
-    start_dot_products<T, kHeadSize>(scores_,
-                                     shared_.q.bytes + index() * kConsumerRows * kBlockRowBytes,
-                                     shared_.k[shared_.ring.slot(entry)].bytes);
+    start_dot_products<T, kHeadSize, kBlockRows>(scores,
+                                                 shared_.q.bytes + first_row * kBlockRowBytes,
+                                                 shared_.k[shared_.k_ring.slot(entry_)].bytes);
     cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<0>();
+    fence_registers(scores);
+    shared_.k_ring.release(entry_);
   }
 
-  SAMEBITS_DEVICE void start_values(unsigned entry, bool starts_segment) {
-    start_weighted_sums<T>(values_, weights_, shared_.v[shared_.ring.slot(entry)].bytes,
-                           !starts_segment);
+  // The product starts on half of the keys while the rest are weighed.
+  SAMEBITS_DEVICE void add_values(Values& values, const Scores& scores, bool resume) {
+    constexpr int kPairs = kTileKeys / 4 / kGroups;
+    const std::byte* v = shared_.v[shared_.v_ring.slot(entry_)].bytes;
+    softmax_.rescale_sums();
+    fence_registers(values);
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      std::uint32_t weights[kPairs];
+      softmax_.weigh<T>(weights, scores, group * kPairs);
+      fence_registers(weights);
+      if (group == 0) shared_.v_ring.wait_until_full(entry_);
+      cute::warpgroup_arrive();
+      start_weighted_sums<T>(values, weights, v + group * kPairs * 4 * kBlockRowBytes,
+                             group > 0 || resume);
+    }
     cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<0>();
+    fence_registers(values);
   }
 
   // How many of a tile's keys one of this thread's two rows sees.
-  SAMEBITS_DEVICE int seen_of_tile(const TileCursor& cursor, int half) const {
-    const Assignment& own = assignment(cursor);
+  SAMEBITS_DEVICE int seen_of_tile(const Assignment& own, int tile, int half) const {
     const int seen = own.seen[warp_ * kWarpRows + pair_row(half)];
-    return min(seen - own.item.keys.first_key(params_, cursor.tile), kTileKeys);
+    return min(seen - own.item.keys.first_key(params_, tile), kTileKeys);
   }
 
-  SAMEBITS_DEVICE void mask(const TileCursor& cursor) {
-    OnlineSoftmax::mask(scores_, {seen_of_tile(cursor, 0), seen_of_tile(cursor, 1)});
+  SAMEBITS_DEVICE void mask(Scores& scores, const Assignment& own, int tile) const {
+    OnlineSoftmax::mask(scores, {seen_of_tile(own, tile, 0), seen_of_tile(own, tile, 1)});
   }
 
   // What a producer has set aside spoils its column, in the rows that see it.
-  SAMEBITS_DEVICE void restore_non_finite(const TileCursor& cursor, unsigned entry) {
-    const NonFiniteValues<kHeadSize>& non_finite = shared_.non_finite[shared_.ring.slot(entry)];
+  SAMEBITS_DEVICE void restore_non_finite(Values& values, const Assignment& own, int tile) const {
+    const NonFiniteValues<kHeadSize>& non_finite = shared_.non_finite[shared_.v_ring.slot(entry_)];
     if (unlikely(__any_sync(~0U, non_finite.any))) {
-      const int seen[] = {seen_of_tile(cursor, 0), seen_of_tile(cursor, 1)};
+      const int seen[] = {seen_of_tile(own, tile, 0), seen_of_tile(own, tile, 1)};
 #pragma unroll
       for (int i = 0; i < kHeadSize / 2; ++i) {
-        if (non_finite.first_key[column_of(i)] < seen[row_of(i)]) values_[i] = NAN;
+        if (non_finite.first_key[column_of(i)] < seen[row_of(i)]) values[i] = NAN;
       }
       __syncwarp();
     }
@@ -149,11 +129,8 @@ class Consumer {
   const Params& params_;
   Shared<kHeadSize>& shared_;
   int warp_;
+  unsigned entry_ = 0;  // of the rings of k and v
   OnlineSoftmax softmax_;
-  Epilogue<Config> epilogue_;
-  Scores scores_ = {};
-  RoundedWeights weights_ = {};
-  float values_[kHeadSize / 2] = {};
 };
 
 }  // namespace samebits::gpu::attention

@@ -16,8 +16,15 @@ class Epilogue {
  public:
   using Values = float[kHeadSize / 2];
 
-  SAMEBITS_DEVICE Epilogue(const Params& params, Shared<kHeadSize>& shared, int warp)
-      : params_(params), totals_(shared.totals[warp]), first_row_(warp * kWarpRows) {}
+  // The totals that have room neither in shared memory nor in registers.
+  using LocalTotals = float4[greater(kHeadSize / 8 - kSharedTotals, 1)];
+
+  SAMEBITS_DEVICE Epilogue(const Params& params, Shared<kHeadSize>& shared, LocalTotals& local,
+                           int warp)
+      : params_(params),
+        totals_(shared.totals[warp]),
+        local_(local),
+        first_row_(warp * kWarpRows) {}
 
   // The work item's segment `index`. Spoils `values`.
   SAMEBITS_DEVICE void add(Values& values, const SegmentWeights& weights,
@@ -31,12 +38,18 @@ class Epilogue {
     }
 #pragma unroll
     for (int i = 0; i < kHeadSize / 2; i += 4) {
-      totals_[i / 4][lane()] = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+      total(i / 4) = {values[i], values[i + 1], values[i + 2], values[i + 3]};
     }
   }
 
  private:
   static constexpr int kChunks = kHeadSize / Pack<T>::kSize;  // of a row of results
+
+  // blockIdx.y is 0, but keeps the compiler from moving the local ones to registers.
+  SAMEBITS_DEVICE float4& total(int vector) const {
+    if (vector < kSharedTotals) return totals_[vector][lane()];
+    return local_[vector - kSharedTotals + blockIdx.y];
+  }
 
   SAMEBITS_DEVICE void merge(Values& values, const SegmentWeights& weights, int index) {
     const float rate = params_.problem.rate;
@@ -45,7 +58,7 @@ class Epilogue {
     if (index == 0) return;  // merging it with nothing would change no result
 #pragma unroll
     for (int i = 0; i < kHeadSize / 2; i += 4) {
-      const float4 before = totals_[i / 4][lane()];
+      const float4 before = total(i / 4);
       values[i] = merges[0](before.x, values[i]);
       values[i + 1] = merges[0](before.y, values[i + 1]);
       values[i + 2] = merges[1](before.z, values[i + 2]);
@@ -118,6 +131,7 @@ class Epilogue {
 
   const Params& params_;
   float4 (*totals_)[32];
+  LocalTotals& local_;
   int first_row_;
   SegmentWeights total_;
 };

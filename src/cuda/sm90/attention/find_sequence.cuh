@@ -27,4 +27,13 @@ SAMEBITS_DEVICE Sequence sequence_of_token(const AttentionProblem& p, int token)
   return p.sequence(p.is_packed() ? last_started(p.sequences(), token, starts) : token / p.queries);
 }
 
+// Whether no packed sequence has more than one query. The whole block calls this.
+SAMEBITS_DEVICE bool has_single_queries(const AttentionProblem& p) {
+  bool holds = true;
+  for (int index = threadIdx.x; index < p.batch; index += blockDim.x) {
+    holds &= p.first_query_of(index + 1) - p.first_query_of(index) <= 1;
+  }
+  return __syncthreads_and(holds);
+}
+
 }  // namespace samebits::gpu::attention

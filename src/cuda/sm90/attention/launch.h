@@ -1,14 +1,13 @@
-// The launcher of attention. It expects its GPU to be current.
+// What the launchers of attention's kernels share.
 #pragma once
 
-#include "core/attention_problem.h"
 #include "cuda/common/runtime.h"
+#include "cuda/sm90/attention/params.h"
 
 namespace samebits::gpu::attention {
 
 void require_hopper(const Gpu& gpu);
 
-std::int64_t workspace_bytes(const Gpu& gpu, const AttentionProblem& problem);
-void run(const Gpu& gpu, const AttentionProblem& problem, std::byte* workspace, Stream stream);
+KeyMaps map_keys(const AttentionProblem& problem, int longest_run = kTileKeys);
 
 }  // namespace samebits::gpu::attention

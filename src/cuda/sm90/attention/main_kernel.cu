@@ -1,7 +1,6 @@
 // Attention on Hopper: persistent blocks, in which one warpgroup finds work items and loads their
-// tiles, and two run wgmma and the softmax on them. Prefill and decode are this one kernel. They
-// differ in how many of a block's rows are real, and in whether a query's segments are merged here
-// or by merge_kernel.cu.
+// tiles, and three run wgmma and the softmax on them. It takes any problem. Where there are too few
+// rows to fill the GPU, a query's segments are spread over blocks, and merged by merge_kernel.cu.
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "cuda/sm90/attention/config.h"
@@ -12,15 +11,25 @@
 namespace samebits::gpu::attention {
 namespace {
 
-constexpr int kProducerRegisters = 56;
-constexpr int kConsumerRegisters = 224;
-
 template <class Config>
 __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Params params) {
+  // Wide heads leave the producers so few that they spill.
+  constexpr int kProducerRegisters = Config::kHeadSize == 128 ? 32 : 56;
+  constexpr int kConsumerRegisters =
+      ((64 << 10) / kWarpgroupThreads - kProducerRegisters) / kConsumers;
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *static_cast<Shared<Config::kHeadSize>*>(
       __cvta_shared_to_generic(uniform(cute::cast_smem_ptr_to_uint(memory))));
   const int warp = uniform(static_cast<int>(threadIdx.x) / 32);
+  if (params.follows_decode) {
+    // That kernel let this one start only after its own wait, so the offsets are final.
+    __threadfence();
+    if (has_single_queries(params.problem)) {
+      cudaTriggerProgrammaticLaunchCompletion();
+      if (blockIdx.x == 0) cudaGridDependencySynchronize();  // for whatever waits for this kernel
+      return;
+    }
+  }
   if (warp == 0) shared.initialize(params.consumers);
   __syncthreads();
 

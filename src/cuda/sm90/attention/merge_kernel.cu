@@ -1,4 +1,5 @@
-// Merges, in order, the segments that the main kernel has spread over thread blocks.
+// Merges, in order, the segments that the main kernel or the decode kernel has spread over thread
+// blocks.
 #include "cuda/common/pack.cuh"
 #include "cuda/sm90/attention/config.h"
 #include "cuda/sm90/attention/find_sequence.cuh"
@@ -26,9 +27,15 @@ __global__ void __launch_bounds__(kMergeWarps * 32)
   cudaTriggerProgrammaticLaunchCompletion();
   cudaGridDependencySynchronize();
   if (token >= p.tokens()) return;
-  const Sequence s = sequence_of_token(p, token);
-  const int own_token = p.is_packed() ? token : token % p.queries;
-  const int seen = p.seen(s, own_token - s.first_query);
+  const TokenParts parts = partials.tokens == nullptr ? TokenParts{} : partials.tokens[token];
+  if (parts.count == 1 || (parts.count == 0 && partials.segments == 0)) return;
+  int seen = parts.seen;
+  std::int64_t start = parts.first_of(p, head);
+  if (parts.count == 0) {
+    const Sequence s = sequence_of_token(p, token);
+    seen = p.seen(s, token - p.first_token(s));
+    start = std::int64_t{query} * partials.segments;
+  }
   const int segments = ceil_div(max(seen, 0), kSegmentKeys);
 
   // Each thread works out how one segment joins, and then all apply them in order.
@@ -36,7 +43,7 @@ __global__ void __launch_bounds__(kMergeWarps * 32)
   float totals[kColumns] = {};
 #pragma unroll 1
   for (int done = 0; done < segments; done += kBatch) {
-    const std::int64_t first = std::int64_t{query} * partials.segments + done;
+    const std::int64_t first = start + done;
     const int count = min(segments - done, kBatch);
     const arith::Weights own = lane() < count ? partials.weights[first + lane()] : arith::Weights{};
     Values values[kBatch] = {};
@@ -64,7 +71,7 @@ __global__ void __launch_bounds__(kMergeWarps * 32)
   }
 
   const arith::AttentionResult result(total, seen);
-  T* out = p.out.at<T>(s.index, own_token, head) + column * p.out.stride;
+  T* out = p.of_token<T>(p.out, token, head) + column * p.out.stride;
 #pragma unroll
   for (int j = 0; j < kColumns; ++j) out[j * p.out.stride] = arith::narrow<T>(result(totals[j]));
   if (p.lse != nullptr && lane() == 0) p.lse[query] = arith::log_sum_exp(total, seen, p.rate);

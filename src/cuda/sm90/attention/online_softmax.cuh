@@ -4,13 +4,12 @@
 
 #include "arith/tree.h"
 #include "cuda/sm90/attention/params.h"
+#include "cuda/sm90/warp.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
 namespace samebits::gpu::attention {
 
 using Scores = float[kTileKeys / 2];
-// In pairs, which are already where wgmma wants the rows of its next product.
-using RoundedWeights = std::uint32_t[kTileKeys / 4];
 
 struct SegmentWeights {
   arith::Weights of[2];
@@ -42,19 +41,21 @@ class OnlineSoftmax {
       const float top = over_row(larger(of_tile, top_[row]), larger);
       rescale_[row] = arith::attention_weight(top_[row], top, rate_);
       top_[row] = top;
-      cute::warpgroup_fence_operand(top_[row]);  // or it would sink below the wait that follows
     }
   }
 
-  template <class T>
-  SAMEBITS_DEVICE void weigh(RoundedWeights& weights, const Scores& scores) {
-    rescale(sums_);
+  SAMEBITS_DEVICE void rescale_sums() { rescale(sums_); }
+
+  // Those of the pairs from `first` on, which lie where wgmma wants the rows of its next product.
+  template <class T, int kPairs>
+  SAMEBITS_DEVICE void weigh(std::uint32_t (&weights)[kPairs], const Scores& scores, int first) {
 #pragma unroll
-    for (int pair = 0; pair < kTileKeys / 4; ++pair) {
+    for (int i = 0; i < kPairs; ++i) {
+      const int pair = first + i;
       const int row = pair % 2;
       const float low = arith::attention_weight(scores[2 * pair], top_[row], rate_);
       const float high = arith::attention_weight(scores[2 * pair + 1], top_[row], rate_);
-      weights[pair] = arith::narrow_pair<T>(low, high).bits;
+      weights[i] = arith::narrow_pair<T>(low, high).bits;
       sums_[2 * row] += low;
       sums_[2 * row + 1] += high;
     }
@@ -81,12 +82,6 @@ class OnlineSoftmax {
   }
 
  private:
-  template <class Join>
-  SAMEBITS_DEVICE static float over_row(float value, Join join) {
-    value = join(value, __shfl_xor_sync(~0U, value, 1));
-    return join(value, __shfl_xor_sync(~0U, value, 2));
-  }
-
   float rate_;
   float top_[2] = {-INFINITY, -INFINITY};
   float rescale_[2] = {};

@@ -7,6 +7,7 @@
 
 #include "arith/attention.h"
 #include "core/attention_problem.h"
+#include "cuda/sm90/shapes.h"
 
 namespace samebits::gpu::attention {
 
@@ -14,20 +15,34 @@ using arith::kSegmentKeys;
 using arith::kSegmentTiles;
 using arith::kTileKeys;
 
+inline constexpr int kConsumers = 3;
+inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
 // A thread block takes this many rows of queries at a time; see AttentionProblem::query.
-inline constexpr int kBlockRows = 128;
-inline constexpr int kConsumers = 2;
-inline constexpr int kThreads = (kConsumers + 1) * 128;
+inline constexpr int kBlockRows = kConsumers * kConsumerRows;
 // In shared memory a tile is panels of this many columns, each with swizzled rows of 128 bytes.
 inline constexpr int kPanelColumns = 64;
 inline constexpr int kPanelBytes = kTileKeys * kPanelColumns * 2;
-static_assert(kBlockRows == kTileKeys, "tiles of q, k and v share their layout and their loader");
+
+// How the decode kernel has cut up a token's keys.
+struct alignas(16) TokenParts {
+  int first;  // counted over all tokens
+  int count;  // 0 if it has declined
+  int seen;
+
+  // The place in the partials of one head's first part.
+  SAMEBITS_HD std::int64_t first_of(const AttentionProblem& p, int head) const {
+    return std::int64_t{first} * p.heads() + head * count;
+  }
+};
 
 // When segments are spread over thread blocks, each query's wait here to be merged.
 struct Partials {
   float* values;  // [query][segment][head size]
   arith::Weights* weights;
-  int segments;  // the most that a query can have
+  // Each query of the main kernel has room for this many; 0 if that kernel merges its own.
+  int segments;
+  // The decode kernel's lie without gaps, as it says here. Null if it leaves nothing to merge.
+  TokenParts* tokens;
 
   // For a row of a sequence's matrix of queries.
   SAMEBITS_HD std::int64_t first_of(const AttentionProblem& p, const Sequence& s, int kv_head,
@@ -41,7 +56,6 @@ struct KeyMaps {
   CUtensorMap v;
   int run_keys;  // the rows of their boxes, a power of two; or 0 if there are no maps
 };
-KeyMaps map_keys(const AttentionProblem& problem);
 
 struct Params {
   KeyMaps maps;
@@ -52,7 +66,8 @@ struct Params {
   int splits;
   // If there is one, it starts at 0 and deals out the work items after each thread block's first.
   int* counter;
-  Partials partials;  // for more than one split
+  Partials partials;    // for more than one split
+  bool follows_decode;  // which has done the work, unless a sequence has several queries
 };
 
 // Packed sequences number their blocks of rows from here. That leaves a few gaps, but needs no sum

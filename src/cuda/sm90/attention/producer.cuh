@@ -1,10 +1,10 @@
 // A warp that loads tiles. One has those of k, and two take turns at those of v, since they may
-// have to wait for a tile and clean it.
+// have to wait for a tile and clean it. Each also loads one consumer's queries.
 #pragma once
 
 #include <cute/arch/copy_sm90_desc.hpp>
 
-#include "cuda/sm90/attention/shared.cuh"
+#include "cuda/sm90/attention/query_loader.cuh"
 
 namespace samebits::gpu::attention {
 
@@ -16,41 +16,43 @@ class Producer {
  public:
   // `index` is 0 for k.
   SAMEBITS_DEVICE Producer(const Params& params, Shared<kHeadSize>& shared, int index)
-      : params_(params), shared_(shared), is_v_(index > 0), turn_(index % 2) {}
+      : params_(params),
+        shared_(shared),
+        is_v_(index > 0),
+        turn_(index % 2),
+        consumer_(kProducers - 1 - index) {}
 
   SAMEBITS_DEVICE void run() {
     if (params_.maps.run_keys > 0 && cute::elect_one_sync()) cute::prefetch_tma_descriptor(&map());
     cudaGridDependencySynchronize();
-    if (is_v_ && turn_ == 0) skip_tile(0);
     for (unsigned entry = 0;; ++entry) {
       shared_.item_ring.wait_until_full(entry);
       const WorkItem& item = shared_.assignment(entry).item;
       if (item.is_last()) break;
+      // The first tile of k has room before the queries do.
+      int tile = is_v_ ? (turn_ - tiles_) % 2 : 0;
+      const int after_queries = is_v_ ? tile : 1;
 #pragma unroll 1
-      for (int tile = is_v_ ? (turn_ - tiles_ - 1) % 2 : 0; tile < item.keys.tiles;
-           tile += 1 + is_v_) {
+      for (;; tile += 1 + is_v_) {
+        if (tile == after_queries && consumer_ < params_.consumers) {
+          load_queries<T>(params_.problem, shared_, entry, consumer_);
+        }
+        if (tile >= item.keys.tiles) break;
         load_tile(item, tile);
       }
       tiles_ += item.keys.tiles;
       __syncwarp();
       shared_.item_ring.release(entry);
     }
-    if (!is_v_) skip_tile(tiles_);
   }
 
  private:
   SAMEBITS_DEVICE const CUtensorMap& map() const { return is_v_ ? params_.maps.v : params_.maps.k; }
 
-  // The first entry has no v, and the last no k.
-  SAMEBITS_DEVICE void skip_tile(unsigned entry) {
-    shared_.ring.sleep_until_empty(entry);
-    shared_.ring.publish(entry);
-  }
-
   SAMEBITS_DEVICE void load_tile(const WorkItem& item, int index) {
     const AttentionProblem& p = params_.problem;
-    auto& ring = shared_.ring;
-    const unsigned entry = tiles_ + index + is_v_;
+    auto& ring = is_v_ ? shared_.v_ring : shared_.k_ring;
+    const unsigned entry = tiles_ + index;
     Tile<kHeadSize>& tile = (is_v_ ? shared_.v : shared_.k)[ring.slot(entry)];
     const int first_key = item.keys.first_key(params_, index);
     const int count = min(max(item.keys.seen_by_any - first_key, 0), kTileKeys);
@@ -84,6 +86,7 @@ class Producer {
   Shared<kHeadSize>& shared_;
   int is_v_;
   int turn_;
+  int consumer_;
   // How many of each there have been.
   unsigned tiles_ = 0;
   unsigned landings_ = 0;

@@ -7,8 +7,8 @@
 
 namespace samebits::gpu::attention {
 
-// Of each row from `down` on with each row from `across` on.
-template <class T, int kHeadSize, int kCount>
+// Of each row from `down` on, in a tile of kDownRows, with each row from `across` on.
+template <class T, int kHeadSize, int kDownRows = kTileKeys, int kCount>
 SAMEBITS_DEVICE void start_dot_products(float (&results)[kCount], const std::byte* down,
                                         const std::byte* across) {
   using Of = Instructions<2 * kCount>;
@@ -19,8 +19,11 @@ SAMEBITS_DEVICE void start_dot_products(float (&results)[kCount], const std::byt
   const Descriptor<kBlockRowBytes> right(across, 0);
 #pragma unroll
   for (int step = 0; step < kHeadSize / arith::ChainRules<T>::kStep; ++step) {
-    const int offset = step / kBlockSteps * kPanelBytes + step % kBlockSteps * kStepBytes;
-    start_step<Step>(results, step > 0, (left + offset).bits(), (right + offset).bits());
+    const auto offset = [&](int rows) {
+      return step / kBlockSteps * rows * kBlockRowBytes + step % kBlockSteps * kStepBytes;
+    };
+    start_step<Step>(results, step > 0, (left + offset(kDownRows)).bits(),
+                     (right + offset(kTileKeys)).bits());
   }
 }
 

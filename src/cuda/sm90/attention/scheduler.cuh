@@ -1,5 +1,4 @@
-// The warp that finds a thread block's work items, tells the others of them, and loads their
-// queries.
+// The warp that finds a thread block's work items, and tells the others of them.
 #pragma once
 
 #include "cuda/sm90/attention/shared.cuh"
@@ -8,7 +7,6 @@ namespace samebits::gpu::attention {
 
 template <class Config>
 class Scheduler {
-  using T = typename Config::Element;
   static constexpr int kHeadSize = Config::kHeadSize;
 
  public:
@@ -29,11 +27,9 @@ class Scheduler {
         continue;
       }
       shared_.item_ring.sleep_until_empty(entry);
-      Assignment& assignment = shared_.assignment(entry);
-      if (lane() == 0) assignment.item = item;
-      shared_.item_ring.publish(entry);
-      load_queries(assignment, entry++);
-      if (assignment.item.is_last()) return;
+      if (lane() == 0) shared_.assignment(entry).item = item;
+      shared_.item_ring.publish(entry++);
+      if (item.is_last()) return;
     }
   }
 
@@ -51,35 +47,6 @@ class Scheduler {
   SAMEBITS_DEVICE int next(int index) const {
     if (params_.counter != nullptr && lane() == 0) index = atomicAdd(params_.counter, 1);
     return uniform(index) + gridDim.x;
-  }
-
-  // A consumer's half of q is free only just before it is needed again, so it comes to L2 first.
-  SAMEBITS_DEVICE void load_queries(Assignment& assignment, unsigned entry) {
-    const AttentionProblem& p = params_.problem;
-    const WorkItem& item = assignment.item;
-    const auto vector = [&](int row) {
-      return p.query<const T>(p.q, item.sequence, item.head, item.first_row + row);
-    };
-#pragma unroll 1
-    for (int row = lane(); row < item.rows; row += 32) {
-      for (int column = 0; column < kHeadSize; column += kPanelColumns) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(vector(row) + column * p.q.stride));
-      }
-      assignment.seen[row] = item.seen(p, row);
-    }
-#pragma unroll 1
-    for (int half = 0; half < params_.consumers; ++half) {
-      const int first = half * kConsumerRows;
-      const int end = min(item.rows, first + kConsumerRows);
-      const T* vectors[] = {vector(min(first + lane(), end - 1)),
-                            vector(min(first + 32 + lane(), end - 1))};
-      Ring<1>& ring = shared_.q_rings[half];
-      ring.sleep_until_empty(entry);
-      gather<T>(shared_.q, first, end, p.q.stride,
-                [&](int row) { return row < first + 32 ? vectors[0] : vectors[1]; });
-      expect_async_copies(ring.full(entry));
-      ring.publish(entry);
-    }
   }
 
   const Params& params_;

@@ -6,28 +6,30 @@
 
 namespace samebits::gpu::attention {
 
-inline constexpr int kProducers = 3;
+inline constexpr int kProducers = kConsumers;
 
 struct Assignment {
   WorkItem item;
-  int seen[kBlockRows];  // comes with q, for the rows that there are
+  int seen[kBlockRows];  // comes with q
 };
+
+// The merged segments lie as they do in each consumer warp's registers, in vectors of four. This
+// many have room in shared memory.
+inline constexpr int kSharedTotals = 8;
 
 template <int kHeadSize>
 struct Shared {
   static constexpr int kSlots = 256 / kHeadSize;
-  // The consumers need not release these. Until they give up a work item's q they may still read
-  // its assignment and the two before it, and the scheduler gets no further than the next.
-  static constexpr int kAssignments = 4;
+  // More would take work items that another thread block could start sooner.
+  static constexpr int kAssignments = 2;
 
-  Tile<kHeadSize> q;
-  // An entry of the ring has a tile of k, and the tile of v before it.
+  Tile<kHeadSize, kBlockRows> q;
   Tile<kHeadSize> k[kSlots];
   Tile<kHeadSize> v[kSlots];
-  // The merged segments, as they lie in each consumer warp's registers.
-  float4 totals[kConsumers * kConsumerWarps][kHeadSize / 8][32];
+  float4 totals[kConsumers * kConsumerWarps][kSharedTotals][32];
   Ring<1> q_rings[kConsumers];
-  Ring<kSlots> ring;
+  Ring<kSlots> k_ring;
+  Ring<kSlots> v_ring;
   FullBarrier landed[2];  // for a tile that its producer has yet to clean
   Ring<kAssignments> item_ring;
   Assignment assignments[kAssignments];
@@ -39,9 +41,10 @@ struct Shared {
 
   // The block's first warp calls this.
   SAMEBITS_DEVICE void initialize(int consumers) {
-    for (auto& half : q_rings) half.initialize(1, kConsumerWarps);
-    ring.initialize(2, consumers * kConsumerWarps);
-    item_ring.initialize(1, kProducers);
+    for (auto& ring : q_rings) ring.initialize(1, kConsumerWarps);
+    k_ring.initialize(1, consumers * kConsumerWarps);
+    v_ring.initialize(1, consumers * kConsumerWarps);
+    item_ring.initialize(1, kProducers + consumers * kConsumerWarps);
     if (lane() < 2) landed[lane()].init(1);
     cutlass::arch::fence_view_async_shared();
   }

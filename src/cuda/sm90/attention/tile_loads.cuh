@@ -10,8 +10,9 @@
 
 namespace samebits::gpu::attention {
 
-template <int kHeadSize>
+template <int kHeadSize, int kRows = kTileKeys>
 struct alignas(1024) Tile {
+  static constexpr int kPanelBytes = kRows * kBlockRowBytes;
   static constexpr int kPanels = kHeadSize / kPanelColumns;
 
   std::byte bytes[kPanels * kPanelBytes];
@@ -31,8 +32,8 @@ struct NonFiniteValues {
 
 // Starts to copy vectors to the rows [first, end). source(row) gives each, or null for NaNs. Those
 // that are contiguous and aligned come by cp.async.
-template <class T, int kHeadSize, class Source>
-SAMEBITS_DEVICE void gather(Tile<kHeadSize>& tile, int first, int end, std::int64_t stride,
+template <class T, int kHeadSize, int kRows, class Source>
+SAMEBITS_DEVICE void gather(Tile<kHeadSize, kRows>& tile, int first, int end, std::int64_t stride,
                             Source source) {
   constexpr int kChunk = Pack<T>::kSize;
 #pragma unroll 1
@@ -54,8 +55,8 @@ SAMEBITS_DEVICE void gather(Tile<kHeadSize>& tile, int first, int end, std::int6
 #pragma unroll
       for (int panel = 0; panel < Tile<kHeadSize>::kPanels; ++panel) {
         if (first + row >= end) break;
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + first * kBlockRowBytes +
-                                                                       panel * kPanelBytes),
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
+                         to + first * kBlockRowBytes + panel * Tile<kHeadSize, kRows>::kPanelBytes),
                      "l"(vector + lane() % 8 * kChunk + panel * kPanelColumns)
                      : "memory");
       }

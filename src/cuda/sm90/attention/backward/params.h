@@ -12,6 +12,12 @@
 
 namespace samebits::gpu::attention::backward {
 
+// A thread block holds a tile of keys, or as many rows of queries. Unlike the forward pass's, its
+// consumers need more than a third of the registers.
+inline constexpr int kBlockRows = kTileKeys;
+inline constexpr int kConsumers = kBlockRows / kConsumerRows;
+inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+
 // Whose gradients a run of the main kernel computes.
 enum Side : std::uint8_t { kKeys, kQueries, kSides };
 

@@ -1,0 +1,40 @@
+#include "cuda/sm90/attention/decode/launch.h"
+
+#include <algorithm>
+
+#include "cuda/sm90/attention/decode/params.h"
+#include "cuda/sm90/attention/launch.h"
+
+namespace samebits::gpu::attention::decode {
+namespace {
+
+bool has_aligned_vectors(const Heads<const void>& of, int elements) {
+  const std::int64_t strides = of.batch_stride | of.token_stride | of.head_stride | of.page_stride;
+  return of.stride == 1 && strides % elements == 0 && is_aligned(of.data, 2 * elements);
+}
+
+}  // namespace
+
+bool suits_shapes(const AttentionProblem& p) {
+  return p.tokens() <= p.batch && p.group <= kLargestGroup;
+}
+
+bool suits_layout(const AttentionProblem& p) {
+  return has_aligned_vectors(p.q, 2) && has_aligned_vectors(p.k, 8) && has_aligned_vectors(p.v, 8);
+}
+
+void launch(const Gpu& gpu, const AttentionProblem& p, const Partials& partials, int room,
+            int* counter, Stream stream) {
+  const std::int64_t most_items = std::int64_t{std::max(p.tokens(), room)} * p.kv_heads;
+  const auto [function, shared_bytes] = kernel(p);
+  launch_kernel(
+      gpu, "attention",
+      {.kernel = function,
+       .blocks = std::min<std::int64_t>(most_items, kBlocksPerMultiprocessor * gpu.multiprocessors),
+       .threads = kWarps * 32,
+       .shared_bytes = shared_bytes,
+       .overlaps_previous = true},
+      stream, Params{map_keys(p, kWarpKeys), p, partials, room, may_decline(p), counter});
+}
+
+}  // namespace samebits::gpu::attention::decode
