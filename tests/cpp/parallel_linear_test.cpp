@@ -282,6 +282,7 @@ class GpuParallelLinear : public ParallelLinear {};
 TEST_P(GpuParallelLinear, EveryPlanGivesTheSameBits) {
   check({{1001, 512}, 1544, 4, 8}, 2);
   check({{333, 1024}, 520, 2, 8});
+  check({{1001, 1024}, 1544, 4, 4}, 3);  // shards so long that `linear` would stagger its consumers
   check({{515, 384}, 776, 3, 3, kToken, kToken}, 3);
   check({{515, 512}, 776, 2, 2, kBlock, kBlock}, 3);
   check({{515, 512}, 776, 4, 4, {}, kMxfp8}, 2);

@@ -77,7 +77,7 @@ struct Launch {
   int cluster = 1;
   int shared_bytes = 0;
   // The kernel may start while the one before it on the stream still runs. It must then call
-  // cudaGridDependencySynchronize before it touches memory.
+  // cudaGridDependencySynchronize before it writes memory or trusts what it reads.
   bool overlaps_previous = false;
 };
 

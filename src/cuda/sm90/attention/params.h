@@ -37,7 +37,7 @@ struct alignas(16) TokenParts {
 
 // When segments are spread over thread blocks, each query's wait here to be merged.
 struct Partials {
-  float* values;  // [query][segment][head size]
+  float* values;  // a head's worth for each segment of each query
   arith::Weights* weights;
   // Each query of the main kernel has room for this many; 0 if that kernel merges its own.
   int segments;
@@ -66,7 +66,7 @@ struct Params {
   int splits;
   // If there is one, it starts at 0 and deals out the work items after each thread block's first.
   int* counter;
-  Partials partials;    // for more than one split
+  Partials partials;    // used with more than one split
   bool follows_decode;  // which has done the work, unless a sequence has several queries
 };
 

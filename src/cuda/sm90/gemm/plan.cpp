@@ -102,10 +102,8 @@ bool complete(const Gpu& gpu, const GemmProblem& p, GemmPlan& plan) {
   if (tile.format == OperandFormat::kMxfp8Columns) plan.prefetched_stages = 0;  // its loader's job
   // A lead takes stages from the ring, which short shards or a short ring do not make up for.
   constexpr int kLead = 2;
-  if (tile.can_stagger() && plan.consumers == 2 && plan.tiles_per_round == 0 &&
-      stages_per_shard(p, tile) >= (plan.stages > 2 * kLead ? 2 : 5) * kLead) {
-    plan.lead = kLead;
-  }
+  const bool pays = stages_per_shard(p, tile) >= (plan.stages > 2 * kLead ? 2 : 5) * kLead;
+  plan.lead = tile.can_stagger() && plan.consumers == 2 && pays ? kLead : 0;
   return plan.stages >= tile.producers(plan.consumers);
 }
 

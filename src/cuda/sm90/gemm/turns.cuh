@@ -46,12 +46,14 @@ class Stagger {
 
   // Before each stage, with the number that are `left` of the shard.
   SAMEBITS_DEVICE void keep(int left) const {
-    if (Config::kTraits.can_stagger() && left == meeting_) {
+    if (kIsUsed && left == meeting_) {
       cutlass::arch::NamedBarrier::sync(2 * kWarpgroupThreads, kBarrier);
     }
   }
 
  private:
+  // An epilogue that defers tiles has barriers of its own, at which a leader would wait for good.
+  static constexpr bool kIsUsed = Config::kTraits.can_stagger() && !Config::kDefersTiles;
   static constexpr std::uint32_t kBarrier = 0;  // never in a kernel with an Alternation
 
   int meeting_;

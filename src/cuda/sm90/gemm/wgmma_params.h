@@ -109,8 +109,8 @@ struct TileTraits {
     const int spare = consumer_registers() - kOthers - chain_registers();
     return greater(lesser(spare / (level_bytes() / 4), 3), 1);
   }
-  // Those above wait in local memory. The driver reserves 1 KiB of that for each thread, and a
-  // kernel that asked for more would stall the device while the reserve grew.
+  // Those above are parked, in local memory. The driver reserves 1 KiB of that for each thread, and
+  // a kernel that asked for more would stall the device while the reserve grew.
   SAMEBITS_HD constexpr int parked_levels() const { return lesser(768 / level_bytes(), 4); }
   SAMEBITS_HD constexpr int level_bytes() const { return width / 2 * out_bytes; }
   SAMEBITS_HD constexpr int max_shards() const {
@@ -122,7 +122,8 @@ struct TileTraits {
   }
   SAMEBITS_HD constexpr int producer_registers() const { return has_scales() ? 40 : 24; }
   SAMEBITS_HD constexpr int consumer_registers() const { return has_scales() ? 232 : 240; }
-  // Each consumer warp has a few buffers of a chunk. Scales take the room of one.
+  // Each consumer warp has a few buffers of a chunk. Scales take the room of one, and a parked
+  // level needs a whole tile's.
   SAMEBITS_HD constexpr int chunk_bytes() const { return kWarpRows * chunk_columns() * out_bytes; }
   SAMEBITS_HD constexpr int staging_buffers() const {
     if (parks_in_staging()) return width / chunk_columns();

@@ -80,7 +80,8 @@ class WorkList {
     const bool exists = end_token_ + lane() < p.tokens();
     const int token = min(end_token_ + lane(), p.tokens() - 1);
     const Sequence s = sequence_of(token);
-    const int seen = p.seen(s, p.is_packed() ? token - s.first_query : 0);
+    // In a rehearsal the offsets can change between two reads, and leave the token outside `s`.
+    const int seen = min(p.seen(s, p.is_packed() ? token - s.first_query : 0), s.keys);
     // A token that sees no key still has a result.
     const int segments = exists ? ceil_div(max(seen, 1), kSegmentKeys) : 0;
     const bool has_room = running_sum(segments) <= params_.room - end_part_;
