@@ -35,7 +35,9 @@ def mixed_lengths(batch: int) -> torch.Tensor:
     return PAGE * pages[torch.randperm(batch)].cuda()
 
 
-def measure(batch: int, queries: int, keys: int, dim: int, lengths: torch.Tensor | None = None) -> str:
+def measure(
+    batch: int, queries: int, keys: int, dim: int, lengths: torch.Tensor | None = None
+) -> str:
     """With `lengths`, cuDNN has as many keys in all, `keys` in each sequence."""
     random = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
     q = random(batch, HEADS, queries, dim)
