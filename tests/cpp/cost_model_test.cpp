@@ -10,10 +10,10 @@ namespace {
 using gpu::Costs;
 using gpu::kPlainCosts;
 
-// A GPU with slow shared memory and clusters, on which the compiled constants pick poor plans.
+// A GPU with slow lone consumers and clusters, on which the compiled constants pick poor plans.
 Costs true_costs() {
   Costs costs = kPlainCosts;
-  costs.step_per_shared_row = 0.3;
+  costs.one_consumer_step *= 3;
   costs.step_per_weight_row *= 0.5;
   costs.cluster_launch *= 4;
   costs.launch = 5000;
@@ -51,7 +51,7 @@ TEST(CostModelFit, RecoversTheConstantsAndPicksWellForHeldOutLayers) {
   const Measurements timings = synthetic_timings();
   const Model fitted = fit(timings, compiled_model());
   const Costs& costs = fitted.at(&kPlainCosts);
-  for (const auto constant : {&Costs::step_per_shared_row, &Costs::step_per_weight_row,
+  for (const auto constant : {&Costs::one_consumer_step, &Costs::step_per_weight_row,
                               &Costs::cluster_launch, &Costs::tile_per_shard}) {
     EXPECT_NEAR(costs.*constant / true_costs().*constant, 1, 0.15);
   }
