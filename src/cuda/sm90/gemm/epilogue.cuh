@@ -47,7 +47,8 @@ class Epilogue {
   // buffer of its own: this warp's rows of x in the ring, which nothing reads or fills any more.
   SAMEBITS_DEVICE void store_last(const Tile& tile, const TileChunks<Config>& chunks) {
     if (!is_staged() || !Config::kTraits.stores_through_ring()) {
-#pragma unroll(Config::kWidth < 64 ? Config::kChunks : 1)
+      constexpr int kUnrolled = Config::kWidth < 64 ? Config::kChunks : 1;
+#pragma unroll kUnrolled
       for (int i = 0; i < Config::kChunks; ++i) store(tile, chunk_at<Config>(chunks, i), i);
       return;
     }

@@ -164,7 +164,7 @@ SAMEBITS_DEVICE void consume(const typename Config::Params& params, Pipeline& pi
       }
       chain.specialize([&](auto... constants) {
 #pragma unroll 1
-        while (left > 0) run_stage(true, constants...);
+        while (left > 0) run_stage(true, constants...);  // NOLINT(bugprone-infinite-loop)
       });
       chain.finish();
       pipeline.release_previous();
