@@ -53,7 +53,7 @@ TEST(CostModelFit, RecoversTheConstantsAndPicksWellForHeldOutLayers) {
   const Costs& costs = fitted.at(&kPlainCosts);
   for (const auto constant : {&Costs::one_consumer_step, &Costs::step_per_weight_row,
                               &Costs::cluster_launch, &Costs::tile_per_shard}) {
-    EXPECT_NEAR(costs.*constant / true_costs().*constant, 1, 0.15);
+    EXPECT_NEAR(costs.*constant / true_costs().*constant, 1, 0.05);
   }
   EXPECT_EQ(costs.launch, 0);
   EXPECT_GT(slowdown(timings, compiled_model(), true).worst, 1.05);
