@@ -1,4 +1,4 @@
-// exp and log as FMA polynomials, within 2 ulp. Neither device's own library promises its bits.
+// exp, log and tanh, made of FMAs. Neither device's own library promises its bits.
 #pragma once
 
 #include <cmath>
@@ -36,7 +36,7 @@ SAMEBITS_HD float exp_within_range(float x, float there, float back) {
 
 }  // namespace detail
 
-// For x of at most 0, or NaN.
+// Within 2 ulp, as exp and log_of_normal are. For x of at most 0, or NaN.
 SAMEBITS_HD float exp_of_nonpositive(float x) {
   return detail::exp_within_range(x < detail::kExpLeast ? detail::kExpLeast : x, 0x1p64F, 0x1p-64F);
 }
@@ -63,6 +63,27 @@ SAMEBITS_HD float log_of_normal(float x) {
   p = fmaf(p, f, -0x1.fffff8p-2F);
   const auto n = static_cast<float>(exponent);
   return is_nan(x) ? x : fmaf(n, kLn2High, fmaf(n, kLn2Low, fmaf(f * f, p, f)));
+}
+
+// A ratio of polynomials, within 3.3e-7 of the true value's size. It never passes 1, and is 1 from
+// kTanhOfOne up. It divides by Newton's steps, since the GPU's own division has a branch.
+SAMEBITS_HD float tanh(float x) {
+  constexpr float kTanhOfOne = 0x1.00ea7ep+3F;
+  x = clamp(x, -kTanhOfOne, kTanhOfOne);
+  const float square = x * x;
+  float p = fmaf(0x1.f2f2aap-27F, square, 0x1.677dap-16F);
+  p = fmaf(p, square, 0x1.d099p-9F);
+  p = fmaf(p, square, 0x1.12e298p-3F);
+  p = fmaf(p, square, 1.0F) * x;
+  float q = fmaf(0x1.bab9e4p-21F, square, 0x1.60f9aep-12F);
+  q = fmaf(q, square, 0x1.ab03aep-6F);
+  q = fmaf(q, square, 0x1.dec69ep-2F);
+  q = fmaf(q, square, 1.0F);
+  const float guess = from_bits(0x7EF311C7U - to_bits(q));
+  const float error = fmaf(-q, guess, 1.0F);
+  const float inverse = fmaf(guess, fmaf(error, error, error), guess);
+  const float quotient = p * inverse;
+  return fmaf(-fmaf(q, quotient, -p), inverse, quotient);
 }
 
 }  // namespace samebits::arith

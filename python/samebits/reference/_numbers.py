@@ -1,4 +1,4 @@
-"""What every operation is made of: the tree, the FMA, exp and log."""
+"""What every operation is made of: the tree, the FMA, exp, log and tanh."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-__all__ = ["E4M3", "MIN_EXPONENT", "bits", "exp", "fma", "log", "row_mean", "row_sum", "tree"]
+__all__ = [
+    "E4M3",
+    "MIN_EXPONENT",
+    "bits",
+    "exp",
+    "fma",
+    "log",
+    "row_mean",
+    "row_sum",
+    "tanh",
+    "tree",
+]
 
 E4M3 = torch.float8_e4m3fn
 MIN_EXPONENT = {torch.bfloat16: -126, torch.float16: -14, E4M3: -6, torch.float32: -126}
@@ -55,6 +66,8 @@ _LN2_HIGH, _LN2_LOW = _constant("0x1.62e43p-1"), _constant("-0x1.05c61p-29")
 _EXP = "0x1.6a4e9p-10 0x1.12397ep-7 0x1.5558aep-5 0x1.555492p-3 0x1.fffffcp-2 1 1"
 _LOG = """-0x1.383ebcp-4 0x1.087e6p-3 -0x1.0f4f0ep-3 0x1.226b2ap-3 -0x1.542402p-3 0x1.99a428p-3
 -0x1.000438p-2 0x1.55555p-2 -0x1.fffff8p-2"""
+_TANH_ABOVE = "0x1.f2f2aap-27 0x1.677dap-16 0x1.d099p-9 0x1.12e298p-3 1"
+_TANH_BELOW = "0x1.bab9e4p-21 0x1.60f9aep-12 0x1.ab03aep-6 0x1.dec69ep-2 1"
 
 
 def exp(x: Tensor) -> Tensor:
@@ -74,6 +87,18 @@ def log(x: Tensor) -> Tensor:
     f, n = torch.where(low, 2 * mantissa, mantissa) - 1, n.float() - low.float()
     y = fma(n, _LN2_HIGH, fma(n, _LN2_LOW, fma(f * f, _polynomial(f, _LOG), f)))
     return torch.where((x > 0) & x.isfinite(), y, x.log())  # the others are infinite or NaN
+
+
+def tanh(x: Tensor) -> Tensor:
+    """A ratio of polynomials in fp32, divided by Newton's steps. It is 1 from about 8.03 up."""
+    limit = float.fromhex("0x1.00ea7ep+3")
+    x = x.float().clamp(-limit, limit)
+    p, q = _polynomial(x * x, _TANH_ABOVE) * x, _polynomial(x * x, _TANH_BELOW)
+    guess = (0x7EF311C7 - q.view(torch.int32)).view(torch.float32)
+    error = fma(-q, guess, torch.ones(1))
+    inverse = fma(guess, fma(error, error, error), guess)
+    quotient = p * inverse
+    return fma(-fma(q, quotient, -p), inverse, quotient)
 
 
 def row_sum(x: Tensor) -> Tensor:
