@@ -27,8 +27,8 @@ struct Layer {
   bool is_held_out = false;
 };
 
-// None is among the layers that the benchmarks report on. The held-out ones are spread out, so that
-// a sweep that is cut short still has some.
+// None is among the layers of the GEMM benchmarks. The held-out ones are spread out, so that a
+// sweep that is cut short still has some.
 constexpr Layer kLayers[] = {
     {"Qwen3-14B qkv", 7168, 5120},     {"Qwen3-32B qkv, 1 of 8 ranks", 1280, 5120},
     {"Qwen3-4B o", 2560, 4096, true},  {"Qwen3-0.6B qkv", 4096, 1024},
