@@ -11,6 +11,7 @@ nav:
   - Guides:
       - vLLM: vllm.md
       - Models: models.md
+      - FP8 models: fp8-models.md
       - Training: training.md
       - Sampling: sampling.md
       - PyTorch: pytorch.md

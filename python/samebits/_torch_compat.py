@@ -152,6 +152,16 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
+def replace_state(module: torch.nn.Module, **parameters: torch.nn.Parameter | None) -> None:
+    """Leaves it these parameters and no buffers, in new dictionaries."""
+    vars(module).update(_parameters=parameters, _buffers={})
+
+
+def parameter_store(module: torch.nn.Module) -> type:
+    """The class of what holds its parameters, which a package that offloads them may replace."""
+    return type(module._parameters)
+
+
 def become(module: torch.nn.Module, model: torch.nn.Module) -> None:
     """Gives `module` the class, settings and buffers of `model`. It keeps its own parameters and
     children, and the hooks and attributes that a user has put on it."""

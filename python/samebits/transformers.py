@@ -18,6 +18,7 @@ def convert(
     group: _Group | None = None,
     *,
     shards: int | None = None,
+    quant: str | None = None,
     compute_dtype: _torch.dtype | None = None,
     head_dtype: _torch.dtype | None = None,
 ) -> _Model:
@@ -31,6 +32,11 @@ def convert(
     `shards` is the number of slices in which `o_proj` and `down_proj` sum. Models with the same
     `shards` give the same logits. It is saved in the config, and a saved value is the default.
     If none was saved, it is required with a group and is 1 without one.
+
+    An FP8 checkpoint runs in FP8, as it was published. `quant` runs any other model's projections
+    in FP8, and names their weights' scheme, such as "block". If no parameter requires a gradient,
+    the weights are stored in FP8. Otherwise they stay as masters, which each call quantizes, with
+    straight-through gradients. The logits are the same either way.
 
     With `compute_dtype`, each call casts the weights to that type, so a model with fp32 master
     weights has the bits of its bf16 or fp16 copy. With `head_dtype=torch.float32`, the logits are
@@ -51,7 +57,7 @@ def convert(
 
     from .integrations.transformers import _conversion
 
-    _conversion.convert(model, group, shards, compute_dtype, head_dtype)
+    _conversion.convert(model, group, shards, compute_dtype, head_dtype, quant)
     return model
 
 

@@ -18,7 +18,16 @@ DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 REFUSED = [
     ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8 would round the keys.*use auto"),
     ({"dtype": "float32"}, "--dtype float32 .*use bfloat16 or float16"),
-    ({"quantization": "fp8"}, "quantization by fp8.*serve a bf16 or fp16 checkpoint"),
+    ({"quantization": "mxfp4"}, "--quantization mxfp4 would run .* use one of .*fp8_per_block"),
+    ({"quantization": "fp8"}, "shards=4 cuts the 192 inputs of mlp.down_proj inside a group"),
+    (
+        {"quantization": "fp8_per_channel", "quantization_config": {"ignore": ["o_proj"]}},
+        "--quantization-config would run",
+    ),
+    (
+        {"quantization": "fp8", "hf_overrides": {"samebits_quant": "token"}},
+        "saved with quant='token', so --quantization fp8 would not",
+    ),
     ({"compilation_config": {"mode": 3}}, "-cc.mode=3 .*leave it out"),
     ({"compilation_config": {"pass_config": {"fuse_norm_quant": True}}}, "pass fuse_norm_quant"),
     ({"attention_backend": "TRITON_ATTN"}, "--attention-backend .*leave it out"),

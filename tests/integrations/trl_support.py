@@ -14,9 +14,9 @@ GAP = "samebits/max_logprob_gap"
 STEPS = 3
 
 
-def save_model(folder, family="qwen2"):
+def save_model(folder, family="qwen2", **changes):
     """Its words are the numbers. It ends a text at 1."""
-    stock(family, eos_token_id=1).save_pretrained(folder)
+    stock(family, eos_token_id=1, **changes).save_pretrained(folder)
     words = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({str(i): i for i in range(VOCABULARY)}, "2")
     )
@@ -32,7 +32,7 @@ def large_numbers(completion_ids, **_):
     return [sum(tokens) / len(tokens) / VOCABULARY for tokens in completion_ids]
 
 
-def trainer_of(folder, device="cpu", lora=None, model=None, shards=4, **settings):
+def trainer_of(folder, device="cpu", lora=None, model=None, shards=4, quant=None, **settings):
     """`lora` is the options of the adapter, if there is one."""
     import datasets
     import peft
@@ -63,6 +63,7 @@ def trainer_of(folder, device="cpu", lora=None, model=None, shards=4, **settings
         processing_class=transformers.PreTrainedTokenizerFast.from_pretrained(folder),
         peft_config=None if lora is None else peft.LoraConfig(target_modules="all-linear", **lora),
         shards=shards,
+        quant=quant,
     )
 
 

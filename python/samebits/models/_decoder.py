@@ -14,8 +14,12 @@ from ..nn._linear import replicated
 from ..ops._activations import ADD, SILU_MUL_APART, silu_mul
 from ..ops._library import call
 from ..ops._norms import rms_norm
+from ..ops._quantize import Quant
 from ..ops._rope import ROPE
 from ._description import LayerSpec
+from ._fp8._linear import input_quant
+from ._fp8._serving import joined
+from ._fp8._sums import PendingSum
 from ._joined import Joined
 from ._layout import Layout
 from ._rope import Angles
@@ -69,10 +73,15 @@ def add(x: Tensor, residual: Tensor) -> Tensor:
     return result
 
 
-def add_and_normalize(norm: Any, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The norm of x + residual, and that sum."""
+def add_and_normalize(
+    norm: Any, x: Tensor | PendingSum, residual: Tensor | None, quant: Quant | None = None
+) -> tuple[Any, Tensor]:
+    """The norm of x + residual, and that sum. `quant` is how the norm's reader would quantize it,
+    which is done here if that saves a kernel."""
+    if isinstance(x, PendingSum):
+        return x.add_and_normalize(norm, residual, quant)
     if residual is not None and not _is_watched(norm, RMSNorm):
-        normalized, x = norm(x, residual)
+        normalized, x = norm(x, residual, quant=quant)
         return normalized, x
     if residual is not None:
         x = add(x, residual.to(torch.promote_types(x.dtype, residual.dtype)))
@@ -130,11 +139,15 @@ class Attention(torch.nn.Module):
         return len(self._kv_order)
 
     def join(self, device: torch.device) -> None:
-        self._joined = Joined([self.q_proj, self.k_proj, self.v_proj], device)
+        self._joined = joined([self.q_proj, self.k_proj, self.v_proj], device)
+
+    @property
+    def input_quant(self) -> Quant | None:
+        return input_quant(self._joined)
 
     def forward(self, x: Tensor, angles: Angles, keys: KeyStore) -> Tensor:
-        x = replicated(x, self.group)
         if self._joined is None:
+            x = replicated(x, self.group)
             projected = [self.q_proj(x), self.k_proj(x), self.v_proj(x)]
         else:
             projected = self._joined.split(self._joined(x))
@@ -165,18 +178,23 @@ class Mlp(torch.nn.Module):
         self.act_fn = SiLU()
 
     def join(self, device: torch.device) -> None:
-        self._joined = Joined([self.gate_proj, self.up_proj], device)
+        self._joined = joined([self.gate_proj, self.up_proj], device)
+
+    @property
+    def input_quant(self) -> Quant | None:
+        return input_quant(self._joined)
 
     def _activated(self, x: Tensor) -> Any:
         if self._joined is not None:
-            return silu_mul(self._joined(x))
+            return silu_mul(self._joined(x), quant=input_quant(self.down_proj))
+        x = replicated(x, self.group)
         gate, up = self.gate_proj(x), self.up_proj(x)
         if _is_watched(self.act_fn, SiLU):
             return self.act_fn(gate) * up
         return call(SILU_MUL_APART, gate, up)
 
     def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self.down_proj(self._activated(replicated(x, self.group)))
+        result: Tensor = self.down_proj(self._activated(x))
         return result
 
 
@@ -196,9 +214,11 @@ class DecoderLayer(torch.nn.Module):
         self, x: Tensor, residual: Tensor | None, angles: Angles, keys: KeyStore
     ) -> tuple[Tensor, Tensor]:
         """The hidden state comes in and goes out as two terms, which the next norm adds."""
-        normalized, residual = add_and_normalize(self.input_layernorm, x, residual)
+        quant = input_quant(self.self_attn)
+        normalized, residual = add_and_normalize(self.input_layernorm, x, residual, quant)
         return self.after_attention(self.self_attn(normalized, angles, keys), residual)
 
     def after_attention(self, mixed: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        normalized, residual = add_and_normalize(self.post_attention_layernorm, mixed, residual)
+        norm, quant = self.post_attention_layernorm, input_quant(self.mlp)
+        normalized, residual = add_and_normalize(norm, mixed, residual, quant)
         return self.mlp(normalized), residual

@@ -22,8 +22,9 @@ class Joined:
 
     def _allocate(self, layers: Sequence[Any], name: str, device: torch.device) -> Tensor:
         like: Tensor = getattr(layers[0], name)
-        whole = torch.empty(sum(self._sizes), *like.shape[1:], dtype=like.dtype, device=device)
-        for layer, rows in zip(layers, whole.split(self._sizes), strict=True):
+        sizes = [len(getattr(layer, name)) for layer in layers]
+        whole = torch.empty(sum(sizes), *like.shape[1:], dtype=like.dtype, device=device)
+        for layer, rows in zip(layers, whole.split(sizes), strict=True):
             setattr(layer, name, torch.nn.Parameter(rows, requires_grad=False))
         return whole
 

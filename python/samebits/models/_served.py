@@ -10,6 +10,8 @@ from torch import Tensor
 from ..nn._linear_base import LinearBase
 from ._decoder import DecoderLayer, Heads, KeyStore, add, add_and_normalize, residual_norm
 from ._description import Family
+from ._fp8 import _serving
+from ._fp8._recipe import Plan
 from ._layout import Layout
 from ._rope import Rope
 from ._support import checked_layers
@@ -27,21 +29,21 @@ class _ForSome:
         return self.keys.attend(layer, heads, scale)[:, self.tokens]
 
 
-def _placed(layer: DecoderLayer, device: torch.device) -> DecoderLayer:
+def _place(layer: DecoderLayer, device: torch.device) -> None:
     """Gives a layer from the meta device its memory."""
     layer.self_attn.join(device)
     layer.mlp.join(device)
     for module in layer.modules():
-        if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
-            module.to_empty(device=device, recurse=False)
-    return layer
+        _serving.place(module, device)
 
 
 class ServedModel(torch.nn.Module):
     """The `layers` of one stage, on one rank. Its parameters have the checkpoint's names, and hold
     nothing until `load` has been given each. Their addresses never change, so graphs stay valid."""
 
-    def __init__(self, family: Family, config: Any, layout: Layout, layers: range) -> None:
+    def __init__(
+        self, family: Family, config: Any, layout: Layout, layers: range, plan: Plan | None = None
+    ) -> None:
         super().__init__()
         specs = checked_layers("samebits", family, config, layout)
         device = torch.device(layout.device or "cpu")
@@ -53,9 +55,13 @@ class ServedModel(torch.nn.Module):
         )
 
         self.model: Any = torch.nn.Module()
-        self.model.layers = torch.nn.ModuleDict(
-            {str(i): _placed(DecoderLayer(specs[i], i, unplaced), device) for i in layers}
-        )
+        built = {str(i): DecoderLayer(specs[i], i, unplaced) for i in layers}
+        if plan is not None:
+            _serving.quantize_layers(built, plan)
+        for layer in built.values():
+            _place(layer, device)
+        self.model.layers = torch.nn.ModuleDict(built)
+        self.fp8_loader = _serving.Loader(self.model.layers)
         self.model.rotary_emb = Rope("samebits", config, specs[0].attention.head_size, device)
         shape = config.vocab_size, config.hidden_size
         if self.is_first or (self.is_last and config.tie_word_embeddings):
@@ -87,8 +93,11 @@ class ServedModel(torch.nn.Module):
         if not self.is_last:
             return add(*last(x, residual, angles, keys))
         if wanted is None:
-            return add_and_normalize(self.model.norm, *last(x, residual, angles, keys))[0]
-        normalized, residual = add_and_normalize(last.input_layernorm, x, residual)
+            hidden: Tensor = add_and_normalize(self.model.norm, *last(x, residual, angles, keys))[0]
+            return hidden
+        normalized, residual = add_and_normalize(
+            last.input_layernorm, x, residual, last.self_attn.input_quant
+        )
         mixed = last.self_attn(normalized, angles, _ForSome(keys, wanted))
         terms = last.after_attention(mixed, residual[:, wanted])
         result = torch.full_like(x, torch.nan)
@@ -96,13 +105,16 @@ class ServedModel(torch.nn.Module):
         return result
 
     @torch.no_grad()
-    def load(self, name: str, whole: Tensor) -> bool:
-        """Copies this rank's part of a checkpoint's tensor, and says whether this stage has it."""
+    def load(self, name: str, whole: Tensor) -> list[str]:
+        """Copies this rank's part of a checkpoint's tensor. Returns the names of what it has
+        written, which are none if another stage has it."""
+        if self.fp8_loader.takes(name):
+            return self.fp8_loader.load(name, whole)
         try:
             parameter = self.get_parameter(name)
         except AttributeError:
             if name.startswith(self._elsewhere) or name.endswith("rotary_emb.inv_freq"):
-                return False
+                return []
             raise RuntimeError(
                 f"samebits: the model has no weight {name!r}; expected the names of its checkpoint"
             ) from None
@@ -115,7 +127,7 @@ class ServedModel(torch.nn.Module):
             )
         own = part(whole)
         parameter[: len(own)].copy_(own)
-        return True
+        return [name]
 
 
 def _whole_shape(module: torch.nn.Module, parameter: Tensor) -> tuple[int, ...]:

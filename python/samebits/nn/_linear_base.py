@@ -193,7 +193,8 @@ class LinearBase(torch.nn.Linear):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """A quantized weight moves with the module, and keeps its types when that is cast."""
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.weight.device)).dtype
-        kept = {key: getattr(self, key).dtype for key in ("weight", "weight_scale") if self.quant}
+        keys = ("weight", "weight_scale", "input_scale") if self.quant else ()
+        kept = {key: x.dtype for key in keys if (x := getattr(self, key, None)) is not None}
         try:
             for key, dtype in kept.items():
                 integer = torch.int32 if dtype == torch.float32 else torch.uint8

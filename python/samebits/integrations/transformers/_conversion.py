@@ -14,7 +14,7 @@ from ...models._description import Family
 from ...models._layout import Layout
 from ...models._rope import Rope
 from ...models._support import checked_layers
-from . import _adapters, _inputs, _layers, _loss, _refusals, _saving, _seeds, _weights
+from . import _adapters, _fp8, _inputs, _layers, _loss, _refusals, _saving, _seeds, _weights
 from ._drift import SharedWeights
 from ._step import require_alike
 
@@ -91,6 +91,7 @@ def convert(
     shards: int | None,
     compute_dtype: torch.dtype | None,
     head_dtype: torch.dtype | None,
+    quant: str | None,
 ) -> None:
     outer = unwrapped(model)
     model = _adapters.without_peft(outer)
@@ -99,10 +100,11 @@ def convert(
     shards = _chosen_shards(base.config, group, shards)
     _check_precision(model, compute_dtype, head_dtype)
     peers = group if group is not None and group.world_size > 1 else None
-    with _adapters.set_aside(model, peers):
-        _convert_modules(model, family, peers, shards)
-    _record_shards(model, shards)
-    _layers.set_precision(model, compute_dtype, head_dtype)
+    with _fp8.quantizing(model, base, family, shards, quant):
+        with _adapters.set_aside(model, peers):
+            _convert_modules(model, family, peers, shards)
+        _record_shards(model, shards)
+        _layers.set_precision(model, compute_dtype, head_dtype)
     shared = None if peers is None else SharedWeights(model)
     prepare = functools.partial(_inputs.prepare, peers, shared=shared)
     base.register_forward_pre_hook(prepare, with_kwargs=True)

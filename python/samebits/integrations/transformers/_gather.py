@@ -1,5 +1,6 @@
 """A model's whole tensors, from the parts that ranks and FSDP2 hold."""
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._torch_compat import unwrapped
+from ...models._fp8._stored import Stored
 from ...nn._linear_base import is_part
 from ...nn._state import reshard, whole
 from ._adapters import in_use, is_adapter, is_peft_model, without_peft
@@ -19,7 +21,7 @@ _WRAPPERS = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod)\.")
 def _undivided(module: Any, own: Any) -> Any:
     if not isinstance(own, Tensor):
         return own
-    if not is_part(module, own):
+    if isinstance(module, Stored) or not is_part(module, own):
         return whole(own.detach())
     if module.quant is not None:
         raise RuntimeError("full_state_dict: a layer is both quantized and divided among ranks")
@@ -35,9 +37,12 @@ def _without_replicas(model: Any) -> Any:
 def _stored(model: Any) -> Iterator[tuple[str, Any, Any]]:
     modules = model.named_modules(remove_duplicate=False)
     owners = {_WRAPPERS.sub("", f"{name}.").rstrip("."): module for name, module in modules}
+    whole_state = functools.lru_cache(1)(Stored.whole_state)
     for name, own in model.state_dict(keep_vars=True).items():
         name = _WRAPPERS.sub("", name)
-        yield name, owners.get(name.rpartition(".")[0]), own
+        path, _, key = name.rpartition(".")
+        owner = owners.get(path)
+        yield name, owner, whole_state(owner)[key] if isinstance(owner, Stored) else own
 
 
 def _merged_in(module: Any, prefix: str) -> Iterator[tuple[str, Any, Any]]:
@@ -51,7 +56,10 @@ def _merged_in(module: Any, prefix: str) -> Iterator[tuple[str, Any, Any]]:
         with torch.no_grad():
             stand_ins["weight"] = module.merged_weight()
         module = module.base_layer
-    for name, own in module.named_parameters(recurse=False):
+    is_stored = isinstance(module, Stored)
+    for name, own in (
+        module.whole_state().items() if is_stored else module.named_parameters("", False)
+    ):
         yield prefix + name, module, stand_ins.get(name, own)
     for name, child in module.named_children():
         yield from _merged_in(child, f"{prefix}{name}.")

@@ -104,7 +104,7 @@ def __getattr__(name: str) -> type:
 
 def is_parallel_linear(module: Any) -> TypeGuard[LinearBase]:
     """Whether it is one rank's part of a layer, even a part that happens to be all of it."""
-    return isinstance(module, LinearBase) and type(module) is not Linear
+    return isinstance(module, LinearBase) and module.group is not None
 
 
 def _keep_own_parts(stock: Any, ours: LinearBase) -> None:

@@ -48,6 +48,9 @@ def check(name: str, layer: Any, peers: Group | None = None) -> None:
     if type(layer) not in _OURS and not isinstance(layer, _Merged):
         kind = f"{type(layer).__module__}.{type(layer).__name__}"
         _refuse(name, f"is a {kind}, which would run PyTorch's kernels", "use LoRA")
+    if getattr(layer.base_layer, "quant", None):
+        way_out = "adapt the bf16 model, converted with quant= and not frozen"
+        _refuse(name, "cannot be merged into a weight that is stored in FP8", way_out)
     for variant in layer.lora_variant.values():
         kind = type(variant).__name__
         _refuse(name, f"is a {kind}, which is not a sum of weights", "use plain LoRA")

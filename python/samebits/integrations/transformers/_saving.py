@@ -15,7 +15,8 @@ def _require_whole(model: Any, state: dict[str, Any] | None) -> None:
         f"{name}.{key}": (module.out_features, module.in_features)[: own.dim()]
         for name, module in model.named_modules()
         if is_parallel_linear(module)
-        for key, own in module.named_parameters(recurse=False)
+        for key in ("weight", "bias")
+        if (own := getattr(module, key)) is not None
     }
     if state is None or any(k in state and state[k].shape != shape for k, shape in shapes.items()):
         raise RuntimeError(

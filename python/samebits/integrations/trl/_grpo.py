@@ -13,6 +13,7 @@ import trl
 from torch import Tensor
 
 from ..transformers._adapters import without_peft
+from ..transformers._checkpoint import was_quantized
 from ..transformers._conversion import convert
 from ..transformers._gather import sampler_weights
 from ..transformers._layers import set_precision
@@ -71,6 +72,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     It converts the model and the reference model with these `shards`, scores tokens with
     `samebits.token_logprobs`, and samples with `samebits.sample`: in `generate`, or with `use_vllm`
     in the vLLM plug-in. `shards` defaults to `SAMEBITS_SHARDS`, and then as in `convert`.
+    With `quant`, both models and the sampler run in FP8, and the weights stay as masters.
 
     It logs `samebits/max_logprob_gap`, the largest difference between a token's log-probability in
     the sampler and in the trainer, and warns unless that is 0.
@@ -83,12 +85,14 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         args: Any = None,
         *others: Any,
         shards: int | None = None,
+        quant: str | None = None,
         **options: Any,
     ) -> None:
         _check(args)
         variable = os.environ.get("SAMEBITS_SHARDS", "").strip()
         self._engine_shards = int(variable) if variable.isdecimal() else None
         self._shards = self._engine_shards if shards is None else shards
+        self._quant = quant
         self._head_dtype = torch.float32 if args and args.cast_lm_head_to_fp32 else None
         with contextlib.ExitStack() as patches:
             patches.enter_context(mock.patch.object(grpo_trainer, "add_fused_lm_head", self._adopt))
@@ -107,12 +111,19 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             _adapt_fsdp(self.accelerator.state.fsdp_plugin)
         is_half = self.args.fp16 or (model.dtype == torch.float16 and not self.args.bf16)
         self._compute_dtype = torch.float16 if is_half else torch.bfloat16
+        if was_quantized(model):
+            _refuse(
+                "the model's weights are FP8, which is not trained; pass a bf16 one, and quant="
+            )
         if not is_converted(model):
-            convert(model, None, self._shards, None, None)
+            convert(model, None, self._shards, None, None, self._quant)
         elif is_divided(model):
             _refuse("the model is divided among ranks, and TRL's ranks each need a whole one")
         elif self._shards not in (None, found := model.config.samebits_shards):
             _refuse(f"the model was converted with shards={found}, but shards is {self._shards}")
+        elif self._quant not in (None, found := getattr(model.config, "samebits_quant", None)):
+            _refuse(f"the model was converted with quant={found!r}, but quant is {self._quant!r}")
+        self._quant = getattr(model.config, "samebits_quant", self._quant)
         chosen = {getattr(module, "_compute_dtype", None) for module in model.modules()}
         for dtype in chosen - {None, self._compute_dtype}:
             _refuse(f"the model has compute_dtype={dtype}, but the trainer {self._compute_dtype}")
@@ -126,7 +137,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         _head.add_scoring(model, temperature)
 
     def _start_vllm(self, engine: Any, **options: Any) -> Any:
-        overrides: dict[str, Any] = {"samebits_shards": self._shards}
+        overrides: dict[str, Any] = {"samebits_shards": self._shards, "samebits_quant": self._quant}
         overrides |= {"head_dtype": "float32"} if self._head_dtype else {}
         return engine(**options, dtype=self._compute_dtype, hf_overrides=overrides)
 
@@ -160,7 +171,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if logged[0] != 0:
             warnings.warn(
                 f"GRPOTrainer: the sampler's log-probabilities are not the trainer's; see {GAP}. A "
-                "vLLM server needs the same SAMEBITS_SHARDS, dtype and head_dtype",
+                "vLLM server needs the same SAMEBITS_SHARDS, dtype, head_dtype and quantization",
                 stacklevel=1,
             )
         return loss

@@ -13,7 +13,7 @@ from vllm.sequence import IntermediateTensors
 from ...distributed._group import Group
 from ...models._layout import Layout
 from ...models._served import ServedModel
-from . import _hooks
+from . import _fp8, _hooks
 from ._attention import CacheLayer, keys_of_step
 from ._settings import family_of
 
@@ -42,7 +42,10 @@ class SamebitsForCausalLM(ServedModel):
         # vLLM unties a head that the checkpoint has too. See `process_weights_after_loading`.
         self._may_untie = config.word_embeddings_untied_by_checkpoint
         described.tie_word_embeddings |= self._may_untie
-        super().__init__(family_of(config), described, _layout(config), range(*layers))
+        plan = _fp8.plan_of(config)
+        super().__init__(family_of(config), described, _layout(config), range(*layers), plan)
+        if _fp8.published_settings(config) and vllm_config.load_config.load_format != "dummy":
+            self.fp8_loader.start_checkpoint()
         self.config, self._head_dtype = described, config.head_dtype
         self._caches: dict[int, CacheLayer] = {}
         for layer in self.model.layers.values():
@@ -90,7 +93,7 @@ class SamebitsForCausalLM(ServedModel):
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         """Takes any of the checkpoint's tensors, at the start or later."""
         _hooks.note_new_weights()
-        loaded = {name for name, whole in weights if self.load(name, whole)}
+        loaded = {written for name, whole in weights for written in self.load(name, whole)}
         if "lm_head.weight" in loaded and self._is_tied():
             loaded.add("model.embed_tokens.weight")
         return loaded
@@ -103,6 +106,7 @@ class SamebitsForCausalLM(ServedModel):
         """Some checkpoints of tied models have the head as well. If it is a copy, then it is tied,
         as in transformers, and has to follow a trainer that sends only the embeddings."""
         _hooks.note_new_weights()
+        self.fp8_loader.finish_checkpoint()
         if self._may_untie and self.is_last:
             head, embeddings = self.lm_head, self.model.embed_tokens
             if torch.equal(head.weight, embeddings.weight):

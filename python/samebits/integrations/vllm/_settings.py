@@ -13,9 +13,11 @@ from vllm.platforms import current_platform
 from ...distributed._parallel_linear import shards_per_rank
 from ...models._description import Family
 from ...models._families import FAMILIES
+from ...models._fp8._recipe import check_shards
 from ...models._layout import Layout
 from ...models._rope import Rope
 from ...models._support import checked_layers
+from . import _fp8
 
 logger = init_logger("vllm.samebits")
 
@@ -88,8 +90,6 @@ def _flag_problems(config: Any) -> Iterator[str]:
 def _precision_problems(config: Any) -> Iterator[str]:
     model, cache = config.model_config, config.cache_config
     dtype = str(model.dtype).removeprefix("torch.")
-    if model.quantization is not None:
-        yield f"quantization by {model.quantization} {_KERNELS}; serve a bf16 or fp16 checkpoint"
     if model.dtype not in (torch.bfloat16, torch.float16):
         yield f"--dtype {dtype} has no attention kernel; use bfloat16 or float16"
     elif model.head_dtype not in (model.dtype, torch.float32):
@@ -139,7 +139,11 @@ def family_of(model_config: Any) -> Family:
 def _check_model(config: Any, shards: int) -> None:
     described, ranks = config.model_config.hf_config, config.parallel_config.tensor_parallel_size
     family = family_of(config.model_config)
-    spec = checked_layers("samebits", family, described, Layout(None, shards))[0]
+    specs = checked_layers("samebits", family, described, Layout(None, shards))
+    spec = specs[0]
+    _fp8.take_over(config.model_config)
+    if plan := _fp8.plan_of(config.model_config):
+        check_shards("samebits", plan, specs, shards)
     shards_per_rank(spec.attention.heads, shards, ranks)
     Rope("samebits", described, spec.attention.head_size, torch.device("meta"))
     if getattr(described, "is_causal", True) is False:
