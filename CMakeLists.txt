@@ -69,6 +69,7 @@ add_library(samebits_internal STATIC
   src/cpu/targets.cpp
   src/cpu/thread_pool.cpp
   src/ops/attention.cpp
+  src/ops/chain_probe.cpp
   src/ops/checks.cpp
   src/ops/collectives.cpp
   src/ops/device.cpp
@@ -98,12 +99,9 @@ if(SAMEBITS_WITH_CUDA)
   set(hopper_kernels
     src/cuda/fused/peer_bf16.cu
     src/cuda/fused/peer_fp16.cu
-    src/cuda/sm90/attention/backward/arrange_kernel.cu
     src/cuda/sm90/attention/backward/main_kernel.cu
-    src/cuda/sm90/attention/backward/order_kernel.cu
     src/cuda/sm90/attention/decode/kernel.cu
     src/cuda/sm90/attention/main_kernel.cu
-    src/cuda/sm90/attention/merge_kernel.cu
     src/cuda/sm90/gemm/strided_fp8.cu
     src/cuda/sm90/gemm/wgmma_bf16_k_major.cu
     src/cuda/sm90/gemm/wgmma_bf16_n_major.cu
@@ -115,10 +113,15 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/sm90/gemm/wgmma_mxfp8_to_bf16.cu
     src/cuda/sm90/gemm/wgmma_mxfp8_to_fp16.cu)
   set(portable_kernels
+    src/cuda/attention/backward/arrange_kernel.cu
+    src/cuda/attention/backward/order_kernel.cu
+    src/cuda/attention/merge_kernel.cu
     src/cuda/collective/exchange.cu
     src/cuda/collective/small_all_reduce.cu
     src/cuda/collective/sum_parts.cu
     src/cuda/fused/reduce_norm.cu
+    src/cuda/portable/attention/backward.cu
+    src/cuda/portable/attention/forward.cu
     src/cuda/portable/fma.cu
     src/cuda/portable/mma_sync.cu
     src/cuda/rowwise/activations.cu
@@ -132,6 +135,8 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/rowwise/sample.cu
     src/cuda/rowwise/softmax.cu)
   target_sources(samebits_internal PRIVATE ${hopper_kernels} ${portable_kernels}
+    src/cuda/attention.cpp
+    src/cuda/attention/backward/prepare.cpp
     src/cuda/backend.cpp
     src/cuda/common/runtime.cpp
     src/cuda/fused/peer_launch.cpp
@@ -141,7 +146,6 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/rowwise/rows.cpp
     src/cuda/sm90/attention/backward/launch.cpp
     src/cuda/sm90/attention/decode/launch.cpp
-    src/cuda/sm90/attention/forward/launch.cpp
     src/cuda/sm90/attention/launch.cpp
     src/cuda/sm90/gemm/cost_model.cpp
     src/cuda/sm90/gemm/launch.cpp

@@ -86,6 +86,8 @@ benchmark: tests
 	$(WITH_PACKAGE) benchmarks/gpu_linear.py $(ARGS)
 	$(WITH_PACKAGE) benchmarks/quantized_linear.py $(ARGS)
 	$(WITH_PACKAGE) benchmarks/attention.py
+	$(WITH_PACKAGE) benchmarks/attention_variants.py
+	SAMEBITS_PORTABLE=1 $(WITH_PACKAGE) benchmarks/attention_variants.py
 	$(WITH_PACKAGE) benchmarks/model.py
 	$(WITH_PACKAGE) benchmarks/training.py
 	$(WITH_PACKAGE) benchmarks/row_kernels.py

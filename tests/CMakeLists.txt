@@ -1,6 +1,7 @@
 add_executable(samebits_tests
   cpp/arguments_test.cpp
   cpp/attention_test.cpp
+  cpp/chain_probe_test.cpp
   cpp/collectives_test.cpp
   cpp/command_test.cpp
   cpp/environment_test.cpp

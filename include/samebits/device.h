@@ -47,10 +47,14 @@ struct DeviceInfo {
   std::int64_t total_memory = 0;
   std::int64_t free_memory = 0;
   /// Whether results equal the CPU's. If not, they still do not depend on batch, rank or split.
+  /// It is measured: the tensor cores have to round some thousands of hard sums as the CPU does.
   bool matches_cpu = false;
+  /// Whether `linear` takes FP8 other than MXFP8, which needs the CPU or a Hopper GPU.
+  bool has_fp8_products = false;
 };
 
-/// Throws, with the reason, if samebits cannot run on `device`.
+/// Throws, with the reason, if samebits cannot run on `device`. The first call for a GPU runs a few
+/// small products on its default stream, and waits for them.
 SAMEBITS_API DeviceInfo device_info(Device device);
 
 /// The CPU, then every GPU that samebits can run on.

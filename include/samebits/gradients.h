@@ -61,6 +61,8 @@ struct AttentionPass {
   ConstView v;
   ConstView out;
   ConstView lse;
+  /// Like `lse`, if a loss depends on that too.
+  std::optional<ConstView> lse_gradient = std::nullopt;
 };
 
 /// Each has the shape and type of its tensor, is aligned to 16 bytes, and is contiguous once its
@@ -69,6 +71,8 @@ struct AttentionGradients {
   View of_q;
   View of_k;
   View of_v;
+  /// Like `lse`: each query's term of its sink's gradient, for the caller to sum.
+  std::optional<View> of_sinks = std::nullopt;
 };
 
 /// `options` are those of the forward pass, but for the workspace. A `key_order` must not name a

@@ -3,7 +3,8 @@
 // Keys are counted from the first that the query's row has. They go through an online softmax a
 // tile at a time, which starts afresh with each segment; the segments are then merged in order. So
 // decode can give segments to different multiprocessors, and prefill still gets its bits. A key
-// that the query does not see has a weight of exactly 0, and changes nothing.
+// that the query does not see, before its window or after it, has a weight of exactly 0, and
+// changes nothing.
 #pragma once
 
 #include <cmath>
@@ -63,6 +64,11 @@ SAMEBITS_HD float attention_weight(float score, float top, float rate) {
 
 SAMEBITS_HD float scale_of_rate(float rate) { return rate * 0x1.62e43p+6F; }
 
+// With a soft cap, the softmax takes this in place of the score, and the cap in place of the scale.
+SAMEBITS_HD float capped_score(float score, float scale_over_cap) {
+  return tanh(score * scale_over_cap);
+}
+
 // Of some keys: their top score, and the sum of their weights below it.
 struct alignas(8) Weights {
   float top = -INFINITY;
@@ -92,27 +98,41 @@ class SegmentMerge {
 // A query's results, from its weighted sums of values.
 class AttentionResult {
  public:
-  // For a query that has `seen` so many keys: zeros for none, and NaN for a negative count.
-  SAMEBITS_HD AttentionResult(const Weights& total, int seen)
-      : inverse_(seen > 0    ? 1.0F / total.sum
-                 : seen == 0 ? 0.0F
-                             : NAN) {}
+  // For a query that has `seen` any keys. It gives zeros for 0, and NaN for a negative number. A
+  // `sink`, if there is one, joins the weights last, as a scaled score that has no value.
+  SAMEBITS_HD AttentionResult(const Weights& total, int seen, float rate, const float* sink)
+      : total_(seen > 0 ? total : Weights{-INFINITY, 1.0F}),
+        scale_(seen > 0 ? scale_of_rate(rate) : 1.0F) {
+    float of_keys = 1.0F;
+    if (sink != nullptr) {
+      constexpr auto kRate = static_cast<float>(kRatePerScale);
+      const float scaled = total_.top * scale_;
+      const float top = top_score(scaled, *sink);
+      of_keys = attention_weight(scaled, top, kRate);
+      const float sum = fmaf(total_.sum, of_keys, attention_weight(*sink, top, kRate));
+      total_ = {top, seen > 0 ? sum : 1.0F};
+      scale_ = 1.0F;
+    }
+    if (seen < 0) total_.sum = NAN;
+    factor_ = seen == 0 ? 0.0F : of_keys / total_.sum;
+  }
 
   // The addend makes -0 into +0 and an infinity into NaN. Which of each it was could depend on
   // keys that the query does not see.
   SAMEBITS_HD float operator()(float total) const {
-    return fmaf(total, inverse_, fmaf(total, 0.0F, 0.0F));
+    return fmaf(total, factor_, fmaf(total, 0.0F, 0.0F));
+  }
+
+  // The logarithm of the sum of exp(scale * score) over the query's keys, and of exp(sink).
+  SAMEBITS_HD float log_sum_exp() const {
+    const float log = total_.sum > 0.0F ? log_of_normal(total_.sum) : NAN;
+    return narrow<float>(fmaf(total_.top, scale_, log));
   }
 
  private:
-  float inverse_;
+  Weights total_;
+  float scale_;
+  float factor_;
 };
-
-// The logarithm of the sum of exp(scale * score) over a query's keys.
-SAMEBITS_HD float log_sum_exp(const Weights& total, int seen, float rate) {
-  if (seen <= 0) return seen == 0 ? -INFINITY : from_bits(kNanBits);
-  const float log = total.sum > 0.0F ? log_of_normal(total.sum) : NAN;
-  return narrow<float>(fmaf(total.top, scale_of_rate(rate), log));
-}
 
 }  // namespace samebits::arith

@@ -29,16 +29,28 @@ SAMEBITS_HD float offset_of(float log_sum_exp) {
   return fmaf(log_sum_exp, -static_cast<float>(kRatePerScale), kExponentBias);
 }
 
-// A query's `mean` is the tree of these over its vectors. If that is not finite, the query and its
-// result's gradient count as zeros, or they would spoil keys that are hidden.
+// A query's `mean` is the tree of these over its vectors, less the gradient of its log_sum_exp. If
+// that is not finite, the query and its result's gradient count as zeros, or they would spoil keys
+// that are hidden.
 template <class T>
 SAMEBITS_HD float mean_term(T q, T gradient, T result) {
   return is_finite(q) ? widen(gradient) * widen(result) : NAN;
 }
 
+// With a soft cap, score_gradient takes this in place of the weight.
+SAMEBITS_HD float weight_through_cap(float weight, float capped) {
+  return weight * fmaf(-capped, capped, 1.0F);
+}
+
 // `of_weight` is the chain of the result's gradient and the key's value.
 SAMEBITS_HD float score_gradient(float weight, float of_weight, float mean) {
   return weight * (of_weight - mean);
+}
+
+// A query's term of its sink's gradient, if it sees any keys.
+SAMEBITS_HD float sink_gradient(float sink, float offset, float mean) {
+  return narrow<float>(attention_power(sink, static_cast<float>(kRatePerScale), offset) *
+                       (0.0F - mean));
 }
 
 // If any of a query's or a key's chains is not finite, all its gradients are NaN. Which chains

@@ -58,12 +58,18 @@ void check_laws(const std::vector<Device>& devices,
   std::vector<Device> exact;
   std::string left_out;
   for (const Device device : devices) {
-    if (infos.emplace_back(device_info(device)).matches_cpu) {
+    const DeviceInfo& info = infos.emplace_back(device_info(device));
+    if (info.matches_cpu) {
       exact.push_back(device);
     } else {
+      left_out += formatted(
+          "not tried on {}: laws 5 and 6, as its tensor cores were measured to round otherwise "
+          "than the CPU's model\n",
+          to_string(device));
+    }
+    if (!info.has_fp8_products) {
       left_out +=
-          formatted("not tried on {}: attention and FP8 products, which need a Hopper GPU\n",
-                    to_string(device));
+          formatted("not tried on {}: FP8 products, which need a Hopper GPU\n", to_string(device));
     }
   }
   std::vector<Placement> worlds;

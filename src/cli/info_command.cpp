@@ -19,8 +19,8 @@ std::string describe(const DeviceInfo& info) {
       readable_bytes(static_cast<double>(info.free_memory)),
       readable_bytes(static_cast<double>(info.total_memory)),
       info.matches_cpu ? "1 batch, 2 rank, 3 split, 4 fusion, 5 device, 6 release"
-                       : "1 batch, 2 rank, 3 split, 4 fusion (untested on this GPU, whose bits "
-                         "may differ from the CPU's)");
+                       : "1 batch, 2 rank, 3 split, 4 fusion (its tensor cores round otherwise "
+                         "than the CPU's model)");
 }
 
 void show_devices() {

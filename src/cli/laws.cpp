@@ -44,7 +44,7 @@ std::string digest_of_case(const Case& c, const Evaluation& how) {
 }
 
 bool can_run(const Case& c, Device device) {
-  return !c.needs_hopper() || device_info(device).matches_cpu;
+  return !c.needs_hopper() || device_info(device).has_fp8_products;
 }
 
 std::string layer_digest(const Layer& layer, const Placement& placement, int world_size) {

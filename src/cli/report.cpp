@@ -68,7 +68,8 @@ std::string table_ending(const Report& report) {
                       to_string(report.layer.dtype));
   }
   if (!report.device.matches_cpu)
-    text += "This GPU is not a Hopper, so the CPU's digest may differ.\n";
+    text +=
+        "This GPU's tensor cores round otherwise than the CPU's model, so digests may differ.\n";
   if (report.runs.size() > 1 && report.same_bits())
     text += "Every world size gives the same bits.\n";
   return text;

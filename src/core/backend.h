@@ -27,6 +27,7 @@ class Backend {
   Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;
 
+  // All but `matches_cpu`, which has to be measured.
   virtual DeviceInfo info() = 0;
 
   // Null if there is no room. Memory is aligned to 256 bytes.

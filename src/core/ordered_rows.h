@@ -18,16 +18,17 @@ struct OrderedRow {
   T q[kLargestHead];
   T gradient[kLargestHead];
   int number;  // as AttentionProblem::query takes it
-  int seen;
+  KeySpan keys;
   float offset;  // see arith::offset_of
   float mean;    // see arith::mean_term
 };
 
+// It also stores the row's term of its sink's gradient.
 template <class T>
 OrderedRow<T> read_row(const AttentionGradientProblem& problem, const Sequence& s, int head,
                        int number) {
   const AttentionProblem& p = problem.forward;
-  OrderedRow<T> row{{}, {}, number, p.seen(s, number / p.group), 0.0F, 0.0F};
+  OrderedRow<T> row{{}, {}, number, p.span(s, p.seen(s, number / p.group)), 0.0F, 0.0F};
   const T* q = p.query<const T>(p.q, s, head, number);
   const T* gradient = p.query<const T>(problem.gradient, s, head, number);
   const T* out = p.query<const T>(p.out, s, head, number);
@@ -36,8 +37,10 @@ OrderedRow<T> read_row(const AttentionGradientProblem& problem, const Sequence& 
     terms[i] = arith::mean_term(q[i * p.q.stride], gradient[i * problem.gradient.stride],
                                 out[i * p.out.stride]);
   }
-  row.offset = arith::offset_of(p.lse[p.query_number(s, head, number)]);
-  row.mean = arith::tree(terms, p.head_size, arith::Plus{});
+  const int query = p.query_number(s, head, number);
+  row.offset = arith::offset_of(p.lse[query]);
+  row.mean = problem.mean(query, arith::tree(terms, p.head_size, arith::Plus{}));
+  problem.store_sink_term(query, row.keys.end, row.mean);
   for (int i = 0; std::isfinite(row.mean) && i < p.head_size; ++i) {
     row.q[i] = q[i * p.q.stride];
     row.gradient[i] = gradient[i * problem.gradient.stride];
@@ -75,7 +78,7 @@ void add_gradients(const AttentionProblem& p, T* const (&to)[kCount], Chain chai
     for (int i = 0; i < p.head_size; ++i) spoilage.see(chain(matrix, i));
   }
   for (std::size_t matrix = 0; matrix < kCount; ++matrix) {
-    const float factor = matrix == 0 ? arith::scale_of_rate(p.rate) : 1.0F;
+    const float factor = matrix == 0 ? p.scale() : 1.0F;
     for (int i = 0; i < p.head_size; ++i) {
       const float own = arith::round_to<T>(spoilage.result(chain(matrix, i), factor));
       to[matrix][i] = arith::narrow<T>(arith::widen(to[matrix][i]) + own);

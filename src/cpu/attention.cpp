@@ -19,7 +19,7 @@
 
 #include <hwy/highway.h>
 
-#include "cpu/slabs_inl.h"
+#include "cpu/heads_inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace samebits::cpu::HWY_NAMESPACE {
@@ -29,7 +29,6 @@ using arith::kTileKeys;
 using arith::kWeightSums;
 
 constexpr int kBlockRows = 64;
-static_assert(kTileKeys == kTileColumns && kTileKeys <= kDepth && kLargestHead <= kDepth);
 
 struct Block {
   Sequence sequence;
@@ -39,7 +38,7 @@ struct Block {
 
 // One query's way through the keys.
 struct Query {
-  int seen;
+  KeySpan keys;
   float top;  // of the segment so far
   float sums[kWeightSums];
   arith::Weights total;
@@ -53,12 +52,13 @@ class BlockAttention {
     p_ = &problem;
     block_ = block;
     rows_ = std::min(kBlockRows, block.sequence.queries * problem.group - block.first_row);
-    const int keys = read_queries();
-    for (int segment = 0; segment < keys; segment += arith::kSegmentKeys) {
+    const KeySpan keys = read_queries();
+    for (int segment = keys.first & -arith::kSegmentKeys; segment < keys.end;
+         segment += arith::kSegmentKeys) {
       start_segment();
-      const int end = std::min(keys, segment + arith::kSegmentKeys);
-      for (int key = segment; key < end; key += kTileKeys) {
-        add_tile(key, std::min(kTileKeys, end - key));
+      for (int key = segment; key < segment + arith::kSegmentKeys; key += kTileKeys) {
+        const KeySpan present = keys.within(key, kTileKeys);
+        if (present.size() > 0) add_tile(key, present);
       }
       merge_segment();
     }
@@ -74,59 +74,65 @@ class BlockAttention {
     }
   }
 
-  // Returns the most keys that one of them sees.
-  int read_queries() {
-    int most = 0;
+  // Returns a span that has all their keys.
+  KeySpan read_queries() {
+    KeySpan all{block_.sequence.keys, 0};
     for (int row = 0; row < rows_; ++row) {
       const int index = block_.first_row + row;
+      const KeySpan keys = p_->span(block_.sequence, p_->seen(block_.sequence, index / p_->group));
       queries_[row] = {};
-      queries_[row].seen = p_->seen(block_.sequence, index / p_->group);
-      most = std::max(most, queries_[row].seen);
+      queries_[row].keys = keys;
+      all = {std::min(all.first, keys.first), std::max(all.end, keys.end)};
       copy_vector(q_[row], p_->query<const T>(p_->q, block_.sequence, block_.head, index),
                   p_->q.stride);
     }
-    return most;
+    return all;
   }
 
-  void read_tile(const Heads<const void>& of, int first, int count) {
-    for (int i = 0; i < count; ++i) {
+  void read_tile(const Heads<const void>& of, int first, KeySpan present) {
+    for (int i = 0; i < present.first; ++i) std::fill_n(tile_[i], p_->head_size, T{});
+    for (int i = present.first; i < present.end; ++i) {
       copy_vector(tile_[i], p_->key<T>(of, block_.sequence, block_.head, first + i), of.stride);
     }
   }
 
   void start_segment() {
-    clear(values_, rows_);
+    values_.clear(rows_, p_->head_size);
     for (int row = 0; row < rows_; ++row) {
       queries_[row].top = -INFINITY;
       std::ranges::fill(queries_[row].sums, 0.0F);
     }
   }
 
-  void add_tile(int first, int count) {
-    read_tile(p_->k, first, count);
-    clear(scores_, rows_);
-    multiplier_.advance<T>(scores_, Slab<T>{q_[0], kLargestHead, 1, rows_},
-                           Slab<T>{tile_[0], kLargestHead, 1, count}, p_->head_size);
-    int least = count;
+  void add_tile(int first, KeySpan present) {
+    const Vectors<T> tile{tile_[0], kLargestHead, present.end};
+    read_tile(p_->k, first, present);
+    multiplier_.dot_products(scores_, {q_[0], kLargestHead, rows_}, tile, p_->head_size);
+    KeySpan seen_by_all = present;
     for (int row = 0; row < rows_; ++row) {
-      const int seen = std::clamp(queries_[row].seen - first, 0, count);
+      const KeySpan seen = queries_[row].keys.within(first, present.end);
       weigh(row, seen);
-      least = std::min(least, seen);
+      seen_by_all = {std::max(seen_by_all.first, seen.first), std::min(seen_by_all.end, seen.end)};
     }
-    read_tile(p_->v, first, count);
-    for (int key = least; key < count; ++key) set_aside_non_finite(first + key, tile_[key]);
-    multiplier_.advance<T>(values_, Slab<T>{weights_[0], kTileKeys, 1, rows_},
-                           Slab<T>{tile_[0], 1, kLargestHead, p_->head_size}, count);
+    read_tile(p_->v, first, present);
+    for (int key = present.first; key < present.end; ++key) {
+      if (!seen_by_all.has(key)) set_aside_non_finite(first + key, tile_[key]);
+    }
+    multiplier_.add_weighted(values_, {weights_[0], kTileKeys, 1, rows_}, tile, p_->head_size);
   }
 
   // From a row's scores to its weights, with what it has summed so far brought to their scale.
-  void weigh(int row, int seen) {
+  void weigh(int row, KeySpan seen) {
     Query& query = queries_[row];
     float scores[kTileKeys];
     for (int key = 0; key < kTileKeys; key += kPanelColumns) {
       std::copy_n(&at(scores_, row, key), kPanelColumns, scores + key);
     }
-    std::fill(scores + seen, scores + kTileKeys, -INFINITY);
+    if (const float scale_over_cap = p_->scale_over_cap; p_->has_cap()) {
+      for (float& score : scores) score = arith::capped_score(score, scale_over_cap);
+    }
+    std::fill_n(scores, seen.first, -INFINITY);
+    std::fill(scores + seen.end, scores + kTileKeys, -INFINITY);
     float tops[kLanes];
     std::ranges::fill(tops, query.top);
     for (int key = 0; key < kTileKeys; key += kLanes) {
@@ -144,8 +150,9 @@ class BlockAttention {
     for (int key = 0; key < kTileKeys; key += kWeightSums) {
       for (int i = 0; i < kWeightSums; ++i) query.sums[i] += scores[key + i];
     }
-    for (int panel = 0; panel < p_->head_size / kPanelColumns; ++panel) {
-      for (float& value : values_[panel][row]) value *= rescale;
+    for (int column = 0; column < p_->head_size; column += kPanelColumns) {
+      float* values = &values_.at(row, column);
+      for (int i = 0; i < kPanelColumns; ++i) values[i] *= rescale;
     }
   }
 
@@ -155,7 +162,7 @@ class BlockAttention {
       if (arith::is_finite(vector[i])) continue;
       vector[i] = T{};
       for (int row = 0; row < rows_; ++row) {
-        if (key < queries_[row].seen) at(values_, row, i) = NAN;
+        if (queries_[row].keys.has(key)) values_.at(row, i) = NAN;
       }
     }
   }
@@ -165,10 +172,10 @@ class BlockAttention {
       Query& query = queries_[row];
       const float sum = arith::tree(query.sums, kWeightSums, arith::Plus{});
       const arith::SegmentMerge merge(query.total, {query.top, sum}, p_->rate);
-      for (int panel = 0; panel < p_->head_size / kPanelColumns; ++panel) {
-        float* HWY_RESTRICT totals = query.totals + panel * kPanelColumns;
-        for (int i = 0; i < kPanelColumns; ++i)
-          totals[i] = merge(totals[i], values_[panel][row][i]);
+      for (int column = 0; column < p_->head_size; column += kPanelColumns) {
+        float* HWY_RESTRICT totals = query.totals + column;
+        const float* values = &values_.at(row, column);
+        for (int i = 0; i < kPanelColumns; ++i) totals[i] = merge(totals[i], values[i]);
       }
     }
   }
@@ -176,23 +183,24 @@ class BlockAttention {
   void store() const {
     for (int row = 0; row < rows_; ++row) {
       const Query& query = queries_[row];
-      const arith::AttentionResult result(query.total, query.seen);
+      const arith::AttentionResult result =
+          p_->result(query.total, query.keys.end, p_->head_of(block_.head, block_.first_row + row));
       T* out = p_->query<T>(p_->out, block_.sequence, block_.head, block_.first_row + row);
       for (int i = 0; i < p_->head_size; ++i) {
         out[i * p_->out.stride] = arith::narrow<T>(result(query.totals[i]));
       }
       if (p_->lse == nullptr) continue;
       p_->lse[p_->query_number(block_.sequence, block_.head, block_.first_row + row)] =
-          arith::log_sum_exp(query.total, query.seen, p_->rate);
+          result.log_sum_exp();
     }
   }
 
   const AttentionProblem* p_;
   Block block_;
   int rows_;
-  SlabMultiplier multiplier_;
+  HeadMultiplier<T> multiplier_;
   alignas(64) TileValues scores_;
-  alignas(64) TileValues values_;  // the segment's weighted sums
+  HeadValues values_;  // the segment's weighted sums
   alignas(64) T q_[kBlockRows][kLargestHead];
   alignas(64) T tile_[kTileKeys][kLargestHead];  // of k, and then of v
   alignas(64) T weights_[kBlockRows][kTileKeys];

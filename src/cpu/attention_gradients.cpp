@@ -19,7 +19,7 @@
 
 #include <hwy/highway.h>
 
-#include "cpu/slabs_inl.h"
+#include "cpu/heads_inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace samebits::cpu::HWY_NAMESPACE {
@@ -28,7 +28,7 @@ namespace {
 using arith::kTileKeys;
 
 constexpr int kBlockRows = 128;
-static_assert(kBlockRows <= kDepth && kTileKeys == kTileColumns);
+static_assert(kBlockRows <= kDepth);
 
 template <class T>
 class HeadGradients {
@@ -37,16 +37,16 @@ class HeadGradients {
     p_ = &problem.forward;
     const std::vector<Row> rows = ordered_rows<T>(problem, s, head);
     std::vector<Totals> of_q(rows.size());
-    for (first_key_ = 0; first_key_ < s.keys; first_key_ += kTileKeys) {
+    for (first_key_ = s.first_key & -kTileKeys; first_key_ < s.keys; first_key_ += kTileKeys) {
       read_keys(s, head);
       for (std::size_t first = 0; first < rows.size(); first += kBlockRows) {
         const auto count = std::min<std::size_t>(kBlockRows, rows.size() - first);
         add_block(std::span(rows).subspan(first, count), &of_q[first]);
       }
-      for (int key = 0; key < keys_; ++key) {
+      for (int key = present_.first; key < present_.end; ++key) {
         T* const to[] = {p_->key<T>(problem.of_k, s, head, first_key_ + key),
                          p_->key<T>(problem.of_v, s, head, first_key_ + key)};
-        add_gradients(*p_, to, [&](std::size_t of, int i) { return at(of_keys_[of], key, i); });
+        add_gradients(*p_, to, [&](std::size_t of, int i) { return of_keys_[of].at(key, i); });
       }
     }
     for (std::size_t row = 0; row < rows.size(); ++row) {
@@ -63,82 +63,93 @@ class HeadGradients {
 
   // A score's gradient of 0 would not keep an infinity in k from the queries that do not see it.
   void read_keys(const Sequence& s, int head) {
-    keys_ = std::min(kTileKeys, s.keys - first_key_);
-    first_spoiled_ = keys_;
-    for (int key = 0; key < keys_; ++key) {
+    present_ = KeySpan{s.first_key, s.keys}.within(first_key_, kTileKeys);
+    spoiled_.clear();
+    for (int key = 0; key < present_.first; ++key) {
+      for (auto* tile : {k_, finite_k_, v_}) std::fill_n(tile[key], p_->head_size, T{});
+    }
+    for (int key = present_.first; key < present_.end; ++key) {
       const T* k = p_->key<T>(p_->k, s, head, first_key_ + key);
       const T* v = p_->key<T>(p_->v, s, head, first_key_ + key);
+      bool is_spoiled = false;
       for (int i = 0; i < p_->head_size; ++i) {
         k_[key][i] = k[i * p_->k.stride];
         v_[key][i] = v[i * p_->v.stride];
         const bool is_finite = arith::is_finite(k_[key][i]);
         finite_k_[key][i] = is_finite ? k_[key][i] : T{};
-        if (!is_finite) first_spoiled_ = std::min(first_spoiled_, key);
+        is_spoiled |= !is_finite;
       }
+      if (is_spoiled) spoiled_.push_back(first_key_ + key);
     }
-    for (TileValues& totals : of_keys_) clear(totals, keys_);
+    for (HeadValues& totals : of_keys_) totals.clear(present_.end, p_->head_size);
   }
 
-  int seen_by(const Row& row) const { return std::clamp(row.seen - first_key_, 0, keys_); }
+  KeySpan seen_by(const Row& row) const { return row.keys.within(first_key_, present_.end); }
 
   void add_block(std::span<const Row> block, Totals* of_q) {
     int keys = 0;
-    for (const Row& row : block) keys = std::max(keys, seen_by(row));
+    for (const Row& row : block) {
+      if (seen_by(row).size() > 0) keys = std::max(keys, seen_by(row).end);
+    }
     if (keys == 0) return;
     const auto rows = static_cast<int>(block.size());
     const int size = p_->head_size;
-    clear(scores_, rows);
-    clear(of_weights_, rows);
-    multiply(scores_, {block[0].q, kPitch, 1, rows}, {k_[0], kLargestHead, 1, keys}, size);
-    multiply(of_weights_, {block[0].gradient, kPitch, 1, rows}, {v_[0], kLargestHead, 1, keys},
-             size);
-    for (int row = 0; row < rows; ++row) weigh(row, block[row]);
-    multiply(of_keys_[0], {of_scores_[0], 1, kTileKeys, keys}, {block[0].q, 1, kPitch, size}, rows);
-    multiply(of_keys_[1], {weights_[0], 1, kTileKeys, keys}, {block[0].gradient, 1, kPitch, size},
-             rows);
-
-    TileValues& totals = scores_;
+    const Vectors<T> q{block[0].q, kPitch, rows};
+    const Vectors<T> gradient{block[0].gradient, kPitch, rows};
+    multiplier_.dot_products(scores_, q, {k_[0], kLargestHead, keys}, size);
+    multiplier_.dot_products(of_weights_, gradient, {v_[0], kLargestHead, keys}, size);
     for (int row = 0; row < rows; ++row) {
-      if (seen_by(block[row]) > first_spoiled_) of_q[row][0] = NAN;
-      for (int i = 0; i < size; ++i) at(totals, row, i) = of_q[row][i];
+      p_->has_cap() ? weigh<true>(row, block[row]) : weigh<false>(row, block[row]);
     }
-    multiply(totals, {of_scores_[0], kTileKeys, 1, rows}, {finite_k_[0], 1, kLargestHead, size},
-             keys);
+    multiplier_.add_weighted(of_keys_[0], {of_scores_[0], 1, kTileKeys, keys}, q, size);
+    multiplier_.add_weighted(of_keys_[1], {weights_[0], 1, kTileKeys, keys}, gradient, size);
+
     for (int row = 0; row < rows; ++row) {
-      for (int i = 0; i < size; ++i) of_q[row][i] = at(totals, row, i);
+      const auto is_seen = [&](int key) { return block[row].keys.has(key); };
+      if (std::ranges::any_of(spoiled_, is_seen)) of_q[row][0] = NAN;
+      for (int i = 0; i < size; ++i) of_queries_.at(row, i) = of_q[row][i];
+    }
+    multiplier_.add_weighted(of_queries_, {of_scores_[0], kTileKeys, 1, rows},
+                             {finite_k_[0], kLargestHead, keys}, size);
+    for (int row = 0; row < rows; ++row) {
+      for (int i = 0; i < size; ++i) of_q[row][i] = of_queries_.at(row, i);
     }
   }
 
-  HWY_NOINLINE void multiply(TileValues& totals, const Slab<T>& x, const Slab<T>& w, int depth) {
-    multiplier_.advance<T>(totals, x, w, depth);
-  }
-
+  template <bool kHasCap>
   void weigh(int index, const Row& row) {
     const float rate = p_->rate;
+    const float scale_over_cap = p_->scale_over_cap;
     const float offset = row.offset;
     const float mean = row.mean;
     for (int first = 0; first < kTileKeys; first += kPanelColumns) {
       const float* scores = &at(scores_, index, first);
       const float* of_weights = &at(of_weights_, index, first);
       for (int i = 0; i < kPanelColumns; ++i) {
-        const float weight = arith::attention_power(scores[i], rate, offset);
+        const float score = kHasCap ? arith::capped_score(scores[i], scale_over_cap) : scores[i];
+        const float weight = arith::attention_power(score, rate, offset);
+        const float factor = kHasCap ? arith::weight_through_cap(weight, score) : weight;
         weights_[index][first + i] = arith::narrow<T>(weight);
         of_scores_[index][first + i] =
-            arith::narrow<T>(arith::score_gradient(weight, of_weights[i], mean));
+            arith::narrow<T>(arith::score_gradient(factor, of_weights[i], mean));
       }
     }
-    std::fill(weights_[index] + seen_by(row), weights_[index] + kTileKeys, T{});
-    std::fill(of_scores_[index] + seen_by(row), of_scores_[index] + kTileKeys, T{});
+    const KeySpan seen = seen_by(row);
+    for (T* values : {weights_[index], of_scores_[index]}) {
+      std::fill_n(values, seen.first, T{});
+      std::fill(values + seen.end, values + kTileKeys, T{});
+    }
   }
 
   const AttentionProblem* p_;
   int first_key_;
-  int keys_;
-  int first_spoiled_;
-  SlabMultiplier multiplier_;
+  KeySpan present_;           // of the tile
+  std::vector<int> spoiled_;  // its keys that are not finite
+  HeadMultiplier<T> multiplier_;
   alignas(64) TileValues scores_;
   alignas(64) TileValues of_weights_;
-  alignas(64) TileValues of_keys_[2];  // the chains of k's gradients, and of v's
+  HeadValues of_queries_;
+  HeadValues of_keys_[2];  // the chains of k's gradients, and of v's
   alignas(64) T k_[kTileKeys][kLargestHead];
   alignas(64) T finite_k_[kTileKeys][kLargestHead];
   alignas(64) T v_[kTileKeys][kLargestHead];

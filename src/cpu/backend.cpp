@@ -24,7 +24,7 @@ class CpuBackend final : public Backend {
             .processors = thread_count(),
             .total_memory = bytes.total,
             .free_memory = bytes.free,
-            .matches_cpu = true};
+            .has_fp8_products = true};
   }
 
   void* allocate(std::int64_t bytes) override {

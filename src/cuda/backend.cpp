@@ -2,16 +2,16 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 #include <memory>
 #include <mutex>
 
 #include "core/fail.h"
+#include "cuda/attention.h"
 #include "cuda/collective/collective_kernels.h"
 #include "cuda/gemm.h"
 #include "cuda/port.h"
 #include "cuda/rowwise/launch.h"
-#include "cuda/sm90/attention/backward/launch.h"
-#include "cuda/sm90/attention/forward/launch.h"
 #include "cuda/sm90/gemm/launch.h"
 
 namespace samebits::gpu {
@@ -19,7 +19,17 @@ namespace {
 
 constexpr int kOldestMajor = 8;
 
-Gpu describe(int index) {
+// SAMEBITS_PORTABLE=1 has a Hopper run the kernels of other GPUs, so that it can test them.
+bool is_portable_asked_for() {
+  const char* setting = std::getenv("SAMEBITS_PORTABLE");
+  const std::string_view value = setting == nullptr ? "" : setting;
+  if (value != "" && value != "0" && value != "1") {
+    fail("SAMEBITS_PORTABLE", "it has to be 0 or 1, or unset");
+  }
+  return value == "1";
+}
+
+Gpu describe(int index, bool is_portable) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "cuda");
   int memory_kilohertz = 0;
@@ -36,6 +46,7 @@ Gpu describe(int index) {
     fail(to_string(Device::cuda(index)), "{} has compute capability {}.{}; samebits needs {}.0",
          gpu.name, gpu.major, gpu.minor, kOldestMajor);
   }
+  if (is_portable && gpu.is_hopper()) gpu.major = kOldestMajor;
   const DeviceScope scope(index);
   if (gpu.is_hopper()) measure_clusters(gpu);
   return gpu;
@@ -43,13 +54,10 @@ Gpu describe(int index) {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(int index) : gpu_(describe(index)) {}
+  explicit CudaBackend(int index) : gpu_(describe(index, is_portable_asked_for())) {}
 
   void force_portable(bool is_forced) {
-    gpu_ = describe(gpu_.index);
-    if (!is_forced) return;
-    gpu_.major = kOldestMajor;
-    gpu_.resident_clusters = {};
+    gpu_ = describe(gpu_.index, is_forced || is_portable_asked_for());
   }
 
   DeviceInfo info() override {
@@ -65,7 +73,7 @@ class CudaBackend final : public Backend {
             .processors = gpu_.multiprocessors,
             .total_memory = static_cast<std::int64_t>(total),
             .free_memory = static_cast<std::int64_t>(free),
-            .matches_cpu = gpu_.is_hopper()};
+            .has_fp8_products = gpu_.is_hopper()};
   }
 
   void* allocate(std::int64_t bytes) override {
@@ -134,12 +142,12 @@ class CudaBackend final : public Backend {
   }
 
   std::int64_t attention_workspace_bytes(const AttentionProblem& problem) override {
-    return attention::forward::workspace_bytes(gpu_, problem);
+    return attention::workspace_bytes(gpu_, problem);
   }
 
   void attention(const AttentionProblem& problem, std::byte* workspace, Stream stream) override {
     const DeviceScope scope(gpu_.index);
-    attention::forward::run(gpu_, problem, workspace, stream);
+    attention::run(gpu_, problem, workspace, stream);
   }
 
   void row_gradients(const RowGradientProblem& problem, Stream stream) override {
@@ -153,13 +161,13 @@ class CudaBackend final : public Backend {
   }
 
   std::int64_t attention_gradients_workspace_bytes(const AttentionProblem& problem) override {
-    return attention::backward::workspace_bytes(gpu_, problem);
+    return attention::gradients_workspace_bytes(problem);
   }
 
   void attention_gradients(const AttentionGradientProblem& problem, std::byte* workspace,
                            Stream stream) override {
     const DeviceScope scope(gpu_.index);
-    attention::backward::run(gpu_, problem, workspace, stream);
+    attention::run(gpu_, problem, workspace, stream);
   }
 
   std::unique_ptr<Port> open_port() override { return gpu::open_port(gpu_); }

@@ -79,9 +79,10 @@ void check_tensors(const Checks& check, const ConstView& q, const ConstView& k, 
   }
   check.dtype("k", k, q.dtype);
   check.dtype("v", v, q.dtype);
-  if ((q.shape[-1] != 64 && q.shape[-1] != 128) || k.shape[-1] != q.shape[-1]) {
-    fail(kOp, "q has a head size of {} and k of {}; expected 64 for both, or 128", q.shape[-1],
-         k.shape[-1]);
+  const std::int64_t size = q.shape[-1];
+  if (size == 0 || size % kHeadStep != 0 || size > kLargestHead || k.shape[-1] != size) {
+    fail(kOp, "q has a head size of {} and k of {}; expected one multiple of {}, up to {}", size,
+         k.shape[-1], kHeadStep, kLargestHead);
   }
   const std::int64_t kv_heads = k.shape[key_layout(options).head];
   if (kv_heads == 0 ? q.shape[1] != 0 : q.shape[1] % kv_heads != 0) {
@@ -90,15 +91,43 @@ void check_tensors(const Checks& check, const ConstView& q, const ConstView& k, 
   }
 }
 
-float rate_of(std::optional<double> scale, std::int64_t head_size) {
+// The volatiles keep the arithmetic within the environment.
+void describe_scores(AttentionProblem& p, const Checks& check, const AttentionOptions& options) {
   const FloatEnvironment environment;
-  const volatile double wide = scale ? *scale : static_cast<double>(head_size);
-  const volatile double factor = scale ? wide : 1 / std::sqrt(wide);
-  const volatile auto rate = static_cast<float>(factor * arith::kRatePerScale);
-  if (factor < 0 || !std::isfinite(rate)) {
-    fail(kOp, "scale={}; it must be at least 0, and finite in fp32", *scale);
+  const volatile double wide = options.scale.value_or(p.head_size);
+  const volatile double scale = options.scale ? wide : 1 / std::sqrt(wide);
+  volatile auto rate = static_cast<float>(scale * arith::kRatePerScale);
+  if (scale < 0 || !std::isfinite(rate)) {
+    fail(kOp, "scale={}; it must be at least 0, and finite in fp32", *options.scale);
   }
-  return rate;
+  if (options.softcap) {
+    const volatile double cap = *options.softcap;
+    const volatile auto scale_over_cap = static_cast<float>(scale / cap);
+    rate = static_cast<float>(scale == 0 ? 0 : cap * arith::kRatePerScale);
+    if (!(cap > 0) || !std::isfinite(cap) ||
+        (scale != 0 && !(std::isnormal(rate) && std::isnormal(scale_over_cap)))) {
+      fail(kOp, "softcap={}; it must be above 0 and within fp32's range, or be left out",
+           *options.softcap);
+    }
+    p.scale_over_cap = scale_over_cap;
+  }
+  p.rate = rate;
+  if (!options.sinks) return;
+  p.sinks = check.numbers("sinks", *options.sinks, p.heads()).of_rows;
+  check.contiguous("sinks", *options.sinks);
+}
+
+int window_of(const AttentionOptions& options) {
+  if (!options.window) return AttentionProblem::kNoWindow;
+  if (*options.window < 1) {
+    fail(kOp, "window={}; it counts a query's own key, so it must be at least 1, or be left out",
+         *options.window);
+  }
+  if (!options.causal && !options.keys_seen) {
+    fail(kOp, "window={} ends at each query's own key, so it needs causal attention",
+         *options.window);
+  }
+  return static_cast<int>(lesser(*options.window, AttentionProblem::kNoWindow));
 }
 
 // The last size of `shape` is left to the argument if it is kAny.
@@ -152,12 +181,14 @@ AttentionProblem describe(const Checks& check, const ConstView& q, const ConstVi
   if (batch < 0) fail(kOp, "cu_seqlens_q is empty; expected [batch + 1], rising from 0");
   p.batch = counted("rows", batch);
   p.causal = options.causal;
-  p.rate = rate_of(options.scale, p.head_size);
+  p.window = window_of(options);
+  describe_scores(p, check, options);
   p.q = of_q.heads(q);
   p.k = key_heads(k, options);
   p.v = key_heads(v, options);
   p.key_start = indices(check, "key_start", options.key_start, {batch});
   p.key_end = indices(check, "key_end", options.key_end, {batch});
+  p.keys_dropped = indices(check, "keys_dropped", options.keys_dropped, {batch});
   p.key_offsets = indices(check, "cu_seqlens_k", options.cu_seqlens_k, {batch + 1});
   p.keys_seen =
       indices(check, "keys_seen", options.keys_seen, {p.is_packed() ? 1 : batch, p.queries});
@@ -178,6 +209,7 @@ AttentionProblem describe(const Checks& check, const ConstView& q, const ConstVi
     show("cu_seqlens_k", p.key_offsets, true);
     show("key_start", p.key_start, false);
     show("key_end", p.key_end, false);
+    show("keys_dropped", p.keys_dropped, false);
   }
   fail(kOp,
        "row {} is out of range or runs backward: {}. There are {} queries and {} slots for keys, "
@@ -193,10 +225,11 @@ void check_index_values(const AttentionProblem& p) {
     for (int query = 0; p.keys_seen.exists() && query < s.queries; ++query) {
       if (p.seen(s, query) >= 0) continue;
       fail(kOp, "keys_seen is {} for query {} of row {}, which has {} keys",
-           p.keys_seen.at(row, s.first_query + query), query, row, s.keys);
+           p.keys_seen.at(row, s.first_query + query), query, row, s.keys - s.first_key);
     }
-    if (!p.table.exists() || s.keys == 0) continue;
-    for (int i = s.first_slot / p.page_size; i * p.page_size < s.first_slot + s.keys; ++i) {
+    if (!p.table.exists() || s.keys == s.first_key) continue;
+    const int first_slot = s.first_slot + s.first_key;
+    for (int i = first_slot / p.page_size; i * p.page_size < s.first_slot + s.keys; ++i) {
       const std::int64_t page = p.table.at(row, i);
       if (page >= 0 && page < p.pages) continue;
       fail(kOp, "{}[{}, {}] is {}, but k has {} to choose from",
@@ -205,12 +238,14 @@ void check_index_values(const AttentionProblem& p) {
   }
 }
 
-float* checked_lse(const Checks& check, const ConstView& lse, const AttentionProblem& p) {
-  check.output("lse", lse,
+// Of a number for each query, as `lse` has.
+float* per_query(const Checks& check, std::string_view name, const ConstView& view,
+                 const AttentionProblem& p) {
+  check.output(name, view,
                p.is_packed() ? Dims{p.queries, p.heads()} : Dims{p.batch, p.queries, p.heads()});
-  check.dtype("lse", lse, DType::kFloat32);
-  check.contiguous("lse", lse);
-  return static_cast<float*>(const_cast<void*>(lse.data));
+  check.dtype(name, view, DType::kFloat32);
+  check.contiguous(name, view);
+  return static_cast<float*>(const_cast<void*>(view.data));
 }
 
 void check_gradient_of(const Checks& check, std::string_view name, View view,
@@ -263,7 +298,7 @@ std::optional<AttentionProblem> attention_problem(Device device, const View& out
   check.apart(out, "k", k);
   check.apart(out, "v", v);
   if (lse) {
-    problem.lse = checked_lse(check, *lse, problem);
+    problem.lse = per_query(check, "lse", *lse, problem);
     for (const ConstView& other : {q, k, v, ConstView(out)})
       check.apart(*lse, "another tensor", other);
   }
@@ -295,14 +330,17 @@ std::optional<AttentionGradientProblem> attention_gradient_problem(
     Device device, const AttentionGradients& out, const ConstView& gradient,
     const AttentionPass& forward, const AttentionOptions& options) {
   const Checks check(kBackward, device);
-  const auto& [q, k, v, result, lse] = forward;
+  const auto& [q, k, v, result, lse, lse_gradient] = forward;
   AttentionProblem p = describe(check, q, k, v, options);
   for (const auto& [name, view] : {std::pair{"gradient", gradient}, {"out", result}}) {
     check.input(name, view);
     check.shape(name, view, q.shape);
     check.dtype(name, view, q.dtype);
   }
-  p.lse = checked_lse(check, lse, p);
+  p.lse = per_query(check, "lse", lse, p);
+  const float* of_lse = lse_gradient ? per_query(check, "lse_gradient", *lse_gradient, p) : nullptr;
+  float* of_sinks = out.of_sinks ? per_query(check, "of_sinks", *out.of_sinks, p) : nullptr;
+  if (out.of_sinks && !options.sinks) fail(kBackward, "of_sinks is given, but sinks is not");
   check_gradient_of(check, "of_q", out.of_q, q);
   check_gradient_of(check, "of_k", out.of_k, k);
   check_gradient_of(check, "of_v", out.of_v, v);
@@ -312,13 +350,21 @@ std::optional<AttentionGradientProblem> attention_gradient_problem(
       check.apart(tensors[written], "another tensor", other);
     }
   }
+  for (const ConstView& other : tensors) {
+    if (out.of_sinks) check.apart(*out.of_sinks, "another tensor", other);
+  }
   if (q.count() == 0) return std::nullopt;
   if (device.type == DeviceType::kCpu) check_index_values(p);
   const Layout& of_queries = query_layout(options);
   p.out = of_queries.heads(
       View{const_cast<void*>(result.data), result.dtype, device, result.shape, result.strides});
-  return AttentionGradientProblem{p, of_queries.heads(gradient), of_queries.heads(out.of_q),
-                                  key_heads(out.of_k, options), key_heads(out.of_v, options)};
+  return AttentionGradientProblem{p,
+                                  of_queries.heads(gradient),
+                                  of_queries.heads(out.of_q),
+                                  key_heads(out.of_k, options),
+                                  key_heads(out.of_v, options),
+                                  of_lse,
+                                  of_sinks};
 }
 
 void attention_backward(const AttentionGradients& out, const ConstView& gradient,

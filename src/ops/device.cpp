@@ -4,6 +4,7 @@
 #include "cpu/backend.h"
 #include "cpu/thread_pool.h"
 #include "ops/backends.h"
+#include "ops/chain_probe.h"
 
 #ifdef SAMEBITS_WITH_CUDA
 #include "cuda/backend.h"
@@ -24,7 +25,11 @@ std::string_view version() { return SAMEBITS_VERSION; }
 
 void synchronize(Device device, Stream stream) { backend_for(device).synchronize(stream); }
 
-DeviceInfo device_info(Device device) { return backend_for(device).info(); }
+DeviceInfo device_info(Device device) {
+  DeviceInfo info = backend_for(device).info();
+  info.matches_cpu = device.type == DeviceType::kCpu || has_the_cpus_chain(device);
+  return info;
+}
 
 std::vector<Device> devices() {
   std::vector<Device> found{Device::cpu()};

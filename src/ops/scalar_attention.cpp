@@ -21,26 +21,27 @@ class Query {
       : p_(p), sequence_(sequence), kv_head_(kv_head), row_(row) {}
 
   void compute() const {
-    const int seen = p_.seen(sequence_, row_ / p_.group);
+    const KeySpan keys = p_.span(sequence_, p_.seen(sequence_, row_ / p_.group));
     arith::Weights total;
     std::vector<float> totals(p_.head_size);
-    for (int first = 0; first < seen; first += arith::kSegmentKeys) {
+    for (int first = 0; first < keys.end; first += arith::kSegmentKeys) {
+      if (keys.within(first, arith::kSegmentKeys).size() == 0) continue;
       Segment segment{.values = std::vector<float>(p_.head_size)};
-      const int end = std::min(seen, first + arith::kSegmentKeys);
-      for (int key = first; key < end; key += arith::kTileKeys) {
-        add_tile(segment, key, std::min(arith::kTileKeys, end - key));
+      for (int key = first; key < first + arith::kSegmentKeys; key += arith::kTileKeys) {
+        const KeySpan seen = keys.within(key, arith::kTileKeys);
+        if (seen.size() > 0) add_tile(segment, key, seen);
       }
       const float sum = arith::tree(segment.sums, arith::kWeightSums, arith::Plus{});
       const arith::SegmentMerge merge(total, {segment.top, sum}, p_.rate);
       std::ranges::transform(totals, segment.values, totals.begin(), merge);
     }
-    const arith::AttentionResult result(total, seen);
+    const arith::AttentionResult result = p_.result(total, keys.end, p_.head_of(kv_head_, row_));
     T* out = p_.query<T>(p_.out, sequence_, kv_head_, row_);
     for (int i = 0; i < p_.head_size; ++i) {
       out[i * p_.out.stride] = arith::narrow<T>(result(totals[i]));
     }
     if (p_.lse == nullptr) return;
-    p_.lse[p_.query_number(sequence_, kv_head_, row_)] = arith::log_sum_exp(total, seen, p_.rate);
+    p_.lse[p_.query_number(sequence_, kv_head_, row_)] = result.log_sum_exp();
   }
 
  private:
@@ -50,30 +51,30 @@ class Query {
     std::vector<float> values;
   };
 
-  void add_tile(Segment& segment, int first, int count) const {
+  void add_tile(Segment& segment, int first, KeySpan seen) const {
     const T* q = p_.query<const T>(p_.q, sequence_, kv_head_, row_);
     const float before = segment.top;
     float scores[arith::kTileKeys];
-    for (int i = 0; i < count; ++i) {
+    for (int i = seen.first; i < seen.end; ++i) {
       const T* k = p_.key<T>(p_.k, sequence_, kv_head_, first + i);
-      scores[i] = arith::chain<T>(0.0F, q, p_.q.stride, k, p_.k.stride, p_.head_size);
+      scores[i] = p_.score(arith::chain<T>(0.0F, q, p_.q.stride, k, p_.k.stride, p_.head_size));
       segment.top = arith::top_score(segment.top, scores[i]);
     }
     const float rescale = arith::attention_weight(before, segment.top, p_.rate);
     for (float& sum : segment.sums) sum *= rescale;
-    T weights[arith::kTileKeys];
+    T weights[arith::kTileKeys] = {};
     const T* vectors[arith::kTileKeys];
-    for (int i = 0; i < count; ++i) {
+    for (int i = seen.first; i < seen.end; ++i) {
       const float weight = arith::attention_weight(scores[i], segment.top, p_.rate);
       segment.sums[i % arith::kWeightSums] += weight;
       weights[i] = arith::narrow<T>(weight);
       vectors[i] = p_.key<T>(p_.v, sequence_, kv_head_, first + i);
     }
     for (int column = 0; column < p_.head_size; ++column) {
-      T values[arith::kTileKeys];
-      for (int i = 0; i < count; ++i) values[i] = vectors[i][column * p_.v.stride];
+      T values[arith::kTileKeys] = {};
+      for (int i = seen.first; i < seen.end; ++i) values[i] = vectors[i][column * p_.v.stride];
       float& total = segment.values[column];
-      total = arith::chain<T>(total * rescale, weights, 1, values, 1, count);
+      total = arith::chain<T>(total * rescale, weights, 1, values, 1, seen.end);
     }
   }
 

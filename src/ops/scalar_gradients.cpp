@@ -87,23 +87,24 @@ void attend_backward(const AttentionGradientProblem& problem, const Sequence& s,
   std::vector<std::vector<T>> of_scores = weights;
   for (std::int64_t i = 0; i < count; ++i) {
     const OrderedRow<T>& row = rows[i];
-    for (int key = 0; key < row.seen; ++key) {
+    for (int key = row.keys.first; key < row.keys.end; ++key) {
       const T* v = p.key<T>(p.v, s, head, key);
-      const float score = arith::chain<T>(0.0F, row.q, 1, k(key), p.k.stride, p.head_size);
+      const float score = p.score(arith::chain<T>(0.0F, row.q, 1, k(key), p.k.stride, p.head_size));
       const float of_weight = arith::chain<T>(0.0F, row.gradient, 1, v, p.v.stride, p.head_size);
       const float weight = arith::attention_power(score, p.rate, row.offset);
       weights[i][key] = arith::narrow<T>(weight);
-      of_scores[i][key] = arith::narrow<T>(arith::score_gradient(weight, of_weight, row.mean));
+      const float factor = p.has_cap() ? arith::weight_through_cap(weight, score) : weight;
+      of_scores[i][key] = arith::narrow<T>(arith::score_gradient(factor, of_weight, row.mean));
     }
     T* const to[] = {p.query<T>(problem.of_q, s, head, row.number)};
     std::fill_n(to[0], p.head_size, T{});
     add_gradients(p, to, [&](std::size_t, int column) {
       return chain(
-          row.seen, [&](int key) { return of_scores[i][key]; },
-          [&](int key) { return k(key)[column * p.k.stride]; });
+          row.keys.end, [&](int key) { return of_scores[i][key]; },
+          [&](int key) { return row.keys.has(key) ? k(key)[column * p.k.stride] : T{}; });
     });
   }
-  for (int key = 0; key < s.keys; ++key) {
+  for (int key = s.first_key; key < s.keys; ++key) {
     T* const to[] = {p.key<T>(problem.of_k, s, head, key), p.key<T>(problem.of_v, s, head, key)};
     add_gradients(p, to, [&](std::size_t matrix, int column) {
       return chain(

@@ -6,7 +6,7 @@
 #include "cpp/support.h"
 
 #ifdef SAMEBITS_WITH_CUDA
-#include "cuda/sm90/attention/config.h"
+#include "cuda/attention/config.h"
 #endif
 
 namespace samebits::test {

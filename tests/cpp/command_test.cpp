@@ -90,13 +90,14 @@ TEST(Command, CheckPutsARankOnEachGpuOfAKind) {
 #ifdef SAMEBITS_WITH_CUDA
 class GpuCommand : public OnTarget {};
 
-TEST_P(GpuCommand, CheckReportsWhatHoldsOnAGpuOtherThanHopper) {
+TEST_P(GpuCommand, PortableKernelsKeepEveryLaw) {
   std::string said;
   gpu::force_portable(0, true);
   EXPECT_NO_THROW(cli::check_laws({device()}, [&](std::string_view line) { said += line; }));
   gpu::force_portable(0, false);
-  for (const char* words : {"batch    holds", "rank     holds", "split    holds", "fusion   holds",
-                            "device   not promised", "not tried on cuda:0: attention"}) {
+  for (const char* words :
+       {"batch    holds", "rank     holds", "split    holds", "fusion   holds", "device   holds",
+        "release  holds", "not tried on cuda:0: FP8 products"}) {
     EXPECT_NE(said.find(words), std::string::npos) << said;
   }
 }

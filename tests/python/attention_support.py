@@ -9,8 +9,16 @@ from support import values
 import samebits as sb
 
 FORMS = [(torch.bfloat16, 128), (torch.float16, 64), (torch.bfloat16, 64), (torch.float16, 128)]
+# The widest, and one for each kernel that fills its heads up with zeros.
+OTHER_FORMS = [
+    (torch.bfloat16, 256),
+    (torch.float16, 144),
+    (torch.bfloat16, 80),
+    (torch.float16, 16),
+]
 every_form = pytest.mark.parametrize(("dtype", "dim"), FORMS, ids=str)
 two_forms = pytest.mark.parametrize(("dtype", "dim"), FORMS[:2], ids=str)
+every_width = pytest.mark.parametrize(("dtype", "dim"), [*FORMS[:2], *OTHER_FORMS], ids=str)
 
 
 def sequence(tokens, heads=4, kv_heads=2, dim=64, dtype=torch.bfloat16, seed=0, device="cpu"):
@@ -58,21 +66,29 @@ def paged(rows, page_size, starts):
     return cache, table.to(cache.device)
 
 
-def exact(q, k, v, causal=True, scale=None):
+def exact(q, k, v, causal=True, scale=None, window=None, softcap=None, sinks=None, lse=False):
     """In float64, for [..., heads, tokens, dim]."""
     k, v = (x.double().repeat_interleave(q.shape[-3] // k.shape[-3], -3) for x in (k, v))
     scores = q.double() @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
-    sees = torch.ones_like(scores, dtype=torch.bool)
+    if softcap is not None:
+        scores = softcap * (scores / softcap).tanh()
+    sees, own = torch.ones_like(scores, dtype=torch.bool), k.shape[-2] - q.shape[-2]
     if causal:
-        sees = sees.tril(k.shape[-2] - q.shape[-2])
-    return (scores.masked_fill(~sees, -1e300).softmax(-1) * sees) @ v
+        sees = sees.tril(own)
+    if window is not None:
+        sees = sees.triu(own - window + 1)
+    scores = scores.masked_fill(~sees, -1e300)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand_as(scores[..., :1])], -1)
+    result = (scores.softmax(-1)[..., : k.shape[-2]] * sees) @ v
+    return (result, scores.logsumexp(-1)) if lse else result
 
 
 def error(got, wanted):
     return ((got.double() - wanted.double()).norm() / wanted.double().norm()).item()
 
 
-def mixed_batch(rows, most_queries, most_keys, group, page_size, form, causal, seed):
+def mixed_batch(rows, most_queries, most_keys, group, page_size, form, causal, seed, **variant):
     """Packed q, paged k and v, and attention over them on whichever device they are given on."""
     dtype, dim = form
     draw = partial(torch.randint, generator=torch.Generator().manual_seed(seed))
@@ -83,9 +99,11 @@ def mixed_batch(rows, most_queries, most_keys, group, page_size, form, causal, s
     q = values((int(offsets[-1]) + seed % 3, 2 * group, dim), dtype, seed=seed)
     k, v = (values((1024 // page_size, page_size, 2, dim), dtype, seed=seed + i) for i in (1, 2))
     where = {"cu_seqlens_q": offsets, "key_start": start, "key_end": end, "block_table": table}
+    if variant.pop("drops", False):
+        where["keys_dropped"] = draw(3000, (rows,)) * (16 if seed % 4 == 0 else 1)
 
-    def attention(q, k, v):
+    def attention(q, k, v, sinks=None):
         options = {name: index.to(q.device) for name, index in where.items()}
-        return sb.attention(q, k, v, causal=causal, **options)
+        return sb.attention(q, k, v, causal=causal, sinks=sinks, **options, **variant)
 
     return q, k, v, attention

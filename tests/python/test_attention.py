@@ -248,6 +248,7 @@ BAD_INDICES = [
     ({"key_start": [0, -1]}, "row 1 .* key_start gives -1"),
     ({"key_start": [0, 5], "key_end": [9, 2**40]}, "row 1 .* key_end gives 1099511627776"),
     ({"key_start": [0, 5], "key_end": [9, 4]}, "row 1 .* runs backward"),
+    ({"keys_dropped": [0, -1]}, "row 1 .* keys_dropped gives -1"),
     ({"block_table": [[0], [2]]}, r"block_table\[1, 0\] is 2, but k has 2"),
 ]
 
@@ -273,7 +274,16 @@ def test_bad_arguments_are_refused_by_name(device):
     for words, tensors, options in [
         ("q is fp32; expected bf16 or fp16", (q.float(), k.float(), v.float()), {}),
         ("v is fp16; expected bf16", (q, k, v.half()), {}),
-        ("head size of 32", (q[..., :32], k[..., :32], v[..., :32]), {}),
+        ("head size of 24 .* multiple of 16", (q[..., :24], k[..., :24], v[..., :24]), {}),
+        ("head size of 320", [x.repeat(1, 1, 1, 5) for x in (q, k, v)], {}),
+        ("window=0; .* at least 1", (q, k, v), {"window": 0}),
+        ("window=-1; .* be left out", (q, k, v), {"window": -1}),
+        (r"window=\(4, 0\); expected a number", (q, k, v), {"window": (4, 0)}),
+        ("window=2 .* needs causal", (q, k, v), {"window": 2, "causal": False}),
+        ("softcap=0; it must be above 0", (q, k, v), {"softcap": 0.0}),
+        ("softcap=inf", (q, k, v), {"softcap": torch.inf}),
+        (r"sinks has shape \[2\]; expected \[4\]", (q, k, v), {"sinks": two.float()}),
+        ("sinks is int", (q, k, v), {"sinks": two.repeat(2)}),
         ("k's 2 heads do not divide q's 3", (q[:, :3], k, v), {}),
         ("v has shape", (q, k, v[:, :, :3]), {}),
         ("the batch has 2 rows", (torch.cat([q, q]), k, v), {}),

@@ -38,6 +38,8 @@ def test_mode_gives_the_bits_of_attention_and_lines_up_the_first_query(device, i
         ([(3, 2, 2)] * 3, 20, {"attn_mask": HOLES[:, :, -1:]}),
         ([(2, 4)] * 3, 20, {"attn_mask": torch.where(HOLES, 0, -torch.inf)}),
         ([()] * 3, 20, {"attn_mask": CAUSAL.triu(-2).cummax(0)[0]}),
+        ([(2, 4), (2, 2), (2, 2)], 20, {"enable_gqa": True, "attn_mask": CAUSAL.triu(-3)}),
+        ([(2, 4)] * 3, 20, {"attn_mask": HOLES.triu(6)}),
     ],
 )
 def test_mode_agrees_with_pytorch_and_so_do_its_gradients(
@@ -85,12 +87,29 @@ def test_query_is_the_same_alone_decoded_and_padded_beside_nan(device, dtype, di
     assert not batch[0, :, :13].any()
 
 
+@every_route
+def test_query_in_a_window_is_the_same_decoded_from_a_cache_that_drops_keys(device, dtype, dim):
+    q, k, v = sequence(200, 4, 2, dim, dtype, device=device)
+    starts, options = [13, 0], {"enable_gqa": True}
+    real = (torch.arange(230) - torch.tensor(starts)[:, None]).to(device)
+    real = (real >= 0) & (real < 200)
+    window = real.new_ones(230, 230).tril().triu(-20)
+    with sb.mode():
+        batch = (padded([x, x], 230, starts) for x in (q, k, v))
+        batch = sdpa(*batch, (real[:, None] & window)[:, None], **options)
+        assert same(batch[0, :, 13:213], batch[1, :, :200])
+        for i in 5, 21, 140, 199:
+            own, kept = q[:, i : i + 1], slice(max(i - 20, 0), i + 1)
+            assert same(sdpa(own, k[:, kept], v[:, kept], **options), batch[1, :, i : i + 1])
+            assert same(sdpa(own, k, v, window[i, :200], **options), batch[1, :, i : i + 1])
+
+
 def test_mode_refuses_what_it_cannot_express(device):
     q, k, v = (x[None] for x in sequence(9, 2, 2, device=device))
     causal = CAUSAL[:, :9].to(device)
     with sb.mode():
         for words, options in [
-            ("cannot express this mask", {"attn_mask": causal.triu(-3)}),
+            ("cannot express this mask", {"attn_mask": causal & ~causal.tril(-2).triu(-3)}),
             ("cannot express this mask", {"attn_mask": torch.stack([causal, causal.tril(-1)])}),
             ("values other than 0 and -inf", {"attn_mask": causal.to(q.dtype)}),
             ("requires a gradient", {"attn_mask": q.new_zeros(9, 9).requires_grad_()}),

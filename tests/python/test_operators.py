@@ -9,7 +9,7 @@ from samebits.ops._activations import ACTIVATIONS
 
 OPS = torch.ops.samebits
 TOKEN = sb.ops._quantized.NUMBERS["token"]
-NO_INDICES = [None] * 6
+NO_INDICES = [None] * 7
 QKV = [(1, 2, 5, 64)] * 3
 
 
@@ -41,6 +41,8 @@ PRODUCT = [None, 0, (8, 16), None, 0, (8,), 2, torch.bfloat16, True]
 NORM = [plain((16,)), 1e-6, plain((5, 16)), TOKEN, None, True]
 TOKENS, ONES = constant(torch.arange(5)), constant(torch.ones(5))
 SCORED = [TOKENS, None, constant(torch.full((5, 2), 9.0)), ONES, ONES, ONES]
+SINKS = Given(lambda g: torch.ones(2, device=g.device, requires_grad=True))
+LSE, WINDOWED = constant(torch.ones(1, 5, 2)), [True, 3, None, 5.0]
 # A shape stands for a tensor that requires a gradient.
 SAMPLES = {
     **{name: [(5, 16)] for name in ACTIVATIONS},
@@ -55,12 +57,20 @@ SAMPLES = {
     "addmm": [(8,), (5, 16), (16, 8), 0.5, 2.0, None],
     "all_gather": [(5, 16), *GROUP],
     "all_reduce": [(5, 16), *GROUP, True],
-    "attention": [*QKV, None, constant(torch.tensor([4])), *NO_INDICES[1:], True, None, False],
-    "attention_gradients": [
-        *[*map(plain, QKV), None, *NO_INDICES, True, None, True],
-        *[plain(QKV[0]), constant(torch.ones(1, 5, 2)), plain(QKV[0])],
+    "attention": [
+        *QKV,
+        SINKS,
+        None,
+        constant(torch.tensor([4])),
+        *NO_INDICES[1:],
+        *WINDOWED,
+        False,
     ],
-    "attention_out": [*map(plain, QKV), None, *NO_INDICES, True, None, plain(QKV[0])],
+    "attention_gradients": [
+        *[*map(plain, QKV), constant(torch.ones(2)), None, *NO_INDICES, *WINDOWED, True],
+        *[plain(QKV[0]), LSE, plain(QKV[0]), LSE],
+    ],
+    "attention_out": [*map(plain, QKV), None, None, *NO_INDICES, *WINDOWED, LSE, plain(QKV[0])],
     "dequantize": [*quantized((5, 16)), torch.float32],
     "embedding": [TOKENS, (9, 16), 3],
     "embedding_gradient": [plain((5, 16)), TOKENS, TOKENS, 9],

@@ -8,9 +8,12 @@ from torch import Tensor
 
 from ..ops import _attention
 from ..ops._attention_steps import Keys, attention_in_steps
-from ..ops._library import FLOATS
+from ..ops._library import FLOATS, can_read, require
+from ._windows import attention_to_runs
 
 _OP = "scaled_dot_product_attention"
+# The other sizes go in steps, which have the bits that they were released with.
+_KERNEL_HEAD_SIZES = (64, 128)
 
 
 def _leading_shape(q: Tensor, k: Tensor, v: Tensor, groups: bool) -> tuple[int, ...] | None:
@@ -37,6 +40,22 @@ def _in_four_dimensions(x: Tensor, batch: tuple[int, ...]) -> Tensor:
 
 def _with_heads(x: Tensor, heads: int) -> Tensor:
     return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
+
+
+def _checked_runs(mask: Tensor, batch: int, queries: int, slots: int) -> _attention.MaskRuns:
+    runs = _attention.MaskRuns.of(_OP, mask, batch, queries, slots)
+    require(
+        runs.holds,
+        f"{_OP}: samebits cannot express this mask. Each query has to see one run of the keys that "
+        "are not padding, the same for every head",
+    )
+    if not can_read(mask):
+        require(
+            (runs.first == 0).all(),
+            f"{_OP}: in a graph or under the compiler, a mask cannot start its queries at "
+            "different keys; use samebits.attention, with window= or cu_seqlens_q=",
+        )
+    return runs
 
 
 def scaled_dot_product_attention(
@@ -72,7 +91,7 @@ def scaled_dot_product_attention(
     # PyTorch lines the first query up with the first key.
     if is_causal:
         k, v = k[:, :, :queries], v[:, :, :queries]
-    keys = Keys(causal=is_causal)
+    keys, runs = Keys(causal=is_causal), None
     if attn_mask is not None:
         attn_mask.expand(*leading, queries, slots)  # raises unless it broadcasts
         mask = _in_four_dimensions(attn_mask, batch)
@@ -80,12 +99,17 @@ def scaled_dot_product_attention(
             hidden = False if mask.dtype == torch.bool else -math.inf
             later = mask.new_ones((queries, slots), dtype=torch.bool).triu(1)
             mask = mask.masked_fill(later, hidden)[..., :queries]
-        keys = _attention.keys_of_mask(_OP, mask, len(q), queries, k.shape[2])
+        runs = _checked_runs(mask, len(q), queries, k.shape[2])
+        keys = runs.as_prefixes()
     elif is_causal and queries > slots:
         seen = torch.arange(1, queries + 1, device=q.device).clamp(max=slots)
         keys = Keys(keys_seen=seen.expand(len(q), queries), causal=False)
 
-    has_kernel = q.dtype in _attention.DTYPES and q.shape[-1] in _attention.HEAD_SIZES
-    attend = _attention.attend if has_kernel and v.shape == k.shape else attention_in_steps
-    result = attend(q, k, v, keys, scale)
+    has_kernel = (
+        q.dtype in _attention.DTYPES and q.shape[-1] in _KERNEL_HEAD_SIZES and v.shape == k.shape
+    )
+    if runs is not None and can_read(q) and runs.first.any():
+        result = attention_to_runs(q, k, v, runs, scale, has_kernel)
+    else:
+        result = (_attention.attend if has_kernel else attention_in_steps)(q, k, v, keys, scale)
     return result if len(leading) == 2 else result.reshape(*leading, *result.shape[2:])

@@ -24,16 +24,18 @@ class Keys(NamedTuple):
     block_table: Tensor | None = None
     key_order: Tensor | None = None
     keys_seen: Tensor | None = None
+    keys_dropped: Tensor | None = None
     causal: bool = True
+    window: int | None = None
 
     @property
     def is_plain(self) -> bool:
-        return all(index is None for index in self[:-1])
+        return all(index is None for index in self[:-2])
 
 
 class _Gather:
     """Brings each row's real keys to the front of a [batch, heads, slots, dim], with zeros behind
-    them. Nothing may be packed."""
+    them. Nothing may be packed or dropped, and there is no window."""
 
     def __init__(self, q: Tensor, k: Tensor, keys: Keys) -> None:
         batch, _, queries, _ = q.shape
@@ -78,11 +80,10 @@ def _by_key_head(x: Tensor, k: Tensor) -> Tensor:
     return x.reshape(len(x), k.shape[1], -1, x.shape[3])
 
 
-def _weights(q: Tensor, k: Tensor, seen: Tensor, scale: float | None) -> Tensor:
-    """In q's type, `_by_key_head`. Those of a query that sees no key are of no use."""
+def attention_weights(q: Tensor, k: Tensor, hidden: Tensor, scale: float | None) -> Tensor:
+    """In q's type, `_by_key_head`, for a mask [batch, queries, slots] that leaves each a key."""
     scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
     scores = call(ADDMM, q.new_zeros(()), _by_key_head(q, k), k.mT, 0.0, scale, torch.float32)
-    hidden = torch.arange(k.shape[2], device=q.device) >= seen.clamp(min=1)[..., None]
     scores = scores.view(*q.shape[:3], -1).masked_fill(hidden[:, None], -math.inf)
     return _by_key_head(call(SOFTMAX, scores, -1, None).to(q.dtype), k)
 
@@ -97,7 +98,7 @@ def attention_in_steps(q: Tensor, k: Tensor, v: Tensor, keys: Keys, scale: float
     places = torch.arange(gather.slots, device=q.device)[:, None]
     first_spoiled = places.where(~finite, gather.slots).amin(2, keepdim=True)
     spoiled = first_spoiled.repeat_interleave(q.shape[1] // k.shape[1], 1) < seen
-    rounded = _weights(q, k, gather.seen, scale)
+    rounded = attention_weights(q, k, places[:, 0] >= gather.seen.clamp(min=1)[..., None], scale)
     result = call(MATMUL, rounded, v.where(finite, 0), 1, None)
     the_nan = relu2(v.new_full((1,), math.nan))  # with the kernels' bits
     return the_nan.where(spoiled, result.view(*q.shape[:3], -1)).masked_fill(seen == 0, 0)

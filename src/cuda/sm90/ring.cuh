@@ -7,7 +7,7 @@
 #include <cuda/ptx>
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "cuda/sm90/warp.cuh"
+#include "cuda/common/warp.cuh"
 
 namespace samebits::gpu {
 

@@ -7,7 +7,7 @@
 #include <cute/arch/util.hpp>
 #include <utility>
 
-#include "arith/pairs.cuh"
+#include "cuda/common/warp.cuh"
 #include "cuda/sm90/shapes.h"
 
 namespace samebits::gpu {
@@ -90,13 +90,5 @@ class Descriptor {
  private:
   std::uint32_t low_;
 };
-
-// Pair p of a thread lies at row pair_row(p) and column pair_column(p) of its warp's 16 rows.
-SAMEBITS_DEVICE int pair_row(int pair) { return threadIdx.x % 32 / 4 + pair % 2 * 8; }
-SAMEBITS_DEVICE int pair_column(int pair) { return threadIdx.x % 4 * 2 + pair / 2 * 8; }
-
-// Which of a thread's two rows its accumulator `index` belongs to, and to which column.
-SAMEBITS_DEVICE constexpr int row_of(int index) { return index / 2 % 2; }
-SAMEBITS_DEVICE int column_of(int index) { return pair_column(index / 2) + index % 2; }
 
 }  // namespace samebits::gpu

@@ -5,8 +5,10 @@
 // others' softmax.
 #pragma once
 
-#include "cuda/sm90/attention/epilogue.cuh"
+#include "cuda/attention/epilogue.cuh"
+#include "cuda/attention/masked_tile.cuh"
 #include "cuda/sm90/attention/products.cuh"
+#include "cuda/sm90/attention/shared.cuh"
 
 namespace samebits::gpu::attention {
 
@@ -14,43 +16,53 @@ template <class Config>
 class Consumer {
   using T = typename Config::Element;
   static constexpr int kHeadSize = Config::kHeadSize;
+  static constexpr int kBlockRows = block_rows_for(kHeadSize);
+  using Results = Epilogue<Config, kSharedTotals>;
+  using Own = Assignment<kBlockRows>;
 
  public:
   SAMEBITS_DEVICE Consumer(const Params& params, Shared<kHeadSize>& shared, int warp)
       : params_(params), shared_(shared), warp_(warp), softmax_(params.problem.rate) {}
 
   SAMEBITS_DEVICE void run() {
-    typename Epilogue<Config>::LocalTotals local_totals;
-    Epilogue<Config> epilogue(params_, shared_, local_totals, warp_);
+    const AttentionProblem& p = params_.problem;
+    typename Results::LocalTotals local_totals;
+    Results epilogue(params_, shared_.totals[warp_], local_totals, warp_);
     Ring<1>& q_ring = shared_.q_rings[warp_ / kConsumerWarps];
 #pragma unroll 1
     for (unsigned item = 0;; ++item) {
       shared_.item_ring.wait_until_full(item);
-      const Assignment& own = shared_.assignment(item);
-      const int tiles = uniform(own.item.keys.tiles);
-      const int unmasked_tiles = uniform(own.item.keys.unmasked_tiles);
-      if (tiles == 0) return;
+      const Own& own = shared_.assignment(item);
+      const int end_tile = uniform(own.item.keys.end_tile);
+      const int first_unmasked = uniform(own.item.keys.first_unmasked);
+      const int end_unmasked = uniform(own.item.keys.end_unmasked);
+      if (end_tile == 0) return;
       q_ring.wait_until_full(item);
       cutlass::arch::fence_view_async_shared();  // wgmma does not read as the producer wrote
 #pragma unroll 1
-      for (int tile = 0; tile < tiles;) {
+      for (int tile = uniform(own.item.keys.first_tile); tile < end_tile;) {
         const int first = tile;
-        const int end = min(first + kSegmentTiles, tiles);
+        const int end = min((first | (kSegmentTiles - 1)) + 1, end_tile);
         Values values;
         leave_unset(values);
 #pragma unroll 1
         do {
           Scores scores;
           score(scores);
-          if (unlikely(tile + 1 == tiles)) q_ring.release(item);
-          if (unlikely(tile >= unmasked_tiles)) mask(scores, own, tile);
+          if (unlikely(tile + 1 == end_tile)) q_ring.release(item);
+          if (unlikely(p.has_cap())) OnlineSoftmax::cap(scores, p.scale_over_cap);
+          const bool needs_mask = tile < first_unmasked || tile >= end_unmasked;
+          if (unlikely(needs_mask)) hide_unseen(scores, params_, own, warp_, tile);
           softmax_.raise_top(scores);
           if (tile > first) softmax_.rescale(values);
           add_values(values, scores, tile > first);
-          if (unlikely(tile >= unmasked_tiles)) restore_non_finite(values, own, tile);
+          if (unlikely(needs_mask)) {
+            const SpoiledKeys& spoiled = shared_.spoiled[shared_.v_ring.slot(entry_)];
+            restore_non_finite<T>(values, spoiled, params_, own, warp_, tile);
+          }
           shared_.v_ring.release(entry_++);
         } while (++tile < end);
-        epilogue.add(values, softmax_.end_segment(), own, first / kSegmentTiles, end == tiles);
+        epilogue.add(values, softmax_.end_segment(), own, first / kSegmentTiles, end == end_tile);
       }
       __syncwarp();
       shared_.item_ring.release(item);
@@ -58,7 +70,7 @@ class Consumer {
   }
 
  private:
-  using Values = typename Epilogue<Config>::Values;
+  using Values = typename Results::Values;
   static constexpr int kGroups = 2;
 
   // Has the compiler take registers as they are, for a product that will ignore them.
@@ -101,29 +113,6 @@ class Consumer {
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<0>();
     fence_registers(values);
-  }
-
-  // How many of a tile's keys one of this thread's two rows sees.
-  SAMEBITS_DEVICE int seen_of_tile(const Assignment& own, int tile, int half) const {
-    const int seen = own.seen[warp_ * kWarpRows + pair_row(half)];
-    return min(seen - own.item.keys.first_key(params_, tile), kTileKeys);
-  }
-
-  SAMEBITS_DEVICE void mask(Scores& scores, const Assignment& own, int tile) const {
-    OnlineSoftmax::mask(scores, {seen_of_tile(own, tile, 0), seen_of_tile(own, tile, 1)});
-  }
-
-  // What a producer has set aside spoils its column, in the rows that see it.
-  SAMEBITS_DEVICE void restore_non_finite(Values& values, const Assignment& own, int tile) const {
-    const NonFiniteValues<kHeadSize>& non_finite = shared_.non_finite[shared_.v_ring.slot(entry_)];
-    if (unlikely(__any_sync(~0U, non_finite.any))) {
-      const int seen[] = {seen_of_tile(own, tile, 0), seen_of_tile(own, tile, 1)};
-#pragma unroll
-      for (int i = 0; i < kHeadSize / 2; ++i) {
-        if (non_finite.first_key[column_of(i)] < seen[row_of(i)]) values[i] = NAN;
-      }
-      __syncwarp();
-    }
   }
 
   const Params& params_;

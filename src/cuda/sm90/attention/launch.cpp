@@ -2,7 +2,6 @@
 
 #include <numeric>
 
-#include "core/fail.h"
 #include "cuda/common/tensor_map.h"
 
 namespace samebits::gpu::attention {
@@ -33,10 +32,24 @@ KeyMaps map_keys(const AttentionProblem& p, int longest_run) {
           run_keys};
 }
 
-void require_hopper(const Gpu& gpu) {
-  if (gpu.is_hopper()) return;
-  fail("attention", "{} has compute capability {}.{}; it needs the CPU or a Hopper GPU", gpu.name,
-       gpu.major, gpu.minor);
+void launch_main(const Gpu& gpu, const Work& work, int blocks, int* counter, bool follows_decode,
+                 Stream stream) {
+  const AttentionProblem& p = work.problem;
+  if (counter != nullptr && !follows_decode) {
+    launch_kernel(gpu, "attention",
+                  {.kernel = clearing_kernel(), .threads = 1, .overlaps_previous = true}, stream,
+                  counter);
+  }
+  const int size = padded_head_size(p);
+  const int consumers = lesser(ceil_div(p.queries * p.group, kConsumerRows), consumers_for(size));
+  const Kernel kernel = main_kernel(p);
+  launch_kernel(gpu, "attention",
+                {.kernel = kernel.function,
+                 .blocks = blocks,
+                 .threads = threads_for(size),
+                 .shared_bytes = kernel.shared_bytes,
+                 .overlaps_previous = true},
+                stream, Params{work, map_keys(p), consumers, counter, follows_decode});
 }
 
 }  // namespace samebits::gpu::attention

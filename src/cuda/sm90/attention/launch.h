@@ -1,4 +1,4 @@
-// What the launchers of attention's kernels share.
+// The host's side of Hopper's main attention kernel, and the tensor maps that the others share.
 #pragma once
 
 #include "cuda/common/runtime.h"
@@ -6,8 +6,10 @@
 
 namespace samebits::gpu::attention {
 
-void require_hopper(const Gpu& gpu);
-
 KeyMaps map_keys(const AttentionProblem& problem, int longest_run = kTileKeys);
+
+// It clears the counter, unless it follows the decode kernel, which has.
+void launch_main(const Gpu& gpu, const Work& work, int blocks, int* counter, bool follows_decode,
+                 Stream stream);
 
 }  // namespace samebits::gpu::attention

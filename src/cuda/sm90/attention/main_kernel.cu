@@ -1,9 +1,9 @@
 // Attention on Hopper: persistent blocks, in which one warpgroup finds work items and loads their
-// tiles, and three run wgmma and the softmax on them. It takes any problem. Where there are too few
-// rows to fill the GPU, a query's segments are spread over blocks, and merged by merge_kernel.cu.
+// tiles, and the others run wgmma and the softmax on them. It takes any problem. Where there are
+// too few rows to fill the GPU, a query's segments are spread over blocks, and merged by
+// merge_kernel.cu.
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "cuda/sm90/attention/config.h"
 #include "cuda/sm90/attention/consumer.cuh"
 #include "cuda/sm90/attention/producer.cuh"
 #include "cuda/sm90/attention/scheduler.cuh"
@@ -12,11 +12,13 @@ namespace samebits::gpu::attention {
 namespace {
 
 template <class Config>
-__global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(threads_for(Config::kHeadSize), 1)
+    attend(const __grid_constant__ Params params) {
+  constexpr int kConsumers = consumers_for(Config::kHeadSize);
   // Wide heads leave the producers so few that they spill.
-  constexpr int kProducerRegisters = Config::kHeadSize == 128 ? 32 : 56;
+  constexpr int kProducerRegisters = Config::kHeadSize == 64 ? 56 : kConsumers == 3 ? 32 : 40;
   constexpr int kConsumerRegisters =
-      ((64 << 10) / kWarpgroupThreads - kProducerRegisters) / kConsumers;
+      ((64 << 10) / kWarpgroupThreads - kProducerRegisters) / kConsumers / 8 * 8;
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *static_cast<Shared<Config::kHeadSize>*>(
       __cvta_shared_to_generic(uniform(cute::cast_smem_ptr_to_uint(memory))));

@@ -1,5 +1,5 @@
 // A warp that loads tiles. One has those of k, and two take turns at those of v, since they may
-// have to wait for a tile and clean it. Each also loads one consumer's queries.
+// have to wait for a tile and clean it. Each also loads one consumer's queries, if there is one.
 #pragma once
 
 #include <cute/arch/copy_sm90_desc.hpp>
@@ -12,6 +12,8 @@ template <class Config>
 class Producer {
   using T = typename Config::Element;
   static constexpr int kHeadSize = Config::kHeadSize;
+  // A slot has one producer, or it could run a whole lap ahead of the slot's barrier.
+  static constexpr int kTurns = lesser(Shared<kHeadSize>::kSlots, 2);
 
  public:
   // `index` is 0 for k.
@@ -30,17 +32,18 @@ class Producer {
       const WorkItem& item = shared_.assignment(entry).item;
       if (item.is_last()) break;
       // The first tile of k has room before the queries do.
-      int tile = is_v_ ? (turn_ - tiles_) % 2 : 0;
+      int tile = is_v_ ? (turn_ - tiles_) % kTurns : 0;
       const int after_queries = is_v_ ? tile : 1;
+      const int tiles = is_v_ && turn_ >= kTurns ? 0 : item.keys.tiles();
 #pragma unroll 1
-      for (;; tile += 1 + is_v_) {
+      for (;; tile += is_v_ ? kTurns : 1) {
         if (tile == after_queries && consumer_ < params_.consumers) {
           load_queries<T>(params_.problem, shared_, entry, consumer_);
         }
-        if (tile >= item.keys.tiles) break;
+        if (tile >= tiles) break;
         load_tile(item, tile);
       }
-      tiles_ += item.keys.tiles;
+      tiles_ += tiles;
       __syncwarp();
       shared_.item_ring.release(entry);
     }
@@ -54,29 +57,27 @@ class Producer {
     auto& ring = is_v_ ? shared_.v_ring : shared_.k_ring;
     const unsigned entry = tiles_ + index;
     Tile<kHeadSize>& tile = (is_v_ ? shared_.v : shared_.k)[ring.slot(entry)];
-    const int first_key = item.keys.first_key(params_, index);
-    const int count = min(max(item.keys.seen_by_any - first_key, 0), kTileKeys);
-    const bool needs_cleaning = is_v_ && item.keys.needs_mask(index);
-    const Runs runs(params_.maps, p, item.sequence, item.head, first_key, count);
+    const int first_key = item.keys.first_key(params_, item.keys.first_tile + index);
+    const KeySpan present = item.keys.seen_by_any.within(first_key, kTileKeys);
+    const bool needs_cleaning = is_v_ && item.keys.needs_mask(item.keys.first_tile + index);
+    const Runs runs(params_.maps, p, item.sequence, item.head, first_key, present);
     ring.sleep_until_empty(entry);
     if (runs.exist()) {
       FullBarrier& landed = shared_.landed[turn_];
       runs.copy(tile, map(), needs_cleaning ? landed : ring.full(entry),
-                item.sequence.queries * p.group <= kBlockRows);
+                item.sequence.queries * p.group <= block_rows_for(kHeadSize));
       if (!needs_cleaning) return ring.publish(entry);
       __syncwarp();
       if (cute::elect_one_sync()) landed.arrive();
       landed.wait(landings_++ % 2);
     } else {
-      const Heads<const void>& of = is_v_ ? p.v : p.k;
-      gather<T>(tile, 0, count, of.stride,
-                [&](int key) { return p.key<T>(of, item.sequence, item.head, first_key + key); });
+      gather_keys<T>(tile, p, is_v_ ? p.v : p.k, item.sequence, item.head, first_key, present);
       asm volatile("cp.async.wait_all;" ::: "memory");
       __syncwarp();
     }
     if (needs_cleaning) {
-      clean<T>(tile, shared_.non_finite[ring.slot(entry)],
-               max(item.keys.seen_by_all - first_key, 0), count);
+      clean<T>(tile, shared_.spoiled[ring.slot(entry)], present,
+               item.keys.seen_by_all.within(first_key, kTileKeys));
     }
     cutlass::arch::fence_view_async_shared();  // wgmma does not read as these threads wrote
     ring.publish(entry);

@@ -10,7 +10,7 @@ namespace samebits::gpu::attention {
 template <class T, int kHeadSize>
 SAMEBITS_DEVICE void load_queries(const AttentionProblem& p, Shared<kHeadSize>& shared,
                                   unsigned entry, int consumer) {
-  Assignment& assignment = shared.assignment(entry);
+  auto& assignment = shared.assignment(entry);
   const WorkItem& item = assignment.item;
   const int first = consumer * kConsumerRows;
   const int end = min(item.rows, first + kConsumerRows);
@@ -22,13 +22,14 @@ SAMEBITS_DEVICE void load_queries(const AttentionProblem& p, Shared<kHeadSize>& 
         p.query<const T>(p.q, item.sequence, item.head, item.first_row + min(row, end - 1));
 #pragma unroll
     for (int column = 0; column < kHeadSize; column += kPanelColumns) {
+      if (column >= p.head_size) break;
       asm volatile("prefetch.global.L2 [%0];" ::"l"(vectors[i] + column * p.q.stride));
     }
     assignment.seen[row] = item.seen(p, row);
   }
   Ring<1>& ring = shared.q_rings[consumer];
   ring.sleep_until_empty(entry);
-  gather<T>(shared.q, first, end, p.q.stride,
+  gather<T>(shared.q, first, end, p.q.stride, p.head_size,
             [&](int row) { return row < first + 32 ? vectors[0] : vectors[1]; });
   expect_async_copies(ring.full(entry));
   ring.publish(entry);

@@ -20,8 +20,8 @@ class Scheduler {
     bool has_counted_splits = splits == 1;
     unsigned entry = 0;
     for (int index = blockIdx.x;; index = next(index)) {
-      const WorkItem item = WorkItem::number(params_, index, splits);
-      if (item.keys.tiles == 0 && !item.is_last()) {
+      const WorkItem item = WorkItem::number<block_rows_for(kHeadSize)>(params_, index, splits);
+      if (item.keys.tiles() == 0 && !item.is_last()) {
         if (!has_counted_splits) splits = count_splits();
         has_counted_splits = true;
         continue;

@@ -1,24 +1,20 @@
 // A thread block's shared memory, and the rings through which its producers feed its consumers.
 #pragma once
 
+#include "cuda/attention/work_item.cuh"
 #include "cuda/sm90/attention/tile_loads.cuh"
-#include "cuda/sm90/attention/work_item.cuh"
 
 namespace samebits::gpu::attention {
 
-inline constexpr int kProducers = kConsumers;
+inline constexpr int kProducers = 3;
 
-struct Assignment {
-  WorkItem item;
-  int seen[kBlockRows];  // comes with q
-};
-
-// The merged segments lie as they do in each consumer warp's registers, in vectors of four. This
-// many have room in shared memory.
+// See Epilogue.
 inline constexpr int kSharedTotals = 8;
 
 template <int kHeadSize>
 struct Shared {
+  static constexpr int kConsumers = consumers_for(kHeadSize);
+  static constexpr int kBlockRows = block_rows_for(kHeadSize);
   static constexpr int kSlots = 256 / kHeadSize;
   // More would take work items that another thread block could start sooner.
   static constexpr int kAssignments = 2;
@@ -32,10 +28,10 @@ struct Shared {
   Ring<kSlots> v_ring;
   FullBarrier landed[2];  // for a tile that its producer has yet to clean
   Ring<kAssignments> item_ring;
-  Assignment assignments[kAssignments];
-  NonFiniteValues<kHeadSize> non_finite[kSlots];
+  Assignment<kBlockRows> assignments[kAssignments];  // whose `seen` comes with q
+  SpoiledKeys spoiled[kSlots];                       // of v
 
-  SAMEBITS_DEVICE Assignment& assignment(unsigned entry) {
+  SAMEBITS_DEVICE Assignment<kBlockRows>& assignment(unsigned entry) {
     return assignments[item_ring.slot(entry)];
   }
 

@@ -1,40 +1,21 @@
-// A tile in shared memory, and the ways in which one warp fills it.
+// The ways in which one warp fills a tile in shared memory.
 #pragma once
 
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "cuda/common/pack.cuh"
+#include "cuda/attention/spoiled_keys.cuh"
+#include "cuda/attention/tile.cuh"
 #include "cuda/sm90/attention/params.h"
 #include "cuda/sm90/ring.cuh"
 #include "cuda/sm90/shapes.h"
 
 namespace samebits::gpu::attention {
 
-template <int kHeadSize, int kRows = kTileKeys>
-struct alignas(1024) Tile {
-  static constexpr int kPanelBytes = kRows * kBlockRowBytes;
-  static constexpr int kPanels = kHeadSize / kPanelColumns;
-
-  std::byte bytes[kPanels * kPanelBytes];
-
-  // A row's chunks have 16 bytes each.
-  SAMEBITS_DEVICE std::byte* chunk(unsigned row, unsigned index) {
-    return bytes + index / 8 * kPanelBytes + row * kBlockRowBytes + (index % 8 ^ row % 8) * 16;
-  }
-};
-
-// The infinities and NaNs that a producer has replaced by zeros in a tile of v.
-template <int kHeadSize>
-struct NonFiniteValues {
-  bool any;
-  std::uint8_t first_key[kHeadSize];  // in each column, or kTileKeys
-};
-
 // Starts to copy vectors to the rows [first, end). source(row) gives each, or null for NaNs. Those
-// that are contiguous and aligned come by cp.async.
+// that are contiguous and aligned come by cp.async. `first` is a multiple of 32.
 template <class T, int kHeadSize, int kRows, class Source>
 SAMEBITS_DEVICE void gather(Tile<kHeadSize, kRows>& tile, int first, int end, std::int64_t stride,
-                            Source source) {
+                            int head_size, Source source) {
   constexpr int kChunk = Pack<T>::kSize;
 #pragma unroll 1
   for (; first < end; first += 32) {
@@ -43,7 +24,9 @@ SAMEBITS_DEVICE void gather(Tile<kHeadSize, kRows>& tile, int first, int end, st
 #pragma unroll 1
       for (int i = 0; i < kHeadSize; ++i) {
         reinterpret_cast<T*>(tile.chunk(first + lane(), i / kChunk))[i % kChunk] =
-            own == nullptr ? arith::narrow<T>(NAN) : own[i * stride];
+            i >= head_size   ? T{}
+            : own == nullptr ? arith::narrow<T>(NAN)
+                             : own[i * stride];
       }
       continue;
     }
@@ -51,46 +34,55 @@ SAMEBITS_DEVICE void gather(Tile<kHeadSize, kRows>& tile, int first, int end, st
     for (int done = 0; done < 32; done += 4) {  // eight threads take a row
       const int row = done + lane() / 8;
       const T* vector = of_lane(own, row);
-      const auto to = cute::cast_smem_ptr_to_uint(tile.chunk(row, lane() % 8));
+      const int column = lane() % 8 * kChunk;
+      const std::byte* to = tile.chunk(row, lane() % 8) + first * kPanelRowBytes;
 #pragma unroll
       for (int panel = 0; panel < Tile<kHeadSize>::kPanels; ++panel) {
         if (first + row >= end) break;
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
-                         to + first * kBlockRowBytes + panel * Tile<kHeadSize, kRows>::kPanelBytes),
-                     "l"(vector + lane() % 8 * kChunk + panel * kPanelColumns)
-                     : "memory");
+        start_copy(to + panel * Tile<kHeadSize, kRows>::kPanelBytes,
+                   vector + column + panel * kPanelColumns,
+                   column < head_size - panel * kPanelColumns);
       }
     }
   }
 }
 
-// A tile's first `count` keys as runs of KeyMaps::run_keys, each of which TMA can take as one box.
-// A thread knows where one of them lies.
+// Of the tile that starts at `first_key`. Rows that are not `present` may then hold anything.
+template <class T, int kHeadSize>
+SAMEBITS_DEVICE void gather_keys(Tile<kHeadSize>& tile, const AttentionProblem& p,
+                                 const Heads<const void>& of, const Sequence& s, int head,
+                                 int first_key, KeySpan present) {
+  gather<T>(tile, present.first & -32, present.end, of.stride, p.head_size,
+            [&](int key) { return p.key<T>(of, s, head, first_key + max(key, present.first)); });
+}
+
+// A tile's `present` keys as runs of KeyMaps::run_keys, each of which TMA can take as one box. A
+// thread knows where one of them lies.
 class Runs {
  public:
   SAMEBITS_DEVICE Runs(const KeyMaps& maps, const AttentionProblem& p, const Sequence& s, int head,
-                       int first_key, int count)
-      : maps_(maps), head_(head), exist_(maps.run_keys > 0) {
+                       int first_key, KeySpan present)
+      : maps_(maps), head_(head), exist_(maps.run_keys > 0), present_(present) {
     const int first_slot = s.first_slot + first_key;
-    keys_ = count;
+    const auto nearest = [&](int key) { return min(max(key, present.first), present.end - 1); };
     token_ = first_slot;
     outer_ = p.key_offsets.exists() ? 0 : s.index;
-    if (!exist_ || !p.table.exists() || count == 0) return;
+    if (!exist_ || !p.table.exists() || present.end == 0) return;
     bool holds = true;
     if (p.is_paged) {
-      const int slot = first_slot + min(lane() * maps.run_keys, count - 1);
+      const int slot = first_slot + nearest(lane() * maps.run_keys);
       const std::int64_t page = p.table.at(s.index, slot / p.page_size);
       token_ = slot % p.page_size & -maps.run_keys;
       outer_ = static_cast<int>(page);
       holds = (first_slot & (maps.run_keys - 1)) == 0 && page >= 0 && page < p.pages;
     } else {
-      const std::int64_t token = p.table.at(s.index, first_slot);
-      token_ = static_cast<int>(token);
-      holds = token >= 0 && token <= p.pages - count;
+      const std::int64_t token = p.table.at(s.index, first_slot + present.first);
+      holds = token >= 0 && token <= p.pages - present.size();
+      token_ = holds ? static_cast<int>(token) - present.first : 0;
 #pragma unroll
       for (int done = 0; done < kTileKeys; done += 32) {
-        const int key = min(done + lane(), count - 1);
-        holds &= p.table.at(s.index, first_slot + key) == token + key;
+        const int key = nearest(done + lane());
+        holds &= p.table.at(s.index, first_slot + key) == token_ + key;
       }
     }
     exist_ = __all_sync(~0U, holds);
@@ -98,14 +90,15 @@ class Runs {
 
   SAMEBITS_DEVICE bool exist() const { return exist_; }
 
-  // The last run is copied whole, and `barrier` is told to expect them all.
+  // Runs are copied whole, and `barrier` is told to expect them all.
   template <int kHeadSize>
   SAMEBITS_DEVICE void copy(Tile<kHeadSize>& tile, const CUtensorMap& map, FullBarrier& barrier,
                             bool is_read_once) const {
     using Hint = cute::TMA::CacheHintSm90;
     const auto hint = is_read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
 #pragma unroll 1
-    for (int run = 0, key = 0; key < keys_; ++run, key += maps_.run_keys) {
+    for (int run = 0, key = 0; key < present_.end; ++run, key += maps_.run_keys) {
+      if (key + maps_.run_keys <= present_.first) continue;
       const int token = __shfl_sync(~0U, token_, run);
       const int outer = __shfl_sync(~0U, outer_, run);
       if (!cute::elect_one_sync()) continue;
@@ -123,49 +116,38 @@ class Runs {
   const KeyMaps& maps_;
   int head_;
   bool exist_;
-  int keys_;
+  KeySpan present_;
   int token_;
   int outer_;  // the page, or the row of the batch
 };
 
-// In a tile of v, all rows see the keys before `seen_by_all`, and none those from `seen_by_any` on.
-// A weight of 0 would not keep an infinity or a NaN from a row, so any from `seen_by_all` on become
-// zeros.
+// Makes zeros of the rows that are not `present`, and of what is not finite in those that are not
+// `seen_by_all`.
 template <class T, int kHeadSize>
-SAMEBITS_DEVICE void clean(Tile<kHeadSize>& tile, NonFiniteValues<kHeadSize>& non_finite,
-                           int seen_by_all, int seen_by_any) {
-  // Whole rows need no regard for the swizzle.
-  const auto for_each_chunk = [&](int first, int end, auto visit) {
+SAMEBITS_DEVICE void clean(Tile<kHeadSize>& tile, SpoiledKeys& spoiled, KeySpan present,
+                           KeySpan seen_by_all) {
+  // Of the rows of `outer` that lie on either side of `inner`. The swizzle stays within a row.
+  const auto for_each_chunk = [&](KeySpan outer, KeySpan inner, auto visit) {
+    const int rows = outer.size() - inner.size();
 #pragma unroll 2
-    for (int at = first * kBlockRowBytes + lane() * 16; at < end * kBlockRowBytes; at += 32 * 16) {
+    for (int row = outer.first + lane() / 8; row < outer.first + rows; row += 4) {
+      const int key = row < inner.first ? row : row + inner.size();
+      std::byte* chunk = tile.bytes + key * kPanelRowBytes + lane() % 8 * 16;
 #pragma unroll
-      for (int i = 0; i < Tile<kHeadSize>::kPanels; ++i) visit(tile.bytes + i * kPanelBytes + at);
+      for (int i = 0; i < Tile<kHeadSize>::kPanels; ++i) visit(chunk + i * kPanelBytes, key);
     }
   };
-  for_each_chunk(seen_by_any, kTileKeys, [](std::byte* chunk) { Pack<T>{}.store_aligned(chunk); });
+  for_each_chunk({0, kTileKeys}, present,
+                 [](std::byte* chunk, int) { Pack<T>{}.store_aligned(chunk); });
+  if (lane() == 0) spoiled = {};
   arith::Pair<T> largest{};
-  for_each_chunk(seen_by_all, seen_by_any, [&](const std::byte* chunk) {
-    const auto& [pairs] = Pack<T>::load_aligned(chunk);
-    largest = arith::larger_magnitudes(
-        arith::larger_magnitudes(arith::larger_magnitudes(pairs[0], pairs[1]), largest),
-        arith::larger_magnitudes(pairs[2], pairs[3]));
+  for_each_chunk(present, seen_by_all, [&](const std::byte* chunk, int) {
+    largest = largest_magnitudes(Pack<T>::load_aligned(chunk), largest);
   });
-  const bool any =
-      __any_sync(~0U, !arith::is_finite(largest.low()) || !arith::is_finite(largest.high()));
-  if (lane() == 0) non_finite.any = any;
-  if (!unlikely(any)) return;
-#pragma unroll 1
-  for (int column = lane(); column < kHeadSize; column += 32) {
-    int first_found = kTileKeys;
-#pragma unroll 1
-    for (int key = seen_by_any - 1; key >= seen_by_all; --key) {
-      T& value = reinterpret_cast<T*>(tile.chunk(key, column / 8))[column % 8];
-      if (arith::is_finite(value)) continue;
-      value = T{};
-      first_found = key;
-    }
-    non_finite.first_key[column] = first_found;
-  }
+  __syncwarp();
+  if (!unlikely(!are_finite(largest))) return;
+  for_each_chunk(present, seen_by_all,
+                 [&](std::byte* chunk, int key) { set_aside_non_finite<T>(chunk, key, spoiled); });
 }
 
 }  // namespace samebits::gpu::attention

@@ -33,15 +33,15 @@ struct Costs {
 
   // Once for the kernel.
   double memory_loss;  // against its nominal speed, as a share of the time
-  double
-      short_read_loss;  // on top, for few rows, if a stage takes only 128 bytes of a weight's row
+  // On top, for few rows, if a stage takes only 128 bytes of a weight's row.
+  double short_read_loss;
   double last_tile_per_column;
   double split;
   double split_per_column;
   double cluster_launch;
-  double
-      crowded_launch;  // on over half the GPU, so that the next such kernel cannot start beside it
-  double launch;       // decides only between two formats that can take the same product
+  // On over half the GPU, so that the next such kernel cannot start beside it.
+  double crowded_launch;
+  double launch;  // decides only between two formats that can take the same product
 };
 
 // Which of the tables in fitted_costs.h applies to a wgmma plan.

@@ -3,8 +3,8 @@
 
 #include <cute/arch/copy_sm90_tma.hpp>
 
+#include "cuda/common/warp.cuh"
 #include "cuda/sm90/gemm/chunks.cuh"
-#include "cuda/sm90/warp.cuh"
 
 namespace samebits::gpu {
 

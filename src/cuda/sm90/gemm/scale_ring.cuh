@@ -10,8 +10,8 @@
 
 #include <cute/arch/util.hpp>
 
+#include "cuda/common/warp.cuh"
 #include "cuda/sm90/gemm/schedule.cuh"
-#include "cuda/sm90/warp.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
 namespace samebits::gpu {

@@ -5,7 +5,8 @@
 // the first streamed matrix, and if keys are held the weights weigh the second.
 #pragma once
 
-#include "cuda/sm90/attention/backward/epilogue.cuh"
+#include "cuda/attention/backward/epilogue.cuh"
+#include "cuda/sm90/attention/backward/shared.cuh"
 #include "cuda/sm90/attention/products.cuh"
 
 namespace samebits::gpu::attention::backward {
@@ -17,7 +18,7 @@ class Consumer {
 
  public:
   SAMEBITS_DEVICE Consumer(const Params& params, Shared<kHeadSize>& shared, int warp)
-      : rate_(params.problem.forward.rate), shared_(shared), warp_(warp) {}
+      : p_(params.problem.forward), shared_(shared), warp_(warp) {}
 
   SAMEBITS_DEVICE void run() {
     unsigned entry = 0;
@@ -40,8 +41,9 @@ class Consumer {
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        RoundedRow<T, kResults, kHeadSize>(totals_, half, arith::scale_of_rate(rate_))
-            .add_to(assignment.destinations[held_row(half)]);
+        RoundedRow<T, kSide, 0, kResults, kHeadSize>(totals_, half, spoilage_of(totals_, half),
+                                                     p_.scale())
+            .add_to(assignment.destinations[held_row(half)], p_.head_size);
       }
     }
   }
@@ -73,7 +75,7 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) {
       weights[i] =
-          arith::attention_power(weights[i], rate_, queries(piece).offsets[query(piece, i)]);
+          arith::attention_power(weights[i], p_.rate, queries(piece).offsets[query(piece, i)]);
     }
     fence_registers(weights);
 
@@ -120,11 +122,17 @@ class Consumer {
     const int first_key = keys(piece).first_key;
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) {
-      const int seen = queries(piece).seen[query(piece, i)];
-      if (key(piece, i) >= seen - first_key) weights[i] = gradients[i] = 0.0F;
-      // One NaN in a row spoils all its chains.
-      if (kSide == kQueries && i < 4 && keys(piece).first_spoiled < seen) gradients[i] = NAN;
+      const KeySpan seen = queries(piece).seen[query(piece, i)];
+      if (!seen.has(first_key + key(piece, i))) weights[i] = gradients[i] = 0.0F;
     }
+    if (kSide == kKeys || !unlikely(__any_sync(~0U, keys(piece).spoiled.any()))) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const KeySpan seen = queries(piece).seen[held_row(half)].within(first_key, kTileKeys);
+      // One NaN in a row spoils all its chains.
+      if (keys(piece).spoiled.any_of(seen)) gradients[2 * half] = NAN;
+    }
+    __syncwarp();
   }
 
   SAMEBITS_DEVICE static void round(Rounded& rounded, const Values& values) {
@@ -157,7 +165,7 @@ class Consumer {
     start_weighted_sums<T>(totals_[matrix], factors, rows_of(piece, matrix), resume);
   }
 
-  float rate_;
+  const AttentionProblem& p_;
   Shared<kHeadSize>& shared_;
   int warp_;
   float totals_[kResults][kHeadSize / 2] = {};

@@ -1,15 +1,17 @@
-// Attention's backward pass on Hopper. `run` expects its GPU to be current.
+// The main kernels of attention's backward pass on Hopper.
 #pragma once
 
-#include <cstddef>
-
-#include "core/attention_problem.h"
 #include "cuda/common/runtime.h"
+#include "cuda/sm90/attention/backward/params.h"
 
 namespace samebits::gpu::attention::backward {
 
-std::int64_t workspace_bytes(const Gpu& gpu, const AttentionProblem& problem);
-void run(const Gpu& gpu, const AttentionGradientProblem& problem, std::byte* workspace,
-         Stream stream);
+// The portable kernels take the others, with the same bits. A consumer has no registers to spare
+// for wider heads, or for a cap's derivative.
+inline bool suits_hopper(const AttentionProblem& p) {
+  return p.head_size <= kWidestHead && !p.has_cap();
+}
+
+void launch(const Gpu& gpu, const Work& work, Stream stream);
 
 }  // namespace samebits::gpu::attention::backward

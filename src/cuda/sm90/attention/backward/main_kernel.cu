@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 Kernel main_kernel(const AttentionProblem& problem, Side side) {
-  return with_config(problem, [&]<class Config>(Config) {
+  return with_config<kWidestHead>(problem, [&]<class Config>(Config) {
     constexpr int kSharedBytes = sizeof(Shared<Config::kHeadSize>);
     static_assert(kSharedBytes <= 227 << 10);
     const auto kernel =

@@ -1,13 +1,7 @@
-// What the host tells the kernels of attention's backward pass.
-//
-// Two small kernels copy the queries and the result's gradient into the order of their chains. The
-// main kernel then runs twice: once with a thread block holding 128 keys while the queries stream
-// past, and once the other way round. Each gradient is thus one chain in one accumulator. That
-// costs seven products where five would do, but no thread block adds to another's sum.
+// What the host tells the main kernels of attention's backward pass on Hopper.
 #pragma once
 
-#include "arith/attention_gradients.h"
-#include "cuda/sm90/attention/config.h"
+#include "cuda/attention/backward/work.h"
 #include "cuda/sm90/attention/params.h"
 
 namespace samebits::gpu::attention::backward {
@@ -17,71 +11,12 @@ namespace samebits::gpu::attention::backward {
 inline constexpr int kBlockRows = kTileKeys;
 inline constexpr int kConsumers = kBlockRows / kConsumerRows;
 inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+inline constexpr int kWidestHead = 128;
 
-// Whose gradients a run of the main kernel computes.
-enum Side : std::uint8_t { kKeys, kQueries, kSides };
-
-// Of one head of one query.
-struct alignas(16) QueryRow {
-  float offset;  // arith::offset_of
-  float mean;    // see arith::score_gradient
-  int seen;
-  int query;  // where in its sequence it was
-};
-
-// Of a sequence's queries; see arith::QueryKind.
-struct QueryCounts {
-  int leading;
-  int seeing;  // those and the repeating ones
-};
-
-// Sequences may share a page, and one may list it twice. Its keys' gradients are then added in the
-// order of the block table, each use waiting for its turn.
-struct PageUses {
-  // A list for each page, in any order, of entries of the table. They count from 1, and 0 ends it.
-  int* first;  // [page]
-  int* next;   // [entry]
-  int* turns;  // [page][slot][head of keys]: how many uses have been added
-};
-
-// The workspace. A row is a head of a query, numbered by `first_row`.
-struct Scratch {
-  unsigned long long* tickets;  // [side]: how many work items have been dealt out
-  PageUses uses;
-  int* first_tiles;     // [side][sequence, and one more]
-  QueryCounts* counts;  // [sequence]
-  int* places;          // [token]: its place in the order, or ~(its place among the repeating ones)
-  QueryRow* rows;       // [head of keys][row]
-  void* vectors;        // [q or gradient][head of keys][row][head size], all finite
-};
-
-struct Params {
+struct Params : Work {
   KeyMaps maps;
   CUtensorMap vector_map;
-  AttentionGradientProblem problem;
-  Scratch scratch;
-
-  SAMEBITS_HD int first_row(const Sequence& s) const {
-    return problem.forward.first_token(s) * problem.forward.group;
-  }
-  SAMEBITS_HD int rows_per_head() const { return problem.forward.tokens() * problem.forward.group; }
-  SAMEBITS_HD QueryRow* rows_of(const Sequence& s, int head) const {
-    return scratch.rows + head * rows_per_head() + first_row(s);
-  }
-  SAMEBITS_HD int* first_tiles(Side side) const {
-    return scratch.first_tiles + std::int64_t{side} * (problem.forward.sequences() + 1);
-  }
-  SAMEBITS_HD int table_width() const { return problem.forward.slots / problem.forward.page_size; }
 };
-
-// All three take Params. A block of the first orders a sequence, and one more block counts tiles.
-inline constexpr int kOrderThreads = 512;
-const void* ordering_kernel();
-
-// A warp of it copies this many values of one token.
-inline constexpr int kArrangeWarps = 8;
-inline constexpr int kArrangeWarpValues = 256;
-const void* arranging_kernel(const AttentionProblem& problem);
 
 Kernel main_kernel(const AttentionProblem& problem, Side side);
 

@@ -2,9 +2,7 @@
 // matrix each of the tiles that stream.
 #pragma once
 
-#include <climits>
-
-#include "cuda/sm90/attention/backward/destinations.cuh"
+#include "cuda/sm90/attention/backward/shared.cuh"
 
 namespace samebits::gpu::attention::backward {
 
@@ -21,12 +19,7 @@ class Producers {
   SAMEBITS_DEVICE void schedule() {
     for (unsigned number = 0;; ++number) {
       shared_.item_ring.sleep_until_empty(number);
-      WorkItem item{};
-      while (item.held == 0) {
-        unsigned long long ticket = 0;
-        if (lane() == 0) ticket = atomicAdd(params_.scratch.tickets + kSide, 1);
-        item = WorkItem::number<kSide>(params_, uniform(ticket));
-      }
+      const WorkItem item = WorkItem::take<kSide>(params_);
       if (lane() == 0) shared_.item = item;
       shared_.item_ring.publish(number);
       if (item.is_last()) return;
@@ -59,10 +52,10 @@ class Producers {
       const WorkItem item = take_item(number);
       if (item.is_last()) return;
 #pragma unroll 1
-      for (int tile = 0; tile < item.tiles(); ++tile, ++entry) {
+      for (int tile = 0; tile < tiles_of(item); ++tile, ++entry) {
         // The next item is asked for only just in time, or it could be kept from an idle block.
-        if (tile == max(item.tiles() - 2, 0)) shared_.item_ring.release(number);
-        const int first = item.first_streamed + tile * kTileKeys;
+        if (tile == max(tiles_of(item) - 2, 0)) shared_.item_ring.release(number);
+        const int first = item.first_streamed(kSide, kTileKeys) + tile * kTileKeys;
         if constexpr (kSide == kKeys) {
           stream_queries(entry, item, matrix, first);
         } else {
@@ -74,6 +67,11 @@ class Producers {
   }
 
  private:
+  // Keys that nothing sees still take their turns, and get zeros from one tile that is all hidden.
+  SAMEBITS_DEVICE static int tiles_of(const WorkItem& item) {
+    return item.is_last() ? 0 : max(item.tiles(kSide, kTileKeys), 1);
+  }
+
   SAMEBITS_DEVICE WorkItem take_item(unsigned number) {
     shared_.item_ring.sleep_until_full(number);
     const WorkItem item = shared_.item;
@@ -81,29 +79,24 @@ class Producers {
     return item;
   }
 
-  SAMEBITS_DEVICE static void note(TileNotes& notes, int index, const QueryRow& row) {
+  SAMEBITS_DEVICE void note(TileNotes& notes, int index, const WorkItem& item,
+                            const QueryRow& row) const {
     notes.offsets[index] = row.offset;
     notes.means[index] = row.mean;
-    notes.seen[index] = row.seen;
+    notes.seen[index] = p_.span(item.sequence, row.seen);
   }
 
   SAMEBITS_DEVICE void assign(Assignment& assignment, const WorkItem& item) const {
     if (lane() == 0) {
-      assignment.tiles = item.tiles();
+      assignment.tiles = tiles_of(item);
       assignment.notes.first_key = item.first_held;
     }
 #pragma unroll 1
     for (int i = lane(); i < kBlockRows; i += 32) {
-      const int index = item.first_held + i;
-      Destination to{};
-      if constexpr (kSide == kKeys) {
-        if (i < item.held) to = of_key<T>(params_, item, index);
-      } else if (i < item.held) {
-        const QueryRow row = item.row(params_, index);
-        note(assignment.notes, i, row);
-        to = of_query<T>(params_, item, index, row.query);
+      if (kSide == kQueries && item.held.has(i)) {
+        note(assignment.notes, i, item, item.row(params_, item.first_held + i));
       }
-      assignment.destinations[i] = to;
+      assignment.destinations[i] = destination<T, kSide>(params_, item, i);
     }
     __syncwarp();
   }
@@ -123,15 +116,13 @@ class Producers {
     }
   }
 
-  // Rows from `count` on may hold anything.
+  // Rows that are not `present` may hold anything.
   SAMEBITS_DEVICE void load_keys(Tile<kHeadSize>& tile, FullBarrier& barrier, const WorkItem& item,
-                                 int matrix, int first, int count) const {
+                                 int matrix, int first, KeySpan present) const {
     const KeyMaps& maps = params_.maps;
-    const Runs runs(maps, p_, item.sequence, item.head, first, count);
+    const Runs runs(maps, p_, item.sequence, item.head, first, present);
     if (runs.exist()) return runs.copy(tile, matrix == 0 ? maps.k : maps.v, barrier, false);
-    const Heads<const void>& of = matrix == 0 ? p_.k : p_.v;
-    gather<T>(tile, 0, count, of.stride,
-              [&](int key) { return p_.key<T>(of, item.sequence, item.head, first + key); });
+    gather_keys<T>(tile, p_, matrix == 0 ? p_.k : p_.v, item.sequence, item.head, first, present);
     asm volatile("cp.async.wait_all;" ::: "memory");
     cutlass::arch::fence_view_async_shared();  // wgmma does not read as these threads wrote
   }
@@ -141,7 +132,7 @@ class Producers {
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
       const int index = first + 32 * i + lane();
-      if (matrix == 0 && index < item.end_streamed) rows[i] = item.row(params_, index);
+      if (matrix == 0 && index < item.streamed.end) rows[i] = item.row(params_, index);
     }
     const unsigned slot = shared_.ring.slot(entry);
     shared_.ring.sleep_until_empty(entry);
@@ -150,8 +141,9 @@ class Producers {
     bool hides = false;
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
-      note(shared_.notes[slot], 32 * i + lane(), rows[i]);
-      hides |= rows[i].seen < item.first_held + item.held;
+      note(shared_.notes[slot], 32 * i + lane(), item, rows[i]);
+      hides |= !p_.span(item.sequence, rows[i].seen)
+                    .covers({item.first_held, item.first_held + item.held.end});
     }
     hides = __any_sync(~0U, hides);
     if (lane() == 0) shared_.notes[slot].needs_mask = hides;
@@ -162,34 +154,23 @@ class Producers {
   SAMEBITS_DEVICE void stream_keys(unsigned entry, const WorkItem& item, int matrix, int first) {
     const unsigned slot = shared_.ring.slot(entry);
     Tile<kHeadSize>& tile = shared_.streamed[slot][matrix];
-    const int count = min(item.end_streamed - first, kTileKeys);
-    const bool cleans = matrix == 0 && item.seen_by_all < first + kTileKeys;
-    shared_.ring.sleep_until_empty(entry);
-    load_keys(tile, cleans ? shared_.landed : shared_.ring.full(entry), item, matrix, first, count);
-    const int first_spoiled = cleans ? clean_keys(tile, item, first, count) : INT_MAX;
-    if (matrix != 0 || lane() != 0) return;
     TileNotes& notes = shared_.notes[slot];
-    notes.first_key = first;
-    notes.first_spoiled = first_spoiled;
-    notes.needs_mask = cleans;
-  }
-
-  // Waits for the tile, and returns its first key that was not finite.
-  SAMEBITS_DEVICE int clean_keys(Tile<kHeadSize>& tile, const WorkItem& item, int first,
-                                 int count) {
-    __syncwarp();
-    if (cute::elect_one_sync()) shared_.landed.arrive();
-    shared_.landed.wait(landings_++ % 2);
-    NonFiniteValues<kHeadSize>& non_finite = shared_.non_finite;
-    clean<T>(tile, non_finite, max(item.seen_by_all - first, 0), count);
-    cutlass::arch::fence_view_async_shared();
-    __syncwarp();
-    if (!non_finite.any) return INT_MAX;
-    int least = kTileKeys;
-    for (int column = lane(); column < kHeadSize; column += 32) {
-      least = min(least, static_cast<int>(non_finite.first_key[column]));
+    const KeySpan present = item.streamed.within(first, kTileKeys);
+    const KeySpan seen_by_all = item.seen_by_all.within(first, kTileKeys);
+    const bool cleans = matrix == 0 && seen_by_all.size() < kTileKeys;
+    shared_.ring.sleep_until_empty(entry);
+    load_keys(tile, cleans ? shared_.landed : shared_.ring.full(entry), item, matrix, first,
+              present);
+    if (cleans) {
+      __syncwarp();
+      if (cute::elect_one_sync()) shared_.landed.arrive();
+      shared_.landed.wait(landings_++ % 2);
+      clean<T>(tile, notes.spoiled, present, seen_by_all);
+      cutlass::arch::fence_view_async_shared();
     }
-    return first + __reduce_min_sync(~0U, least);
+    if (matrix != 0 || lane() != 0) return;
+    notes.first_key = first;
+    notes.needs_mask = cleans;
   }
 
   const Params& params_;

@@ -1,32 +1,23 @@
 // A thread block's shared memory in the backward pass, and the rings that hand it on.
 #pragma once
 
-#include "cuda/sm90/attention/backward/work_item.cuh"
+#include "cuda/attention/backward/destinations.cuh"
+#include "cuda/sm90/attention/backward/params.h"
 #include "cuda/sm90/attention/tile_loads.cuh"
 
 namespace samebits::gpu::attention::backward {
-
-// A tile of queries or of keys is two matrices: q and the result's gradient, or k and v.
-inline constexpr int kMatrices = 2;
 
 // What the consumers need to know of a tile, beside its values.
 struct alignas(16) TileNotes {
   // Of queries; see QueryRow.
   float offsets[kBlockRows];
   float means[kBlockRows];
-  int seen[kBlockRows];
+  KeySpan seen[kBlockRows];
   // Of keys.
+  SpoiledKeys spoiled;
   int first_key;
-  int first_spoiled;  // the first key whose infinities and NaNs were replaced by zeros
   // Of a tile that streams: whether some pair of its rows and the held ones is hidden.
   bool needs_mask;
-};
-
-// Where a held row's gradients go.
-struct Destination {
-  void* of[kMatrices];  // null for a row that has none
-  int* turns;           // null unless its page is shared
-  int turn;
 };
 
 struct Assignment {
@@ -49,7 +40,6 @@ struct Shared {
   Ring<1> held_ring;
   Ring<kSlots> ring;
   FullBarrier landed;  // for a tile of k that has yet to be cleaned
-  NonFiniteValues<kHeadSize> non_finite;
   WorkItem item;
 
   SAMEBITS_DEVICE Assignment& assignment(unsigned number) {

@@ -2,9 +2,9 @@
 // ends sooner: its code is small, and all of a block's warps work on one token.
 #include <cute/arch/copy_sm90_desc.hpp>
 
+#include "cuda/attention/find_sequence.cuh"
 #include "cuda/sm90/attention/decode/segment.cuh"
 #include "cuda/sm90/attention/decode/work_list.cuh"
-#include "cuda/sm90/attention/find_sequence.cuh"
 
 namespace samebits::gpu::attention::decode {
 namespace {
@@ -49,16 +49,17 @@ SAMEBITS_DEVICE void store(const Params& params, const Sums<Config, kBands>& sum
       }
       continue;
     }
-    const arith::AttentionResult result(weights, token.parts.seen);
+    const arith::AttentionResult result = p.result(weights, token.parts.seen, head);
     T* out = p.of_token<T>(p.out, token.index, head);
 #pragma unroll
     for (int pair = 0; pair < sums.kPairs; ++pair) {
+      if (sums.column(warp, pair) >= p.head_size) break;
       const float* values = sums.values[pair] + 2 * band;
       Pack<T, 2>{{arith::narrow_pair<T>(result(values[0]), result(values[1]))}}.store(
           out + sums.column(warp, pair) * p.out.stride, p.out.stride, 2);
     }
     if (stores_weights && p.lse != nullptr) {
-      p.lse[token.index * p.heads() + head] = arith::log_sum_exp(weights, token.parts.seen, p.rate);
+      p.lse[token.index * p.heads() + head] = result.log_sum_exp();
     }
   }
 }
@@ -92,15 +93,18 @@ SAMEBITS_DEVICE void attend_to_items(const Params& params,
         memory, warp, p, p.of_token<const T>(p.q, token.index, kv_head * p.group));
     const Sequence sequence{.index = token.sequence, .first_slot = token.first_slot};
     Sums<Config, kBands> total;
+    const KeySpan seen{token.first_key, token.parts.seen};
+    const int first = (seen.first & -kSegmentKeys) + segment * kSegmentKeys;
     // With as many parts as segments, this runs once.
-    for (int key = segment * kSegmentKeys; key < token.parts.seen;
-         key += token.parts.count * kSegmentKeys) {
-      const int count = min(token.parts.seen - key, kSegmentKeys);
-      TileRing<Config> ring(params, memory.ring, warp, entries, {sequence, kv_head, key, count});
+    for (int start = first; start < seen.end; start += token.parts.count * kSegmentKeys) {
+      const int key = max(start, seen.first & -kTileKeys);
+      const KeySpan present = seen.within(key, start + kSegmentKeys - key);
+      if (present.size() == 0) break;
+      TileRing<Config> ring(params, memory.ring, warp, entries, {sequence, kv_head, key, present});
       if (is_rehearsal) return ring.prefetch();
       entries += ring.entries();
-      const auto sums = segments.attend(ring, count);
-      if (key == segment * kSegmentKeys) {
+      const auto sums = segments.attend(ring);
+      if (start == first) {
         total = sums;
       } else {
         merge(total, sums, p.rate);
@@ -114,7 +118,7 @@ SAMEBITS_DEVICE void attend_to_items(const Params& params,
 // Finding a token's keys is a long chain of reads. So while the previous kernel still runs, a block
 // rehearses it. What it reads then may yet change, but is checked as always and only prefetched.
 template <class Config, int kBands>
-__global__ void __launch_bounds__(kWarps * 32, kBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(kWarps * 32, blocks_per_multiprocessor(Config::kHeadSize))
     decode_tokens(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) std::byte bytes[];
   auto& memory = *reinterpret_cast<typename Segments<Config, kBands>::Memory*>(bytes);
@@ -139,7 +143,7 @@ __global__ void __launch_bounds__(kWarps * 32, kBlocksPerMultiprocessor)
 template <class Config, int kBands>
 Kernel kernel_of() {
   constexpr int kSharedBytes = sizeof(typename Segments<Config, kBands>::Memory);
-  static_assert(kBlocksPerMultiprocessor * (kSharedBytes + 1024) <= 228 << 10);
+  static_assert(blocks_per_multiprocessor(Config::kHeadSize) * (kSharedBytes + 1024) <= 228 << 10);
   return {reinterpret_cast<const void*>(decode_tokens<Config, kBands>), kSharedBytes};
 }
 

@@ -6,14 +6,6 @@
 #include "cuda/sm90/attention/launch.h"
 
 namespace samebits::gpu::attention::decode {
-namespace {
-
-bool has_aligned_vectors(const Heads<const void>& of, int elements) {
-  const std::int64_t strides = of.batch_stride | of.token_stride | of.head_stride | of.page_stride;
-  return of.stride == 1 && strides % elements == 0 && is_aligned(of.data, 2 * elements);
-}
-
-}  // namespace
 
 bool suits_shapes(const AttentionProblem& p) {
   return p.tokens() <= p.batch && p.group <= kLargestGroup;
@@ -26,15 +18,15 @@ bool suits_layout(const AttentionProblem& p) {
 void launch(const Gpu& gpu, const AttentionProblem& p, const Partials& partials, int room,
             int* counter, Stream stream) {
   const std::int64_t most_items = std::int64_t{std::max(p.tokens(), room)} * p.kv_heads;
+  const int resident = blocks_per_multiprocessor(padded_head_size(p)) * gpu.multiprocessors;
   const auto [function, shared_bytes] = kernel(p);
-  launch_kernel(
-      gpu, "attention",
-      {.kernel = function,
-       .blocks = std::min<std::int64_t>(most_items, kBlocksPerMultiprocessor * gpu.multiprocessors),
-       .threads = kWarps * 32,
-       .shared_bytes = shared_bytes,
-       .overlaps_previous = true},
-      stream, Params{map_keys(p, kWarpKeys), p, partials, room, may_decline(p), counter});
+  launch_kernel(gpu, "attention",
+                {.kernel = function,
+                 .blocks = std::min<std::int64_t>(most_items, resident),
+                 .threads = kWarps * 32,
+                 .shared_bytes = shared_bytes,
+                 .overlaps_previous = true},
+                stream, Params{map_keys(p, kWarpKeys), p, partials, room, may_decline(p), counter});
 }
 
 }  // namespace samebits::gpu::attention::decode

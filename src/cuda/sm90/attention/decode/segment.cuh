@@ -42,27 +42,30 @@ class Segments {
 
   // Rows past the group repeat its last.
   SAMEBITS_DEVICE Segments(Memory& memory, int warp, const AttentionProblem& p, const T* first_q)
-      : memory_(memory), warp_(warp), rate_(p.rate) {
+      : memory_(memory), warp_(warp), rate_(p.rate), scale_over_cap_(p.scale_over_cap) {
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       const auto* pairs = reinterpret_cast<const std::uint32_t*>(
           first_q + min(own_row(band), p.group - 1) * p.q.head_stride);
 #pragma unroll
-      for (int i = 0; i < 2 * kScoreSteps; ++i)
-        q_[i / 2][i % 2 * 2 + band] = pairs[4 * i + lane() % 4];
+      for (int i = 0; i < 2 * kScoreSteps; ++i) {
+        q_[i / 2][i % 2 * 2 + band] =
+            i / 2 * kHeadStep < p.head_size ? pairs[4 * i + lane() % 4] : 0;
+      }
     }
   }
 
-  // Of the ring's `count` keys. The ring is free again when this returns.
-  SAMEBITS_DEVICE Result attend(TileRing<Config>& ring, int count) const {
+  // The ring is free again when this returns.
+  SAMEBITS_DEVICE Result attend(TileRing<Config>& ring) const {
     Result result;
     float sums[kBands][2] = {};
 #pragma unroll 1
     for (int entry = 0; entry < ring.kSlots; ++entry) ring.load(entry);
 #pragma unroll 1
-    for (int entry = 0, left = count; left > 0; entry += 2, left -= kTileKeys) {
+    for (int entry = 0; entry < ring.entries(); entry += 2) {
       Scores scores = {};
-      score(scores, ring.wait_for(entry), left);
+      score(scores, ring.wait_for(entry));
+      hide(scores, ring.present(), entry / 2 * kTileKeys);
       share_tops(scores, ring.has_lost_keys());
       ring.load(entry + ring.kSlots);  // no other warp has read these rows of k
       __syncthreads();
@@ -87,8 +90,7 @@ class Segments {
 
   SAMEBITS_DEVICE static float larger(float a, float b) { return arith::top_score(a, b); }
 
-  // Those of keys from `seen` on are hidden.
-  SAMEBITS_DEVICE void score(Scores& scores, Tile<Config::kHeadSize>& k, int seen) const {
+  SAMEBITS_DEVICE void score(Scores& scores, Tile<Config::kHeadSize>& k) const {
 #pragma unroll
     for (int step = 0; step < kScoreSteps; step += 2) {
 #pragma unroll
@@ -102,10 +104,19 @@ class Segments {
         mma_step<T>(scores[half], q_[step + 1], b[2], b[3]);
       }
     }
-    const int limit = seen - warp_ * kWarpKeys - lane() % 4 * 2;
+    if (!unlikely(scale_over_cap_ != 0.0F)) return;
+#pragma unroll
+    for (int i = 0; i < 4 * kBands; ++i) {
+      float& score = scores[i % 2][i / 2];
+      score = arith::capped_score(score, scale_over_cap_);
+    }
+  }
+
+  SAMEBITS_DEVICE void hide(Scores& scores, KeySpan seen, int first_of_tile) const {
+    const int own = first_of_tile + warp_ * kWarpKeys + lane() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (i / 4 * 8 + i % 2 >= limit) scores[i / 4][i % 4] = -INFINITY;
+      if (!seen.has(own + i / 4 * 8 + i % 2)) scores[i / 4][i % 4] = -INFINITY;
     }
   }
 
@@ -177,6 +188,7 @@ class Segments {
   Memory& memory_;
   int warp_;
   float rate_;
+  float scale_over_cap_;
   std::uint32_t q_[kScoreSteps][4] = {};
 };
 

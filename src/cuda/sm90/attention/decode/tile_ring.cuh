@@ -13,11 +13,11 @@ namespace samebits::gpu::attention::decode {
 struct Keys {
   Sequence sequence;
   int head;
-  int first;
-  int count;
+  int first;        // of a tile
+  KeySpan present;  // counted from there; not empty
 };
 
-// Entry 2i is tile i of k, and entry 2i + 1 that of v. Values past the count become zeros.
+// Entry 2i is tile i of k, and entry 2i + 1 that of v. Keys that are not present become zeros.
 template <class Config>
 class TileRing {
   using T = typename Config::Element;
@@ -44,18 +44,21 @@ class TileRing {
       : params_(params), memory_(memory), warp_(warp), earlier_(earlier), keys_(keys) {
     const AttentionProblem& p = params.problem;
     const int key = first_of_run(lane() % kSegmentTiles);
-    const auto [page, slot] = p.place_of(keys.sequence, keys.first + min(key, keys.count - 1));
+    const int nearest = min(max(key, keys.present.first), keys.present.end - 1);
+    const auto [page, slot] = p.place_of(keys.sequence, keys.first + nearest);
     const bool lies_together = p.is_paged
                                    ? slot + kWarpKeys <= p.page_size && page >= 0 && page < p.pages
                                    : !p.table.exists();
-    const bool has_box = params.maps.run_keys == kWarpKeys && key + kWarpKeys <= keys.count;
+    const bool has_box =
+        params.maps.run_keys == kWarpKeys && keys.present.covers({key, key + kWarpKeys});
     box_token_ = has_box && lies_together ? slot : -1;
     box_outer_ = p.is_paged               ? static_cast<int>(page)
                  : p.key_offsets.exists() ? 0
                                           : keys.sequence.index;
   }
 
-  SAMEBITS_DEVICE int entries() const { return 2 * ceil_div(keys_.count, kTileKeys); }
+  SAMEBITS_DEVICE KeySpan present() const { return keys_.present; }
+  SAMEBITS_DEVICE int entries() const { return 2 * ceil_div(keys_.present.end, kTileKeys); }
 
   // Whether a page that this warp was to copy is out of range.
   SAMEBITS_DEVICE bool has_lost_keys() const { return has_lost_keys_; }
@@ -112,20 +115,18 @@ class TileRing {
     constexpr int kChunks = kHeadSize / Pack<T>::kSize;
     const AttentionProblem& p = params_.problem;
     const int key = first_of_run(entry / 2) + lane() % kWarpKeys;
-    const T* own = key < keys_.count ? p.key<T>(entry % 2 == 0 ? p.k : p.v, keys_.sequence,
-                                                keys_.head, keys_.first + key)
-                                     : nullptr;
-    has_lost_keys_ |= __any_sync(~0U, key < keys_.count && own == nullptr);
+    const T* own = keys_.present.has(key) ? p.key<T>(entry % 2 == 0 ? p.k : p.v, keys_.sequence,
+                                                     keys_.head, keys_.first + key)
+                                          : nullptr;
+    has_lost_keys_ |= __any_sync(~0U, keys_.present.has(key) && own == nullptr);
     const int chunk = lane() % kChunks;
 #pragma unroll 4
     for (int done = 0; done < kWarpKeys; done += 32 / kChunks) {
       const int row = done + lane() / kChunks;
-      const auto vector = of_lane(reinterpret_cast<std::uintptr_t>(own), row);
-      const std::byte* to = memory_.slots[slot(entry)].chunk(warp_ * kWarpKeys + row, chunk);
-      asm volatile(
-          "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(cute::cast_smem_ptr_to_uint(to)),
-          "l"(vector + chunk * 16), "r"(vector == 0 ? 0 : 16)
-          : "memory");
+      const T* vector = of_lane(own, row);
+      start_copy(memory_.slots[slot(entry)].chunk(warp_ * kWarpKeys + row, chunk),
+                 vector + chunk * Pack<T>::kSize,
+                 vector != nullptr && chunk * Pack<T>::kSize < p.head_size);
     }
   }
 

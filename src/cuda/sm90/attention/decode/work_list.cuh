@@ -5,8 +5,8 @@
 // filled without that or if the partials have no more room.
 #pragma once
 
+#include "cuda/common/warp.cuh"
 #include "cuda/sm90/attention/decode/params.h"
-#include "cuda/sm90/warp.cuh"
 
 namespace samebits::gpu::attention::decode {
 
@@ -14,6 +14,7 @@ struct Token {
   int index;
   int sequence;
   int first_slot;
+  int first_key;  // that it sees
   TokenParts parts;
 };
 
@@ -38,6 +39,7 @@ class WorkList {
     return {held(own_.index),
             held(own_.sequence),
             held(own_.first_slot),
+            held(own_.first_key),
             {held(own_.parts.first), held(own_.parts.count), held(own_.parts.seen)}};
   }
 
@@ -82,12 +84,14 @@ class WorkList {
     const Sequence s = sequence_of(token);
     // In a rehearsal the offsets can change between two reads, and leave the token outside `s`.
     const int seen = min(p.seen(s, p.is_packed() ? token - s.first_query : 0), s.keys);
+    const int first_key = seen > 0 ? p.span(s, seen).first : 0;
     // A token that sees no key still has a result.
-    const int segments = exists ? ceil_div(max(seen, 1), kSegmentKeys) : 0;
+    const int segments =
+        exists ? max(ceil_div(seen, kSegmentKeys) - first_key / kSegmentKeys, 1) : 0;
     const bool has_room = running_sum(segments) <= params_.room - end_part_;
     const int count = !fill_evenly(segments) && has_room ? segments : int{exists};
     const int end = end_part_ + running_sum(count);
-    own_ = {token, s.index, s.first_slot, {end - count, count, seen}};
+    own_ = {token, s.index, s.first_slot, first_key, {end - count, count, seen}};
     end_token_ += 32;
     end_part_ = __shfl_sync(~0U, end, 31);
   }

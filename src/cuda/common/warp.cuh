@@ -22,11 +22,28 @@ SAMEBITS_DEVICE Value of_lane(Value value, int other) {
   return arith::reinterpret<Value>(bits);
 }
 
+// In the tensor cores' results, pair p of a thread lies at row pair_row(p) and column
+// pair_column(p) of its warp's 16 rows.
+SAMEBITS_DEVICE int pair_row(int pair) { return threadIdx.x % 32 / 4 + pair % 2 * 8; }
+SAMEBITS_DEVICE int pair_column(int pair) { return threadIdx.x % 4 * 2 + pair / 2 * 8; }
+
+// Which of a thread's two rows its accumulator `index` belongs to, and to which column.
+SAMEBITS_DEVICE constexpr int row_of(int index) { return index / 2 % 2; }
+SAMEBITS_DEVICE int column_of(int index) { return pair_column(index / 2) + index % 2; }
+
 // Joins the values of the four threads that share a row of the tensor cores' results.
 template <class Join>
 SAMEBITS_DEVICE float over_row(float value, Join join) {
   value = join(value, __shfl_xor_sync(~0U, value, 1));
   return join(value, __shfl_xor_sync(~0U, value, 2));
+}
+
+// Lets the next kernel on the stream start, and waits for the one before; see Launch.
+SAMEBITS_DEVICE void overlap_with_neighbours() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+  cudaGridDependencySynchronize();
+#endif
 }
 
 // For the branches that the compiler should move out of a loop's way.

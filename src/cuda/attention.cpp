@@ -1,33 +1,35 @@
 // Which kernels run attention, and how far they split it. Neither decides a bit.
-#include "cuda/sm90/attention/forward/launch.h"
+#include "cuda/attention.h"
 
 #include <algorithm>
 
 #include "core/fail.h"
-#include "cuda/sm90/attention/config.h"
+#include "cuda/attention/backward/prepare.h"
+#include "cuda/portable/attention/launch.h"
+#include "cuda/sm90/attention/backward/launch.h"
 #include "cuda/sm90/attention/decode/launch.h"
 #include "cuda/sm90/attention/launch.h"
-#include "cuda/sm90/attention/params.h"
 
-namespace samebits::gpu::attention::forward {
+namespace samebits::gpu::attention {
 namespace {
 
 constexpr std::int64_t kCounterBytes = 16;
 constexpr std::int64_t kMostPartialBytes = 64 << 20;
 
-// The host does not know the lengths, only the room that there is for them. So where the decode
-// kernel may have to decline, the main kernel is launched after it.
+// The host does not know the lengths, only the room that there is for them. So where Hopper's
+// decode kernel may have to decline, the main kernel is launched after it.
 class Plan {
  public:
   Plan(const Gpu& gpu, const AttentionProblem& p)
       : p_(p),
         queries_(p.tokens() * p.heads()),
-        segments_(ceil_div(p.slots, kSegmentKeys)),
-        value_bytes_(p.head_size * std::int64_t{sizeof(float)}) {
-    require_hopper(gpu);
+        segments_(ceil_div(p.most_keys(), kSegmentKeys)),
+        value_bytes_(padded_head_size(p) * std::int64_t{sizeof(float)}) {
+    const int rows =
+        gpu.is_hopper() ? block_rows_for(padded_head_size(p)) : portable::block_rows(p);
     const std::int64_t blocks = p.is_packed()
-                                    ? std::int64_t{first_block_of(p, p.batch, p.queries)} + 1
-                                    : p.batch * ceil_div(p.queries * p.group, kBlockRows);
+                                    ? std::int64_t{first_block_of(p, rows, p.batch, p.queries)} + 1
+                                    : p.batch * ceil_div(p.queries * p.group, rows);
     const std::int64_t unsplit = blocks * p.kv_heads;
     if (unsplit > AttentionProblem::kLargestCount) {
       fail("attention", "{} rows of {} heads are too many; split the call", p.batch, p.kv_heads);
@@ -37,12 +39,12 @@ class Plan {
     const std::int64_t allowed = kMostPartialBytes / value_bytes_;
     if (wanted <= allowed) splits_ = choose_splits(gpu, p);
     // The workspace's size follows from shapes alone, so the layout is not asked yet.
-    if (splits_ > 1 || (decode::suits_shapes(p) && segments_ > 1)) {
+    if (splits_ > 1 || (gpu.is_hopper() && decode::suits_shapes(p) && segments_ > 1)) {
       partials_ = static_cast<int>(std::min(wanted, allowed));
     }
     blocks_ = std::min(items_ * splits_, gpu.multiprocessors);
     // Work items differ in cost, but clearing a counter for a few of them would cost more.
-    has_counter_ = items_ * splits_ > 4 * blocks_;
+    has_counter_ = gpu.is_hopper() && items_ * splits_ > 4 * blocks_;
   }
 
   // The counter, then the partials' tokens, values and weights.
@@ -52,23 +54,22 @@ class Plan {
   }
 
   void launch(const Gpu& gpu, std::byte* workspace, Stream stream) const {
-    const bool decodes = decode::suits_shapes(p_) && decode::suits_layout(p_);
+    const bool decodes = gpu.is_hopper() && decode::suits_shapes(p_) && decode::suits_layout(p_);
     const Partials partials = partials_in(workspace, decodes);
+    const Work work{p_, items_, splits_, partials};
     int* counter = has_counter_ ? reinterpret_cast<int*>(workspace) : nullptr;
-    if (decodes) {
-      decode::launch(gpu, p_, partials, partials_ / p_.heads(), counter, stream);
-    } else if (has_counter_) {
-      launch_kernel(gpu, "attention",
-                    {.kernel = clearing_kernel(), .threads = 1, .overlaps_previous = true}, stream,
-                    counter);
+    if (decodes) decode::launch(gpu, p_, partials, partials_ / p_.heads(), counter, stream);
+    if (!gpu.is_hopper()) {
+      portable::launch(gpu, work, stream);
+    } else if (!decodes || decode::may_decline(p_)) {
+      launch_main(gpu, work, blocks_, counter, decodes, stream);
     }
-    if (!decodes || decode::may_decline(p_)) launch_main(gpu, partials, counter, decodes, stream);
     if (partials.segments == 0 && partials.tokens == nullptr) return;
     launch_kernel(gpu, "attention",
                   {.kernel = merge_kernel(p_),
                    .blocks = ceil_div(queries_, kMergeWarps),
                    .threads = kMergeWarps * 32,
-                   .overlaps_previous = true},
+                   .overlaps_previous = gpu.is_hopper()},
                   stream, p_, partials);
   }
 
@@ -79,11 +80,12 @@ class Plan {
     const bool has_few_rows = queries_ / 16 <= items_;
     const int enough = has_few_rows ? gpu.multiprocessors : gpu.multiprocessors / 2;
     const bool may_be_ragged = p.key_start.exists() || p.key_end.exists() || p.key_offsets.exists();
+    const int visited = std::min(segments_, p.window / kSegmentKeys + 2);
     int splits = items_ < enough ? 4 * enough / items_ : 1;
-    if (has_few_rows && may_be_ragged && segments_ > 8 && items_ < 8 * enough) {
+    if (has_few_rows && may_be_ragged && visited > 8 && items_ < 8 * enough) {
       splits = std::max(splits, 8);
     }
-    return std::max(std::min(splits, segments_), 1);
+    return std::max(std::min(splits, visited), 1);
   }
 
   std::int64_t values_offset() const {
@@ -97,27 +99,6 @@ class Plan {
             reinterpret_cast<arith::Weights*>(values + partials_ * value_bytes_),
             splits_ > 1 ? segments_ : 0,
             decodes ? reinterpret_cast<TokenParts*>(workspace + kCounterBytes) : nullptr};
-  }
-
-  void launch_main(const Gpu& gpu, const Partials& partials, int* counter, bool follows_decode,
-                   Stream stream) const {
-    const Kernel kernel = main_kernel(p_);
-    launch_kernel(
-        gpu, "attention",
-        {.kernel = kernel.function,
-         .blocks = blocks_,
-         .threads = kThreads,
-         .shared_bytes = kernel.shared_bytes,
-         .overlaps_previous = true},
-        stream,
-        Params{.maps = map_keys(p_),
-               .problem = p_,
-               .consumers = std::min(ceil_div(p_.queries * p_.group, kConsumerRows), kConsumers),
-               .items_per_split = items_,
-               .splits = splits_,
-               .counter = counter,
-               .partials = partials,
-               .follows_decode = follows_decode});
   }
 
   const AttentionProblem& p_;
@@ -141,4 +122,16 @@ void run(const Gpu& gpu, const AttentionProblem& problem, std::byte* workspace, 
   Plan(gpu, problem).launch(gpu, workspace, stream);
 }
 
-}  // namespace samebits::gpu::attention::forward
+std::int64_t gradients_workspace_bytes(const AttentionProblem& problem) {
+  return backward::workspace_bytes(problem);
+}
+
+void run(const Gpu& gpu, const AttentionGradientProblem& problem, std::byte* workspace,
+         Stream stream) {
+  const bool on_hopper = gpu.is_hopper() && backward::suits_hopper(problem.forward);
+  const int held_rows = on_hopper ? backward::kBlockRows : portable::held_rows(problem.forward);
+  const backward::Work work = backward::prepare(gpu, problem, held_rows, workspace, stream);
+  on_hopper ? backward::launch(gpu, work, stream) : portable::launch(gpu, work, stream);
+}
+
+}  // namespace samebits::gpu::attention

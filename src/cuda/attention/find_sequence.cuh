@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/attention_problem.h"
-#include "cuda/sm90/warp.cuh"
+#include "cuda/common/warp.cuh"
 
 namespace samebits::gpu::attention {
 

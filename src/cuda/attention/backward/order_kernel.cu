@@ -3,7 +3,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "arith/pairs.cuh"
-#include "cuda/sm90/attention/backward/params.h"
+#include "cuda/attention/backward/work.h"
 
 namespace samebits::gpu::attention::backward {
 namespace {
@@ -43,12 +43,14 @@ struct Sum {
   }
 };
 
-SAMEBITS_DEVICE void place_queries(const Params& params, const Sequence& s) {
+SAMEBITS_DEVICE void place_queries(const Work& work, const Sequence& s) {
   using enum arith::QueryKind;
-  const AttentionProblem& p = params.problem.forward;
+  const AttentionProblem& p = work.problem.forward;
   RunningScan most_seen(Larger{});
   RunningScan leading(Sum{});
   RunningScan repeating(Sum{});
+  __shared__ KeySpan of_repeating;
+  if (threadIdx.x == 0) of_repeating = {s.keys, 0};
   for (int first = 0; first < s.queries; first += kOrderThreads) {
     const int query = first + static_cast<int>(threadIdx.x);
     const int seen = query < s.queries ? p.seen(s, query) : 0;
@@ -57,47 +59,52 @@ SAMEBITS_DEVICE void place_queries(const Params& params, const Sequence& s) {
     const int repeaters = repeating.before(kind == kRepeating ? 1 : 0);
     const int from_the_end = s.queries - 1 - (query - leaders - repeaters);
     if (query >= s.queries) continue;
-    params.scratch.places[p.first_token(s) + query] = kind == kLeading     ? leaders
-                                                      : kind == kRepeating ? ~repeaters
-                                                                           : from_the_end;
+    if (kind == kRepeating) {
+      atomicMin(&of_repeating.first, p.span(s, seen).first);
+      atomicMax(&of_repeating.end, seen);
+    }
+    work.scratch.places[p.first_token(s) + query] = kind == kLeading     ? leaders
+                                                    : kind == kRepeating ? ~repeaters
+                                                                         : from_the_end;
   }
+  __syncthreads();
   if (threadIdx.x != 0) return;
-  params.scratch.counts[s.index] = {leading.total, leading.total + repeating.total};
+  work.scratch.counts[s.index] = {leading.total, leading.total + repeating.total, of_repeating};
 }
 
-SAMEBITS_DEVICE void list_pages(const Params& params, const Sequence& s) {
-  const AttentionProblem& p = params.problem.forward;
-  const PageUses& uses = params.scratch.uses;
+SAMEBITS_DEVICE void list_pages(const Work& work, const Sequence& s) {
+  const AttentionProblem& p = work.problem.forward;
+  const PageUses& uses = work.scratch.uses;
   const int end = ceil_div(s.first_slot + s.keys, p.page_size);
-  for (int i = s.first_slot / p.page_size + static_cast<int>(threadIdx.x); i < end;
+  for (int i = (s.first_slot + s.first_key) / p.page_size + static_cast<int>(threadIdx.x); i < end;
        i += kOrderThreads) {
     const std::int64_t page = p.table.at(s.index, i);
-    const int entry = s.index * params.table_width() + i;
+    const int entry = s.index * work.table_width() + i;
     if (page >= 0 && page < p.pages) uses.next[entry] = atomicExch(uses.first + page, entry + 1);
   }
 }
 
-SAMEBITS_DEVICE void count_tiles(const Params& params) {
-  const AttentionProblem& p = params.problem.forward;
+SAMEBITS_DEVICE void count_tiles(const Work& work) {
+  const AttentionProblem& p = work.problem.forward;
   RunningScan of_keys(Sum{});
   RunningScan of_queries(Sum{});
   for (int first = 0; first <= p.sequences(); first += kOrderThreads) {
     const int index = first + static_cast<int>(threadIdx.x);
     const Sequence s = index < p.sequences() ? p.sequence(index) : Sequence{};
-    const int key_tiles = of_keys.before(ceil_div(s.keys, kTileKeys));
-    const int query_tiles = of_queries.before(ceil_div(s.queries * p.group, kBlockRows));
+    const int key_tiles =
+        of_keys.before(ceil_div(s.keys - (s.first_key & -work.held_rows), work.held_rows));
+    const int query_tiles = of_queries.before(ceil_div(s.queries * p.group, work.held_rows));
     if (index > p.sequences()) continue;
-    params.first_tiles(kKeys)[index] = key_tiles;
-    params.first_tiles(kQueries)[index] = query_tiles;
+    work.first_tiles(kKeys)[index] = key_tiles;
+    work.first_tiles(kQueries)[index] = query_tiles;
   }
 }
 
-__global__ void __launch_bounds__(kOrderThreads)
-    order_queries(const __grid_constant__ Params params) {
-  if (blockIdx.x == 0) return count_tiles(params);
-  const Sequence s = params.problem.forward.sequence(static_cast<int>(blockIdx.x) - 1);
-  place_queries(params, s);
-  if (params.problem.forward.is_paged && s.keys > 0) list_pages(params, s);
+__global__ void __launch_bounds__(kOrderThreads) order_queries(const __grid_constant__ Work work) {
+  if (blockIdx.x == 0) return count_tiles(work);
+  const Sequence s = work.problem.forward.sequence(static_cast<int>(blockIdx.x) - 1);
+  place_queries(work, s);
+  if (work.problem.forward.is_paged && s.keys > s.first_key) list_pages(work, s);
 }
 
 }  // namespace

@@ -1,10 +1,9 @@
-// Merges, in order, the segments that the main kernel or the decode kernel has spread over thread
-// blocks.
+// Merges, in order, the segments that another kernel has spread over thread blocks.
+#include "cuda/attention/config.h"
+#include "cuda/attention/find_sequence.cuh"
+#include "cuda/attention/work.h"
 #include "cuda/common/pack.cuh"
-#include "cuda/sm90/attention/config.h"
-#include "cuda/sm90/attention/find_sequence.cuh"
-#include "cuda/sm90/attention/params.h"
-#include "cuda/sm90/warp.cuh"
+#include "cuda/common/warp.cuh"
 
 namespace samebits::gpu::attention {
 namespace {
@@ -24,19 +23,20 @@ __global__ void __launch_bounds__(kMergeWarps * 32)
   const int token = query / p.heads();
   const int head = query % p.heads();
   // The next kernel can then get ready on the multiprocessors that the main one leaves idle.
-  cudaTriggerProgrammaticLaunchCompletion();
-  cudaGridDependencySynchronize();
+  overlap_with_neighbours();
   if (token >= p.tokens()) return;
   const TokenParts parts = partials.tokens == nullptr ? TokenParts{} : partials.tokens[token];
   if (parts.count == 1 || (parts.count == 0 && partials.segments == 0)) return;
   int seen = parts.seen;
   std::int64_t start = parts.first_of(p, head);
+  int segments = parts.count;
   if (parts.count == 0) {
     const Sequence s = sequence_of_token(p, token);
     seen = p.seen(s, token - p.first_token(s));
-    start = std::int64_t{query} * partials.segments;
+    const int first_segment = p.span(s, seen).first / kSegmentKeys;
+    start = std::int64_t{query} * partials.segments + first_segment;
+    segments = ceil_div(max(seen, 0), kSegmentKeys) - first_segment;
   }
-  const int segments = ceil_div(max(seen, 0), kSegmentKeys);
 
   // Each thread works out how one segment joins, and then all apply them in order.
   arith::Weights total;
@@ -70,11 +70,12 @@ __global__ void __launch_bounds__(kMergeWarps * 32)
     }
   }
 
-  const arith::AttentionResult result(total, seen);
+  const arith::AttentionResult result = p.result(total, seen, head);
+  if (p.lse != nullptr && lane() == 0) p.lse[query] = result.log_sum_exp();
+  if (column >= p.head_size) return;
   T* out = p.of_token<T>(p.out, token, head) + column * p.out.stride;
 #pragma unroll
   for (int j = 0; j < kColumns; ++j) out[j * p.out.stride] = arith::narrow<T>(result(totals[j]));
-  if (p.lse != nullptr && lane() == 0) p.lse[query] = arith::log_sum_exp(total, seen, p.rate);
 }
 
 }  // namespace

@@ -1,11 +1,10 @@
-// The softmax over a segment's tiles, on wgmma's accumulators. A thread has parts of two rows, and
-// shares each with three neighbours.
+// The softmax over a segment's tiles, on the tensor cores' accumulators. A thread has parts of two
+// rows, and shares each with three neighbours.
 #pragma once
 
 #include "arith/tree.h"
-#include "cuda/sm90/attention/params.h"
-#include "cuda/sm90/warp.cuh"
-#include "cuda/sm90/wgmma.cuh"
+#include "cuda/attention/work.h"
+#include "cuda/common/warp.cuh"
 
 namespace samebits::gpu::attention {
 
@@ -19,13 +18,10 @@ class OnlineSoftmax {
  public:
   SAMEBITS_DEVICE explicit OnlineSoftmax(float rate) : rate_(rate) {}
 
-  // Hides the keys from `seen` on, in each row.
-  SAMEBITS_DEVICE static void mask(Scores& scores, const int (&seen)[2]) {
-    const int limits[] = {seen[0] - column_of(0), seen[1] - column_of(0)};
+  template <int kCount>
+  SAMEBITS_DEVICE static void cap(float (&scores)[kCount], float scale_over_cap) {
 #pragma unroll
-    for (int i = 0; i < kTileKeys / 2; ++i) {
-      if (i / 4 * 8 + i % 2 >= limits[row_of(i)]) scores[i] = -INFINITY;
-    }
+    for (int i = 0; i < kCount; ++i) scores[i] = arith::capped_score(scores[i], scale_over_cap);
   }
 
   SAMEBITS_DEVICE void raise_top(const Scores& scores) {
@@ -46,7 +42,7 @@ class OnlineSoftmax {
 
   SAMEBITS_DEVICE void rescale_sums() { rescale(sums_); }
 
-  // Those of the pairs from `first` on, which lie where wgmma wants the rows of its next product.
+  // Those of the pairs from `first` on, which lie where the next product wants its rows.
   template <class T, int kPairs>
   SAMEBITS_DEVICE void weigh(std::uint32_t (&weights)[kPairs], const Scores& scores, int first) {
 #pragma unroll

@@ -1,0 +1,181 @@
+// A thread block takes one work item. Each warp takes 16 of its rows through the keys, and all
+// share the copying.
+#include <cstdlib>
+
+#include "cuda/attention/epilogue.cuh"
+#include "cuda/attention/masked_tile.cuh"
+#include "cuda/portable/attention/launch.h"
+#include "cuda/portable/attention/panel_ring.cuh"
+#include "cuda/portable/attention/products.cuh"
+
+namespace samebits::gpu::attention::portable {
+namespace {
+
+template <class Config, int kWarps>
+class Warp {
+  using T = typename Config::Element;
+  using Ring = PanelRing<Config, kWarps * 32>;
+  using Results = Epilogue<Config, 0>;
+  using Values = typename Results::Values;
+
+ public:
+  static constexpr int kBlockRows = kWarps * kWarpRows;
+
+  struct Memory {
+    Tile<Config::kHeadSize, kWarpRows> q[kWarps];  // and at last the results
+    typename Ring::Memory ring;
+    Assignment<kBlockRows> own;
+  };
+
+  SAMEBITS_DEVICE Warp(const Work& work, Memory& memory)
+      : work_(work),
+        memory_(memory),
+        warp_(uniform(static_cast<int>(threadIdx.x) / 32)),
+        has_rows_(warp_ * kWarpRows < memory.own.item.rows),
+        softmax_(work.problem.rate) {}
+
+  SAMEBITS_DEVICE void run() {
+    const Assignment<kBlockRows>& own = memory_.own;
+    const KeyRange& keys = own.item.keys;
+    typename Results::LocalTotals totals;
+    Results epilogue(work_, &memory_.q[warp_], totals, warp_);
+    load_queries();
+    // Rows that all see nothing have no key to stand in for the others.
+    const bool sees_any = keys.seen_by_any.end > 0;
+    Ring ring(work_, own.item, memory_.ring, sees_any ? keys.end_tile : 0);
+    const int end_tile = uniform(keys.end_tile);
+#pragma unroll 1
+    for (int tile = uniform(keys.first_tile); tile < end_tile;) {
+      const int segment = tile / kSegmentTiles;
+      const int end = min((segment + 1) * kSegmentTiles, end_tile);
+      Values values = {};
+#pragma unroll 1
+      for (; tile < end; ++tile) {
+        if (sees_any) add_tile(values, ring, tile);
+      }
+      if (has_rows_) epilogue.add(values, softmax_.end_segment(), own, segment, end == end_tile);
+    }
+  }
+
+ private:
+  static constexpr int kPanelSteps = kPanelColumns / kStep;
+  static constexpr int kTileSteps = kTileKeys / kStep;
+
+  // Rows beyond the last repeat it.
+  SAMEBITS_DEVICE void load_queries() {
+    const AttentionProblem& p = work_.problem;
+    const WorkItem& item = memory_.own.item;
+    const int first = warp_ * kWarpRows;
+    if (lane() < kWarpRows) memory_.own.seen[first + lane()] = item.seen(p, first + lane());
+    if (!has_rows_ || item.keys.seen_by_any.end == 0) return;
+#pragma unroll 1
+    for (int row = lane() / kRowThreads; row < kWarpRows; row += 32 / kRowThreads) {
+      const int number = item.first_row + min(first + row, item.rows - 1);
+      copy_row(memory_.q[warp_], row, p.query<const T>(p.q, item.sequence, item.head, number),
+               p.q.stride, p.head_size);
+    }
+  }
+
+  // A warp that has no rows only helps to copy.
+  SAMEBITS_DEVICE void add_tile(Values& values, Ring& ring, int tile) {
+    const AttentionProblem& p = work_.problem;
+    const bool needs_mask = memory_.own.item.keys.needs_mask(tile);
+    Scores scores = {};
+#pragma unroll
+    for (int panel = 0; panel < Ring::kPanels; ++panel) {
+      auto& k = ring.next(tile, panel, needs_mask);
+      if (has_rows_) add_scores(scores, k, panel);
+    }
+    Fragment weights[kTileSteps];
+    if (has_rows_) {
+      if (unlikely(p.has_cap())) OnlineSoftmax::cap(scores, p.scale_over_cap);
+      if (unlikely(needs_mask)) hide_unseen(scores, work_, memory_.own, warp_, tile);
+      softmax_.raise_top(scores);
+      softmax_.rescale(values);
+      softmax_.rescale_sums();
+    }
+#pragma unroll
+    for (int panel = 0; panel < Ring::kPanels; ++panel) {
+      auto& v = ring.next(tile, Ring::kPanels + panel, needs_mask);
+      if (!has_rows_) continue;
+#pragma unroll
+      for (int step = 0; step < kTileSteps; ++step) {
+        if (panel == 0) softmax_.weigh<T>(weights[step].pairs, scores, 4 * step);
+#pragma unroll
+        for (int i = 0; i < kPanelSteps; ++i) {
+          add_weighted_sums<T>(values + (panel * kPanelSteps + i) * 8, weights[step],
+                               Fragment::across(v, step * kStep, i));
+        }
+      }
+    }
+    if (has_rows_ && unlikely(needs_mask)) {
+      restore_non_finite<T>(values, ring.spoiled(tile), work_, memory_.own, warp_, tile);
+    }
+  }
+
+  SAMEBITS_DEVICE void add_scores(Scores& scores, typename Ring::Panel& k, int panel) const {
+#pragma unroll
+    for (int step = 0; step < kPanelSteps; ++step) {
+      const auto q = Fragment::of(memory_.q[warp_], 0, panel * kPanelSteps + step);
+#pragma unroll
+      for (int i = 0; i < kTileSteps; ++i) {
+        add_dot_products<T>(scores + 8 * i, q, Fragment::of(k, i * kStep, step));
+      }
+    }
+  }
+
+  const Work& work_;
+  Memory& memory_;
+  int warp_;
+  bool has_rows_;
+  OnlineSoftmax softmax_;
+};
+
+template <class Config, int kWarps, int kBlocks>
+__global__ void __launch_bounds__(kWarps * 32, kBlocks)
+    attend_portably(const __grid_constant__ Work work) {
+  using Own = Warp<Config, kWarps>;
+  extern __shared__ __align__(1024) std::byte bytes[];
+  auto& memory = *reinterpret_cast<typename Own::Memory*>(bytes);
+  if (threadIdx.x < 32) {
+    const auto item = WorkItem::number<Own::kBlockRows>(work, blockIdx.x, work.splits);
+    if (lane() == 0) memory.own.item = item;
+  }
+  __syncthreads();
+  if (memory.own.item.keys.tiles() > 0) Own(work, memory).run();
+}
+
+int knob() { return getenv("SB_V") ? atoi(getenv("SB_V")) : 0; }
+
+template <class Config, int kWarps, int kBlocks>
+Kernel kernel_of() {
+  constexpr int kSharedBytes = sizeof(typename Warp<Config, kWarps>::Memory);
+  return {reinterpret_cast<const void*>(attend_portably<Config, kWarps, kBlocks>), kSharedBytes};
+}
+
+}  // namespace
+
+int block_rows(const AttentionProblem& p) {
+  return (knob() == 2 && p.dtype == DType::kBFloat16 ? 8 : 4) * kWarpRows;
+}
+
+void launch(const Gpu& gpu, const Work& work, Stream stream) {
+  const Kernel kernel = with_config(work.problem, []<class Config>(Config) {
+    static_assert(sizeof(typename Warp<Config, 4>::Memory) <= kSharedMemory);
+    if constexpr (std::is_same_v<typename Config::Element, arith::BFloat16>) {
+      if constexpr (Config::kHeadSize < 256) {
+        if (knob() == 1) return kernel_of<Config, 4, 3>();
+      }
+      if (knob() == 2) return kernel_of<Config, 8, Config::kHeadSize == 64 ? 2 : 1>();
+    }
+    return kernel_of<Config, 4, 2>();
+  });
+  launch_kernel(gpu, "attention",
+                {.kernel = kernel.function,
+                 .blocks = std::int64_t{work.items_per_split} * work.splits,
+                 .threads = block_rows(work.problem) * 2U,
+                 .shared_bytes = kernel.shared_bytes},
+                stream, work);
+}
+
+}  // namespace samebits::gpu::attention::portable

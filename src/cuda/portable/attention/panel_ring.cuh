@@ -1,0 +1,125 @@
+// A work item's tiles of k and v, on their way through shared memory a panel at a time. Whole tiles
+// of wide heads would not fit.
+#pragma once
+
+#include "cuda/attention/spoiled_keys.cuh"
+#include "cuda/attention/work_item.cuh"
+#include "cuda/portable/attention/copies.cuh"
+
+namespace samebits::gpu::attention::portable {
+
+// The whole block calls each function. A tile's panels are those of k, and then those of v.
+template <class Config, int kThreads>
+class PanelRing {
+  using T = typename Config::Element;
+
+ public:
+  using Panel = Tile<kPanelColumns>;
+  static constexpr int kPanels = Tile<Config::kHeadSize>::kPanels;  // of each
+  static constexpr int kSlots = 3;
+
+  // All but the slots are for two tiles in turn.
+  struct Memory {
+    Panel slots[kSlots];
+    const T* vectors[2][2][kTileKeys];           // of k and of v
+    alignas(4) bool is_slow[2][kTileKeys / 32];  // whether cp.async cannot take one of those
+    SpoiledKeys spoiled[2];
+  };
+
+  // The first panels follow whatever copies this thread has started.
+  SAMEBITS_DEVICE PanelRing(const Work& work, const WorkItem& item, Memory& memory, int end_tile)
+      : work_(work), item_(item), memory_(memory), end_tile_(end_tile) {
+    const int first = item.keys.first_tile;
+    if (threadIdx.x < 2) memory.spoiled[threadIdx.x] = {};
+    look_up(first);
+    look_up(first + 1);
+    __syncthreads();
+#pragma unroll
+    for (int panel = 0; panel < kSlots - 1; ++panel) load(first, panel, panel);
+  }
+
+  // Waits for the next panel, which is this one. The one before it is then given up.
+  SAMEBITS_DEVICE Panel& next(int tile, int panel, bool needs_mask) {
+    Panel& own = memory_.slots[slot_];
+    wait_for_copies<kSlots - 2>();
+    if (panel >= kPanels && unlikely(needs_mask)) clean(own, tile);
+    __syncthreads();
+    if (panel == 0 && threadIdx.x == 0) memory_.spoiled[(tile + 1) & 1] = {};
+    const int ahead = panel + kSlots - 1;
+    load(tile + ahead / (2 * kPanels), ahead % (2 * kPanels), slot_ == 0 ? kSlots - 1 : slot_ - 1);
+    slot_ = slot_ == kSlots - 1 ? 0 : slot_ + 1;
+    // The tile's last copy has been started before the barrier, by every thread.
+    if (panel == 2 * kPanels - 1) look_up(tile + 2);
+    return own;
+  }
+
+  // Of the tile whose last panel has come.
+  SAMEBITS_DEVICE const SpoiledKeys& spoiled(int tile) const { return memory_.spoiled[tile & 1]; }
+
+ private:
+  static_assert(kThreads >= kTileKeys && kSlots - 1 <= 2);
+  static constexpr int kRowsAtOnce = kThreads / kRowThreads;
+  static constexpr int kCopies = kTileKeys / kRowsAtOnce;
+
+  SAMEBITS_DEVICE static int row(int copy) {
+    return threadIdx.x / kRowThreads + copy * kRowsAtOnce;
+  }
+  SAMEBITS_DEVICE static std::byte* chunk(Panel& panel, int copy) {
+    return panel.chunk(row(0), threadIdx.x % kRowThreads) + copy * kRowsAtOnce * kPanelRowBytes;
+  }
+
+  // A key that no row sees is stood in for by the nearest that one does.
+  SAMEBITS_DEVICE void look_up(int tile) {
+    if (tile >= end_tile_ || threadIdx.x >= kTileKeys) return;
+    const AttentionProblem& p = work_.problem;
+    const KeySpan present = item_.keys.seen_by_any;
+    const int wanted = item_.keys.first_key(work_, tile) + static_cast<int>(threadIdx.x);
+    const int key = min(max(wanted, present.first), present.end - 1);
+    const T* k = p.key<T>(p.k, item_.sequence, item_.head, key);
+    const T* v = p.key<T>(p.v, item_.sequence, item_.head, key);
+    memory_.vectors[tile & 1][0][threadIdx.x] = k;
+    memory_.vectors[tile & 1][1][threadIdx.x] = v;
+    const bool is_slow = __any_sync(~0U, !is_direct(k, p.k.stride) || !is_direct(v, p.v.stride));
+    if (lane() == 0) memory_.is_slow[tile & 1][threadIdx.x / 32] = is_slow;
+  }
+
+  SAMEBITS_DEVICE void load(int tile, int panel, int slot) {
+    if (tile < end_tile_) {
+      const AttentionProblem& p = work_.problem;
+      Panel& to = memory_.slots[slot];
+      const T* const* vectors = memory_.vectors[tile & 1][panel / kPanels];
+      const int column =
+          panel % kPanels * kPanelColumns + threadIdx.x % kRowThreads * Pack<T>::kSize;
+      if (unlikely(*reinterpret_cast<const std::uint32_t*>(memory_.is_slow[tile & 1]) != 0)) {
+        const std::int64_t stride = panel < kPanels ? p.k.stride : p.v.stride;
+#pragma unroll 1
+        for (int i = 0; i < kCopies; ++i) {
+          copy_values(chunk(to, i), vectors[row(i)], column, stride, p.head_size);
+        }
+      } else {
+        const T* from[kCopies];
+#pragma unroll
+        for (int i = 0; i < kCopies; ++i) from[i] = vectors[row(i)] + column;
+#pragma unroll
+        for (int i = 0; i < kCopies; ++i) start_copy(chunk(to, i), from[i], column < p.head_size);
+      }
+    }
+    commit_copies();
+  }
+
+  // A thread may read what it has copied itself without a barrier.
+  SAMEBITS_DEVICE void clean(Panel& panel, int tile) {
+#pragma unroll 1
+    for (int i = 0; i < kCopies; ++i) {
+      set_aside_non_finite<T>(chunk(panel, i), row(i), memory_.spoiled[tile & 1]);
+    }
+  }
+
+  const Work& work_;
+  const WorkItem& item_;
+  Memory& memory_;
+  int end_tile_;
+  int slot_ = 0;
+};
+
+}  // namespace samebits::gpu::attention::portable
