@@ -1,10 +1,11 @@
-"""Tokens a second in vLLM: on samebits, by default, and with VLLM_BATCH_INVARIANT=1.
+"""Tokens a second in vLLM: on samebits in bf16 and FP8, by default, and in its invariant mode.
 
 The model has Qwen3-8B's shape and random weights. Each engine has the GPU to itself in turn, with
 vLLM's default settings but for the prefix cache. It needs `pip install '.[vllm]'`.
 """
 
 import argparse
+import math
 import multiprocessing
 import os
 import random
@@ -16,9 +17,11 @@ from typing import Any, NamedTuple
 
 ENGINES = {
     "samebits": {"SAMEBITS_SHARDS": "8"},
+    "samebits-fp8": {"SAMEBITS_SHARDS": "8"},
     "default": {},
     "invariant": {"VLLM_BATCH_INVARIANT": "1"},
 }
+QUANTIZATION = {"samebits-fp8": "fp8"}
 CACHE = "KV cache, tokens"
 STEPS = 64
 REPEATS = 3
@@ -56,10 +59,16 @@ def save_config(folder: str) -> None:
     ).save_pretrained(folder)
 
 
-def start(folder: str) -> Any:
+def start(folder: str, quantization: str | None = None) -> Any:
     from vllm import LLM
 
-    return LLM(folder, load_format="dummy", skip_tokenizer_init=True, enable_prefix_caching=False)
+    return LLM(
+        folder,
+        load_format="dummy",
+        quantization=quantization,
+        skip_tokenizer_init=True,
+        enable_prefix_caching=False,
+    )
 
 
 def seconds(llm: Any, work: Work, new_tokens: int) -> float:
@@ -71,8 +80,11 @@ def seconds(llm: Any, work: Work, new_tokens: int) -> float:
     )
     prompts = [random.choices(range(10000), k=work.prompt) for _ in range(work.batch)]
     began = time.perf_counter()
-    llm.generate([{"prompt_token_ids": p} for p in prompts], settings, use_tqdm=False)
-    return time.perf_counter() - began
+    answers = llm.generate([{"prompt_token_ids": p} for p in prompts], settings, use_tqdm=False)
+    elapsed = time.perf_counter() - began
+    if not math.isfinite(total := answers[0].outputs[0].cumulative_logprob):
+        raise RuntimeError(f"the log-probability is {total}, so this is not a model's real work")
+    return elapsed
 
 
 def speed(llm: Any, work: Work) -> float:
@@ -90,7 +102,7 @@ def measure(engine: str, folder: str) -> tuple[str, dict[str, float]]:
     os.environ.update(ENGINES[engine], VLLM_NO_USAGE_STATS="1")
     import torch
 
-    llm = start(folder)
+    llm = start(folder, QUANTIZATION.get(engine))
     cache = llm.llm_engine.vllm_config.cache_config
     room = cache.num_gpu_blocks * cache.block_size
     figures = {name: speed(llm, work) for name, work in WORK.items()} | {CACHE: room}
@@ -117,6 +129,10 @@ def main() -> None:
             )
             row += f"{figures[name]:>12,.0f} {ratio:7}"
         print(row)
+    if {"samebits", "samebits-fp8"} <= results.keys():
+        print("\nsamebits-fp8 over samebits")
+        for name, plain in results["samebits"].items():
+            print(f"{name:30}{results['samebits-fp8'][name] / plain:12.3f}")
 
 
 if __name__ == "__main__":
