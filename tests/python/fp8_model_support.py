@@ -43,7 +43,7 @@ def served_logits(g, model, plan, weights):
     """Of ROW, in prefill and then in decode."""
     layout = Layout(g if g.world_size > 1 else None, 4, g.device, model.dtype)
     family = _families.FAMILIES[model.config.model_type]
-    stage = ServedModel(family, model.config, layout, range(2), plan)
+    stage = ServedModel(family, model.config, layout, range(model.config.num_hidden_layers), plan)
     written = {key for name, whole in weights.items() for key in stage.load(name, whole)}
     assert written == set(dict(stage.named_parameters(remove_duplicate=False))) | {
         name for name, _ in stage.named_buffers()
@@ -55,7 +55,8 @@ def served_logits(g, model, plan, weights):
     for positions in torch.arange(len(ROW), device=g.device)[None].split([7, 1, 1], 1):
         offsets = torch.tensor([0, positions.shape[1]], device=g.device)
         keys = PagedKeys(pages, positions, offsets, positions[:, -1] + 1, offsets[None, :1])
-        x = stage.run(stage.embed(ROW.to(g.device)[positions]), positions, keys)
+        wanted = positions[0] if positions.shape[1] > 1 else None
+        x = stage.run(stage.embed(ROW.to(g.device)[positions]), positions, keys, wanted)
         logits.append(stage.lm_head.logits(x[0]))
     return torch.cat(logits)
 

@@ -6,8 +6,10 @@ import transformers
 from fp8_model_support import ROW, launch, loaded, publish, quantized, served_logits, wide
 from safetensors.torch import save_file
 from support import same
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import samebits as sb
+from samebits.models._fp8 import _sums
 from samebits.models._fp8._formats import published_plan
 
 DOWN = "model.layers.1.mlp.down_proj"
@@ -33,7 +35,9 @@ def logits(model):
 
 
 @pytest.mark.parametrize("kind", CHECKPOINTS)
-def test_checkpoint_runs_as_published_on_any_device_and_world(device, kind, tmp_path):
+def test_checkpoint_runs_as_published_on_any_device_and_world(device, kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(_sums, "FEWEST_SCATTERED", 1)
+    monkeypatch.setattr(_sums, "FEWEST_OVERLAPPED", 2)
     plain = wide()
     state = publish(plain, tmp_path, **CHECKPOINTS[kind])
     model = sb.transformers.convert(loaded(tmp_path), shards=4)
@@ -52,6 +56,17 @@ def test_checkpoint_runs_as_published_on_any_device_and_world(device, kind, tmp_
         return logits(divided), served_logits(g, plain, plan, dict(reversed(state.items())))
 
     assert all(same(got, expected) for both in launch(body, 2, device) for got in both)
+
+
+@pytest.mark.parametrize("kind", ["ue8m0", "static"])
+def test_layers_that_transformers_keeps_in_fp8_give_the_same_bits(kind, tmp_path, monkeypatch):
+    """It keeps them if it finds a GPU, which only their own forward needs."""
+    publish(wide(), tmp_path, **CHECKPOINTS[kind])
+    expected = logits(sb.transformers.convert(loaded(tmp_path), shards=4))
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    model = loaded(tmp_path)
+    assert model.get_submodule(DOWN).weight.dtype == torch.float8_e4m3fn
+    assert same(logits(sb.transformers.convert(model, shards=4)), expected)
 
 
 def test_projections_of_one_input_take_the_largest_static_scale(tmp_path):

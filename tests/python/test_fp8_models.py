@@ -12,7 +12,7 @@ from model_support import FAMILIES, ROWS, batch_of
 from support import same
 
 import samebits as sb
-from samebits.models._fp8 import _sums
+from samebits.models._fp8 import _linear, _sums
 from samebits.models._fp8._recipe import RECIPES, named_plan
 
 
@@ -85,10 +85,24 @@ def test_scattered_norms_keep_the_bits(device, quant, fewest_overlapped, route, 
     monkeypatch.setattr(sb.Group, route, lambda *a, **k: calls.append(0) or method(*a, **k))
     monkeypatch.setattr(_sums, "FEWEST_SCATTERED", 2)
     monkeypatch.setattr(_sums, "FEWEST_OVERLAPPED", fewest_overlapped)
-    model, plan = wide(), named_plan("test", quant)
+    model, plan = wide(num_hidden_layers=3), named_plan("test", quant)
     results = launch(lambda g: served_logits(g, model, plan, model.state_dict()), 2, device)
-    assert all(same(got, expected(quant)) for got in results)
-    assert len(calls) == 2 * 2
+    unfused = quantized(model, quant)(ROW[None]).logits[0]
+    assert all(same(got, unfused) for got in results)
+    assert len(calls) == 2 * 3
+
+
+def test_served_layer_quantizes_only_attentions_result_in_a_kernel_of_its_own(monkeypatch):
+    widths = []
+
+    def quantize(x, quant):
+        widths.append(x.shape[-1])
+        return sb.quantize(x, quant)
+
+    monkeypatch.setattr(_linear, "quantize", quantize)
+    model = wide(intermediate_size=1024)
+    launch(lambda g: served_logits(g, model, named_plan("", "block"), model.state_dict()), 1, "cpu")
+    assert widths == 3 * [128, 512, 512]  # the first norm has no residual to add
 
 
 def test_gradients_pass_straight_through_the_rounding(device):

@@ -86,8 +86,8 @@ def _adds_then_normalizes(layer: Any) -> bool:
 
 
 def scatter_where_it_pays(layers: Sequence[Any]) -> None:
-    """The last layer is left, since what follows it reads whole rows in 16 bits."""
-    sums = [x for layer in layers[:-1] for x in (layer.self_attn.o_proj, layer.mlp.down_proj)]
+    """Not in the last layer, nor in the sum that is its input: those are picked from by token."""
+    sums = [x for layer in layers for x in (layer.self_attn.o_proj, layer.mlp.down_proj)][:-3]
     are_ours = all(isinstance(layer, Stored) and divides_inputs(layer) for layer in sums)
     if sums and are_ours and all(map(_adds_then_normalizes, layers)):
         for layer in sums:
