@@ -125,6 +125,7 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/portable/fma.cu
     src/cuda/portable/mma_sync.cu
     src/cuda/rowwise/activations.cu
+    src/cuda/rowwise/affine_norms.cu
     src/cuda/rowwise/column_sums.cu
     src/cuda/rowwise/conversions.cu
     src/cuda/rowwise/copy.cu

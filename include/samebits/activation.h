@@ -11,7 +11,7 @@
 /// gets what `quantize` would make of the plain one.
 namespace samebits {
 
-enum class Activation : std::uint8_t { kRelu2, kSiluMul };
+enum class Activation : std::uint8_t { kRelu2, kSiluMul, kGeluTanhMul };
 
 struct ActivationInfo {
   Activation activation;
@@ -25,6 +25,7 @@ struct ActivationInfo {
 inline constexpr std::array kActivations{
     ActivationInfo{Activation::kRelu2, "relu2", false},
     ActivationInfo{Activation::kSiluMul, "silu_mul", true},
+    ActivationInfo{Activation::kGeluTanhMul, "gelu_tanh_mul", true},
 };
 
 /// Applies any of them.
@@ -32,6 +33,9 @@ SAMEBITS_API void activate(Activation activation, const View& out, const ConstVi
                            Stream stream);
 SAMEBITS_API void activate(Activation activation, const QuantizedView& out, const ConstView& x,
                            Stream stream);
+/// Applies a gated one, where x holds only the gates, and `up` has its shape and type.
+SAMEBITS_API void activate(Activation activation, const View& out, const ConstView& x,
+                           const ConstView& up, Stream stream);
 
 /// out = max(x, 0)^2. `out` may be `x`.
 SAMEBITS_API void relu2(const View& out, const ConstView& x, Stream stream);
@@ -43,6 +47,9 @@ SAMEBITS_API void silu_mul(const View& out, const ConstView& x, Stream stream);
 SAMEBITS_API void silu_mul(const QuantizedView& out, const ConstView& x, Stream stream);
 /// The same, where x holds only the gates, and `up` has its shape and type.
 SAMEBITS_API void silu_mul(const View& out, const ConstView& x, const ConstView& up, Stream stream);
+
+/// out = cap * tanh(x / cap), as Gemma 2 bounds its logits. `out` may be `x`.
+SAMEBITS_API void softcap(const View& out, const ConstView& x, double cap, Stream stream);
 
 /// out = x + residual, all of one shape and type: the `total` of `add_rms_norm`, by itself.
 SAMEBITS_API void add(const View& out, const ConstView& x, const ConstView& residual,

@@ -19,9 +19,16 @@ namespace samebits {
 SAMEBITS_API void activate_backward(Activation activation, const View& of_x,
                                     const ConstView& gradient, const ConstView& x, Stream stream);
 
-/// For `silu_mul` of two tensors. `of_x` and `of_up` have the same strides.
+/// For a gated activation of two tensors. `of_x` and `of_up` have the same strides.
+SAMEBITS_API void activate_backward(Activation activation, const View& of_x, const View& of_up,
+                                    const ConstView& gradient, const ConstView& x,
+                                    const ConstView& up, Stream stream);
 SAMEBITS_API void silu_mul_backward(const View& of_x, const View& of_up, const ConstView& gradient,
                                     const ConstView& x, const ConstView& up, Stream stream);
+
+/// `of_x` is bf16, fp16 or fp32, whatever the type of the other two.
+SAMEBITS_API void softcap_backward(const View& of_x, const ConstView& gradient, const ConstView& x,
+                                   double cap, Stream stream);
 
 struct NormGradientOptions {
   /// As in the forward pass.
@@ -34,11 +41,19 @@ struct NormGradientOptions {
   std::optional<View> of_weight = std::nullopt;
   /// `rms_norm_backward_workspace_bytes` on the device, aligned to 16 bytes.
   std::span<std::byte> workspace = {};
+  /// As in the forward pass.
+  bool zero_centered = false;
 };
 
 SAMEBITS_API void rms_norm_backward(const View& of_x, const ConstView& gradient, const ConstView& x,
                                     Stream stream, const NormGradientOptions& options = {});
 SAMEBITS_API std::int64_t rms_norm_backward_workspace_bytes(const ConstView& x);
+
+/// It needs the same workspace. Set `eps`, whose default here is not `layer_norm`'s. The bias's
+/// gradient is the `sum` of `gradient` over the rows.
+SAMEBITS_API void layer_norm_backward(const View& of_x, const ConstView& gradient,
+                                      const ConstView& x, Stream stream,
+                                      const NormGradientOptions& options);
 
 /// These take the forward pass's result `y`, whose type `gradient` has too.
 SAMEBITS_API void softmax_backward(const View& of_x, const ConstView& gradient, const ConstView& y,

@@ -13,11 +13,12 @@ struct RopeOptions {
 };
 
 /// Rotary position embedding of queries and keys, [batch, tokens, heads, dim], in one kernel.
-/// Values i and i + dim / 2 of a head turn by position * frequencies[i] radians.
+/// With n frequencies, values i and i + n of a head turn by position * frequencies[i] radians, and
+/// those from 2 * n on are copied.
 ///
 /// q and k are of one type, bf16, fp16 or fp32, with any strides, and may differ in their heads.
-/// `positions` is [batch, tokens], and `frequencies` is [dim / 2] in fp32. Each output has its
-/// input's shape, and must not overlap an input.
+/// `positions` is [batch, tokens], and `frequencies` is up to dim / 2 values in fp32. Each output
+/// has its input's shape, and must not overlap an input.
 SAMEBITS_API void rope(const View& q_out, const View& k_out, const ConstView& q, const ConstView& k,
                        const IndexView& positions, const ConstView& frequencies, Stream stream,
                        const RopeOptions& options = {});
@@ -30,13 +31,15 @@ struct PagedCache {
 
 struct RopeAndCacheOptions {
   /// [dim], of q's type. With both, each head of q and k first goes through `rms_norm`, and dim is
-  /// a power of two from 32 to 256.
+  /// a multiple of 8 up to 256. The frequencies are then a multiple of 4.
   std::optional<ConstView> q_weight = std::nullopt;
   std::optional<ConstView> k_weight = std::nullopt;
   double eps = 1e-6;
   /// As for `rope`. Without them, nothing turns.
   std::optional<ConstView> frequencies = std::nullopt;
   double factor = 1;
+  /// As for `rms_norm`.
+  bool zero_centered = false;
 };
 
 /// What a serving engine does between its projections and attention, in one kernel: the heads'

@@ -25,9 +25,14 @@ SAMEBITS_API void matmul(const View& out, const ConstView& a, const ConstView& b
 SAMEBITS_API void rms_norm(const View& out, const ConstView& x, const NormOptions& options = {});
 SAMEBITS_API void add_rms_norm(const View& out, const View& total, const ConstView& x,
                                const ConstView& residual, const NormOptions& options = {});
+SAMEBITS_API void layer_norm(const View& out, const ConstView& x,
+                             const LayerNormOptions& options = {});
+SAMEBITS_API void add_layer_norm(const View& out, const View& total, const ConstView& x,
+                                 const ConstView& residual, const LayerNormOptions& options = {});
 SAMEBITS_API void activate(Activation activation, const View& out, const ConstView& x);
 SAMEBITS_API void relu2(const View& out, const ConstView& x);
 SAMEBITS_API void silu_mul(const View& out, const ConstView& x);
+SAMEBITS_API void softcap(const View& out, const ConstView& x, double cap);
 SAMEBITS_API void softmax(const View& out, const ConstView& x);
 SAMEBITS_API void log_softmax(const View& out, const ConstView& x);
 SAMEBITS_API void sum(const View& out, const ConstView& x);
@@ -51,6 +56,10 @@ SAMEBITS_API void activate_backward(Activation activation, const View& of_x,
                                     const ConstView& gradient, const ConstView& x);
 SAMEBITS_API void rms_norm_backward(const View& of_x, const ConstView& gradient, const ConstView& x,
                                     const NormGradientOptions& options = {});
+SAMEBITS_API void layer_norm_backward(const View& of_x, const ConstView& gradient,
+                                      const ConstView& x, const NormGradientOptions& options);
+SAMEBITS_API void softcap_backward(const View& of_x, const ConstView& gradient, const ConstView& x,
+                                   double cap);
 SAMEBITS_API void softmax_backward(const View& of_x, const ConstView& gradient, const ConstView& y);
 SAMEBITS_API void log_softmax_backward(const View& of_x, const ConstView& gradient,
                                        const ConstView& y);

@@ -9,12 +9,12 @@ from ._mode._switch import disable, enable, mode
 from .distributed._group import Group
 from .distributed._launch import launch
 from .nn._clip import clip_grad_norm_
-from .ops._activations import relu2, silu_mul
+from .ops._activations import gelu_tanh_mul, relu2, silu_mul, softcap
 from .ops._attention import attention
 from .ops._library import cmake_prefix_path
 from .ops._logprobs import token_logprobs
 from .ops._matmul import linear, matmul
-from .ops._norms import add_rms_norm, rms_norm
+from .ops._norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .ops._quantize import quantize
 from .ops._quantized import Quantized
 from .ops._reductions import log_softmax, mean, softmax, sum
@@ -24,6 +24,7 @@ from .ops._sampling import sample
 __all__ = [
     "Group",
     "Quantized",
+    "add_layer_norm",
     "add_rms_norm",
     "attention",
     "clip_grad_norm_",
@@ -31,7 +32,9 @@ __all__ = [
     "compat",
     "disable",
     "enable",
+    "gelu_tanh_mul",
     "launch",
+    "layer_norm",
     "linear",
     "log_softmax",
     "matmul",
@@ -44,6 +47,7 @@ __all__ = [
     "rope",
     "sample",
     "silu_mul",
+    "softcap",
     "softmax",
     "sum",
     "token_logprobs",

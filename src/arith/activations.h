@@ -38,6 +38,29 @@ SAMEBITS_HD float slope<Activation::kSiluMul>(float x) {
   return sigmoid * fmaf(x, 1.0F - sigmoid, 1.0F);
 }
 
+namespace detail {
+
+// GELU's tanh form takes the tanh of kGeluLinear * x + kGeluCubic * x^3.
+inline constexpr float kGeluLinear = 0x1.988454p-1F;
+inline constexpr float kGeluCubic = 0x1.2444f2p-5F;
+
+SAMEBITS_HD float gelu_tanh(float x) { return tanh(fmaf(kGeluCubic, x * x, kGeluLinear) * x); }
+
+}  // namespace detail
+
+template <>
+SAMEBITS_HD float activate<Activation::kGeluTanhMul>(float x) {
+  return fmaf(0.5F * x, detail::gelu_tanh(x), 0.5F * x);
+}
+
+template <>
+SAMEBITS_HD float slope<Activation::kGeluTanhMul>(float x) {
+  x = clamp(x, -8.0F, 8.0F);  // the slope is 0 or 1 by then, and x * x cannot overflow
+  const float t = detail::gelu_tanh(x);
+  const float inner = fmaf(3.0F * detail::kGeluCubic, x * x, detail::kGeluLinear);
+  return 0.5F * fmaf(x * inner, fmaf(-t, t, 1.0F), 1.0F + t);
+}
+
 #ifdef __CUDACC__
 // The GPU's division is these steps, and a branch for operands near the ends of the range. The
 // branch keeps neighbouring values from overlapping. For a 16-bit x within kSiluLimit it is never

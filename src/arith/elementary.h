@@ -83,7 +83,8 @@ SAMEBITS_HD float tanh(float x) {
   const float error = fmaf(-q, guess, 1.0F);
   const float inverse = fmaf(guess, fmaf(error, error, error), guess);
   const float quotient = p * inverse;
-  return fmaf(-fmaf(q, quotient, -p), inverse, quotient);
+  // Not the negation of an FMA: GCC folds that into the FMA, and changes the sign of a zero.
+  return fmaf(fmaf(-q, quotient, p), inverse, quotient);
 }
 
 }  // namespace samebits::arith

@@ -30,6 +30,36 @@ SAMEBITS_HD float normalize(float x, float inverse_rms, float weight) {
   return round_to<T>(x * inverse_rms) * weight;
 }
 
+// What a norm takes from its row. RMSNorm's mean is 0.
+struct Moments {
+  float mean;
+  float inverse;  // the inverse_rms of the values less that mean
+
+  SAMEBITS_HD float standardize(float x) const { return (x - mean) * inverse; }
+};
+
+// LayerNorm, and RMSNorm with a zero-centered weight: neither rounds before its weight.
+SAMEBITS_HD float normalize_affine(float x, Moments moments, float weight, float bias) {
+  return fmaf(moments.standardize(x), weight, bias);
+}
+
+// cap * tanh(x / cap), and its derivative.
+class Softcap {
+ public:
+  Softcap() = default;
+  explicit Softcap(float cap) : cap_(cap), inverse_(1.0F / cap) {}
+
+  SAMEBITS_HD float operator()(float x) const { return cap_ * tanh(x * inverse_); }
+  SAMEBITS_HD float slope(float x) const {
+    const float t = tanh(x * inverse_);
+    return fmaf(-t, t, 1.0F);
+  }
+
+ private:
+  float cap_ = 1.0F;
+  float inverse_ = 1.0F;
+};
+
 // It passes over a NaN, which spoils the row through the sum of the exponentials instead.
 struct Larger {
   SAMEBITS_HD float operator()(float a, float b) const {

@@ -38,21 +38,32 @@ SAMEBITS_HD void activation_gradient(Row& row) {
   });
 }
 
-// Returns the row's inverse_rms.
 template <class Row>
-SAMEBITS_HD float rms_norm_gradient(Row& row, std::int64_t width, float eps) {
-  const float inverse = inverse_rms(row.tree([](const Point& p) { return p.x * p.x; }), width, eps);
+SAMEBITS_HD void softcap_gradient(Row& row, Softcap softcap) {
+  row.write([=](const Point& p) { return p.gradient * softcap.slope(p.x); });
+}
+
+// Of LayerNorm if it `centers`, and otherwise of RMSNorm, whose two means are 0.
+template <class Row>
+SAMEBITS_HD Moments norm_gradient(Row& row, std::int64_t width, float eps, bool centers,
+                                  float weight_offset) {
+  const auto weighted = [=](const Point& p) { return p.gradient * (p.weight + weight_offset); };
+  const float mean = centers ? row_mean(row.tree([](const Point& p) { return p.x; }), width) : 0.0F;
+  const float shift = centers ? row_mean(row.tree(weighted), width) : 0.0F;
+  const float squares = row.tree([=](const Point& p) { return (p.x - mean) * (p.x - mean); });
+  const Moments moments{mean, inverse_rms(squares, width, eps)};
   const float along = row_mean(
-      row.tree([=](const Point& p) { return p.gradient * p.weight * (p.x * inverse); }), width);
+      row.tree([=](const Point& p) { return weighted(p) * moments.standardize(p.x); }), width);
   row.write([=](const Point& p) {
-    return fmaf(fmaf(-(p.x * inverse), along, p.gradient * p.weight), inverse, p.third);
+    return fmaf(fmaf(-moments.standardize(p.x), along, weighted(p) - shift), moments.inverse,
+                p.third);
   });
-  return inverse;
+  return moments;
 }
 
 // A norm's weight has the tree of these over the rows as its gradient.
-SAMEBITS_HD float norm_weight_term(float gradient, float x, float inverse_rms) {
-  return gradient * (x * inverse_rms);
+SAMEBITS_HD float norm_weight_term(float gradient, float x, Moments moments) {
+  return gradient * moments.standardize(x);
 }
 
 // In these two, x is the result.

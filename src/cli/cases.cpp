@@ -13,6 +13,7 @@ namespace {
 constexpr DType kBf16 = DType::kBFloat16;
 constexpr DType kFp16 = DType::kFloat16;
 constexpr DType kFp32 = DType::kFloat32;
+constexpr double kCap = 30;  // of "softcap"
 
 // These digests are the promise that a release keeps its predecessors' bits. Add cases; never
 // change one. The tests compute each again from the reference.
@@ -205,10 +206,20 @@ class Evaluator {
       return how_.device ? log_softmax_backward(of_x, gradient, a, {})
                          : scalar::log_softmax_backward(of_x, gradient, a);
     }
-    NormGradientOptions options{.weight = norm_options().weight,
+    if (op_ == "softcap_backward") {
+      return how_.device ? softcap_backward(of_x, gradient, a, kCap, {})
+                         : scalar::softcap_backward(of_x, gradient, a, kCap);
+    }
+    const NormOptions norm = norm_options();
+    NormGradientOptions options{.weight = norm.weight,
                                 .of_total = residual(),
-                                .workspace = workspace(rms_norm_backward_workspace_bytes(a))};
+                                .workspace = workspace(rms_norm_backward_workspace_bytes(a)),
+                                .zero_centered = norm.zero_centered};
     if (case_.n != 0) options.of_weight = result({case_.k}, a.dtype);
+    if (op_has("layer_norm")) {
+      return how_.device ? layer_norm_backward(of_x, gradient, a, {}, options)
+                         : scalar::layer_norm_backward(of_x, gradient, a, options);
+    }
     how_.device ? rms_norm_backward(of_x, gradient, a, {}, options)
                 : scalar::rms_norm_backward(of_x, gradient, a, options);
   }
@@ -261,6 +272,10 @@ class Evaluator {
       const ConstQuantizedView x = quantized(a, *scheme);
       return how_.device ? dequantize(out, x, {}) : scalar::dequantize(out, x);
     }
+    if (op_ == "softcap") {
+      const View out = result(shape, a.dtype);
+      return how_.device ? softcap(out, a, kCap, {}) : scalar::softcap(out, a, kCap);
+    }
     if (!scheme) return produce(result(shape, a.dtype), a);
     const QuantizedView out = blank(shape, *scheme);
     results_.push_back(out.data);
@@ -272,24 +287,49 @@ class Evaluator {
     fill(out, plain);
   }
 
-  NormOptions norm_options() { return {.weight = place(seeded({case_.k}, case_.dtype, 3, -3, 1))}; }
+  bool op_has(std::string_view part) const { return op_.find(part) != std::string_view::npos; }
+
+  NormOptions norm_options() {
+    return {.weight = place(seeded({case_.k}, case_.dtype, 3, -3, 1)),
+            .zero_centered = op_has("_1p")};
+  }
+
+  LayerNormOptions layer_norm_options() {
+    const NormOptions norm = norm_options();
+    return {norm.weight, place(seeded({case_.k}, case_.dtype, 5, -3)), norm.eps,
+            norm.zero_centered};
+  }
+
   ConstView residual() { return rows_of(seeded({case_.m, case_.k}, case_.dtype, 2, -3)); }
 
   void produce(const View& out, const ConstView& a) {
     if (how_.device) return run_kernel(out, a);
     if (activation_) return scalar::activate(activation_->activation, out, a);
-    if (op_ == "rms_norm") return scalar::rms_norm(out, a, norm_options());
-    scalar::add_rms_norm(out, result(a.shape, a.dtype), a, residual(), norm_options());
+    const bool centers = op_has("layer_norm");
+    if (!op_.starts_with("add_")) {
+      return centers ? scalar::layer_norm(out, a, layer_norm_options())
+                     : scalar::rms_norm(out, a, norm_options());
+    }
+    const View total = result(a.shape, a.dtype);
+    centers ? scalar::add_layer_norm(out, total, a, residual(), layer_norm_options())
+            : scalar::add_rms_norm(out, total, a, residual(), norm_options());
   }
 
   template <class Out>
   void run_kernel(const Out& out, const ConstView& a) {
     if (activation_) return activate(activation_->activation, out, a, {});
-    if (op_ == "rms_norm") return rms_norm(out, a, {}, norm_options());
+    const bool centers = op_has("layer_norm");
+    const auto normalize = [&](const ConstView& x) {
+      centers ? layer_norm(out, x, {}, layer_norm_options()) : rms_norm(out, x, {}, norm_options());
+    };
+    if (!op_.starts_with("add_")) return normalize(a);
     const View total = result(a.shape, a.dtype);
-    if (!how_.unfused) return add_rms_norm(out, total, a, residual(), {}, norm_options());
+    if (!how_.unfused) {
+      return centers ? add_layer_norm(out, total, a, residual(), {}, layer_norm_options())
+                     : add_rms_norm(out, total, a, residual(), {}, norm_options());
+    }
     copy(total, add_on_host(a, residual()), {});
-    rms_norm(out, total, {}, norm_options());
+    normalize(total);
   }
 
   void reduce(const ConstView& a) {
@@ -361,11 +401,12 @@ bool Case::is_fused() const {
   const auto scheme = scheme_of(op, 1);
   if (name == "linear")
     return scheme == Scheme::kGroup || scheme == Scheme::kMxfp8;  // of a plain x
-  return name == "add_rms_norm" || (scheme && !name.ends_with("quantize"));
+  return name.starts_with("add_") || (scheme && !name.ends_with("quantize"));
 }
 
 bool Case::mixes_rows() const {
-  if (op == "embedding_backward" || (op == "rms_norm_backward" && n != 0)) return true;
+  if (op == "embedding_backward" || (op.find("norm") != std::string_view::npos && n != 0))
+    return true;
   return scheme_of(op, 1) == Scheme::kTensor || scheme_of(op, 1) == Scheme::kBlock;
 }
 

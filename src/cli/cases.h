@@ -14,7 +14,8 @@ namespace samebits::cli {
 
 // Its inputs are a[m, k], of about 2^exponent; b[n, k], a weight, a residual or keys and values;
 // and a vector that is a bias, a norm's weight or frequencies. `op` may go on with schemes, as in
-// "relu2/group" for its result or "linear/group/block" for its operands.
+// "relu2/group" for its result or "linear/group/block" for its operands. A norm with "_1p" after
+// its name has a zero-centered weight.
 struct Case {
   std::string_view op;
   DType dtype;

@@ -14,7 +14,14 @@
 namespace samebits {
 
 struct RowGradientProblem {
-  enum class Formula : std::uint8_t { kActivation, kRmsNorm, kSoftmax, kLogSoftmax, kLogprobs };
+  enum class Formula : std::uint8_t {
+    kActivation,
+    kSoftcap,
+    kNorm,
+    kSoftmax,
+    kLogSoftmax,
+    kLogprobs
+  };
 
   // A norm's weight gets its gradient from sums of this many rows each, which are subtrees.
   static constexpr int kPartRows = 256;
@@ -27,8 +34,8 @@ struct RowGradientProblem {
   void* of_up = nullptr;         // laid out as `out` is
 
   // For a norm whose weight's gradient is wanted.
-  float* inverses = nullptr;      // [row]
-  float* weight_parts = nullptr;  // [parts()][column]
+  arith::Moments* moments = nullptr;  // [row]
+  float* weight_parts = nullptr;      // [parts()][column]
 
   // For Formula::kLogprobs.
   Indices tokens;
@@ -42,7 +49,8 @@ struct RowGradientProblem {
 
   SAMEBITS_HD std::int64_t parts() const { return ceil_div(row.rows.count, kPartRows); }
   bool needs_whole_row() const {
-    return formula != Formula::kActivation && formula != Formula::kLogprobs;
+    return formula == Formula::kNorm || formula == Formula::kSoftmax ||
+           formula == Formula::kLogSoftmax;
   }
 };
 
@@ -55,9 +63,12 @@ struct RowGradient {
     using enum RowGradientProblem::Formula;
     if constexpr (kFormula == kActivation) {
       arith::activation_gradient<kWhich>(row);
-    } else if constexpr (kFormula == kRmsNorm) {
-      const float inverse = arith::rms_norm_gradient(row, p.row.width, p.row.eps);
-      if (leads && p.inverses != nullptr) p.inverses[number] = inverse;
+    } else if constexpr (kFormula == kSoftcap) {
+      arith::softcap_gradient(row, p.row.softcap);
+    } else if constexpr (kFormula == kNorm) {
+      const arith::Moments moments =
+          arith::norm_gradient(row, p.row.width, p.row.eps, p.row.centers, p.row.weight_offset);
+      if (leads && p.moments != nullptr) p.moments[number] = moments;
     } else if constexpr (kFormula == kSoftmax) {
       arith::softmax_gradient(row);
     } else if constexpr (kFormula == kLogSoftmax) {
@@ -78,7 +89,8 @@ struct RowGradient {
 template <class Visit>
 auto with_gradient(const RowGradientProblem& p, Visit visit) {
   using Formula = RowGradientProblem::Formula;
-  if (p.formula == Formula::kRmsNorm) return visit(RowGradient<Formula::kRmsNorm>{});
+  if (p.formula == Formula::kSoftcap) return visit(RowGradient<Formula::kSoftcap>{});
+  if (p.formula == Formula::kNorm) return visit(RowGradient<Formula::kNorm>{});
   if (p.formula == Formula::kSoftmax) return visit(RowGradient<Formula::kSoftmax>{});
   if (p.formula == Formula::kLogSoftmax) return visit(RowGradient<Formula::kLogSoftmax>{});
   if (p.formula == Formula::kLogprobs) return visit(RowGradient<Formula::kLogprobs>{});

@@ -10,9 +10,10 @@ namespace samebits {
 // RoPE, alone or between the heads' norms and the write to a cache. The arguments have been
 // checked, but on a GPU not the slots' values. There is at least one token and one pair.
 struct RopeProblem {
-  // A head that is normalized has a power of two of values, within these.
-  static constexpr int kNarrowestNorm = 32;
+  // A head that is normalized has at most this many values. Its pairs, and those of them that turn,
+  // are multiples of kNormPairs.
   static constexpr int kWidestNorm = 256;
+  static constexpr int kNormPairs = 4;
 
   struct Operand {
     Heads<const void> x;
@@ -27,11 +28,13 @@ struct RopeProblem {
   DType dtype = DType::kFloat32;
   std::int64_t batch = 0;
   std::int64_t tokens = 0;
-  std::int64_t pairs = 0;  // of each head
+  std::int64_t dim = 0;    // of each head; it is even
+  std::int64_t pairs = 0;  // that turn: value i with value i + pairs
   Operand q;
   Operand k;
   Operand v;  // with no heads, unless there is a cache
   float eps = 0.0F;
+  bool zero_centered = false;
   Indices positions;
   const float* frequencies = nullptr;
   std::int64_t frequency_stride = 0;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "arith/formulas.h"
 #include "core/index_space.h"
 #include "core/scales.h"
 #include "samebits/activation.h"
@@ -22,9 +23,11 @@ struct RowProblem {
   enum class Producer : std::uint8_t {
     kIdentity,
     kActivation,
+    kSoftcap,
     kAdd,
     kRmsNorm,
     kAddRmsNorm,
+    kAffineNorm,  // see arith::normalize_affine; of x, plus the second operand if there is one
     kSoftmax,
     kLogSoftmax,
     kDequantize,
@@ -43,15 +46,20 @@ struct RowProblem {
   Scheme scheme = Scheme::kToken;  // of x or of out, whichever is quantized
   bool interleaves = false;        // out is for the GPU's MXFP8 product: see WideningChain
   Activation activation{};         // for Producer::kActivation
+  bool centers = false;            // the norm is LayerNorm
   std::int64_t width = 0;
   RowOperand<const void> x;
   RowOperand<const void> second;  // what is added to x, or what a gate multiplies
   RowOperand<const void> weight;  // one row, shared by all
+  RowOperand<const void> bias;    // the same, and of its type even if either is absent
   RowOperand<void> out;
   RowOperand<void> total;    // x + residual
   RowOperand<void> summary;  // a row's mean, or its scales; only read if they are given
   std::int64_t count = 1;    // what a mean divides by
   float eps = 0.0F;
+  // What is added to each weight; -0 changes none. For kAffineNorm an absent weight is all zeros.
+  float weight_offset = -0.0F;
+  arith::Softcap softcap;
   IndexSpace<kOperands> rows;
   // For Scheme::kBlock, the rows of each matrix. Their summaries are `band_stride` apart for each
   // band, which `rows` cannot express.

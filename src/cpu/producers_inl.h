@@ -127,6 +127,12 @@ class Producer {
     span.load<T>(p_.x, offsets_.of[RowProblem::kX]);
   }
 
+  // A norm's weight or bias.
+  static void load_parameter(Span& span, const RowOperand<const void>& parameter, float if_absent) {
+    if (parameter.data == nullptr) return std::fill(span.begin(), span.end(), if_absent);
+    with_float(parameter.dtype, [&]<class W>(W) HWY_ATTR { span.load<W>(parameter, 0); });
+  }
+
   // formula(x, the second operand), rounded to T.
   template <class T, class Formula>
   void combine(Span& span, Formula formula) const {
@@ -161,6 +167,17 @@ struct Activated final : Producer {
       load_x<T>(span);
       for (float& value : span) value = arith::round_to<T>(arith::activate<kWhich>(value));
     }
+  }
+};
+
+template <class T>
+struct Capped final : Producer {
+  using Producer::Producer;
+
+  void fill(Span& span, Pass) const override {
+    load_x<T>(span);
+    const arith::Softcap softcap = p_.softcap;
+    for (float& value : span) value = arith::round_to<T>(softcap(value));
   }
 };
 
@@ -207,11 +224,7 @@ class RmsNorm final : public Producer {
   void fill(Span& span, Pass pass) const override {
     source_.fill(span, pass);
     Span weight(span.first, p_.width);
-    if (p_.weight.data != nullptr) {
-      with_float(p_.weight.dtype, [&]<class W>(W) { weight.load<W>(p_.weight, 0); });
-    } else {
-      std::ranges::fill(weight, 1.0F);
-    }
+    load_parameter(weight, p_.weight, 1.0F);
     const float inverse = inverse_;
     for (int i = 0; i < span.count; ++i) {
       span.values[i] =
@@ -222,6 +235,39 @@ class RmsNorm final : public Producer {
  private:
   const Producer& source_;
   float inverse_;
+};
+
+template <class T>
+class AffineNorm final : public Producer {
+ public:
+  AffineNorm(const RowProblem& problem, const Offsets& offsets, const Producer& source)
+      : Producer(problem, offsets), source_(source) {
+    const auto values = [&](Span& span) { source_.fill(span, Pass::kEarlier); };
+    const float mean = p_.centers ? arith::row_mean(row_tree(p_.width, values), p_.width) : 0.0F;
+    const float squares = row_tree(p_.width, [&, mean](Span& span) HWY_ATTR {
+      values(span);
+      for (float& value : span) value = (value - mean) * (value - mean);
+    });
+    moments_ = {mean, arith::inverse_rms(squares, p_.width, p_.eps)};
+  }
+
+  void fill(Span& span, Pass pass) const override {
+    source_.fill(span, pass);
+    Span weight(span.first, p_.width);
+    Span bias(span.first, p_.width);
+    load_parameter(weight, p_.weight, 0.0F);
+    load_parameter(bias, p_.bias, 0.0F);
+    const arith::Moments moments = moments_;
+    const float offset = p_.weight_offset;
+    for (int i = 0; i < span.count; ++i) {
+      span.values[i] = arith::round_to<T>(arith::normalize_affine(
+          span.values[i], moments, weight.values[i] + offset, bias.values[i]));
+    }
+  }
+
+ private:
+  const Producer& source_;
+  arith::Moments moments_;
 };
 
 // Its values are rounded only when they are stored, which may be in fp32.
@@ -268,12 +314,17 @@ inline void produce(const RowProblem& p, std::int64_t row, const Drain& drain) {
       case RowProblem::Producer::kActivation:
         return arith::with_activation(
             p.activation, [&]<Activation kWhich>() { drain(Activated<T, kWhich>(p, at), at); });
+      case RowProblem::Producer::kSoftcap:
+        return drain(Capped<T>(p, at), at);
       case RowProblem::Producer::kAdd:
         return drain(Added<T>(p, at), at);
       case RowProblem::Producer::kRmsNorm:
         return drain(RmsNorm<T>(p, at, x), at);
       case RowProblem::Producer::kAddRmsNorm:
         return drain(RmsNorm<T>(p, at, Added<T>(p, at)), at);
+      case RowProblem::Producer::kAffineNorm:
+        if (p.second.data == nullptr) return drain(AffineNorm<T>(p, at, x), at);
+        return drain(AffineNorm<T>(p, at, Added<T>(p, at)), at);
       case RowProblem::Producer::kSoftmax:
         return drain(Exponential<arith::Softmax>(p, at, x), at);
       case RowProblem::Producer::kLogSoftmax:

@@ -25,9 +25,9 @@ template <class T>
 class Head {
  public:
   Head(const RopeProblem& p, const RopeProblem::Operand& of, const T* first)
-      : of_(of), first_(first) {
+      : of_(of), first_(first), zero_centered_(p.zero_centered) {
     if (of.weight == nullptr) return;
-    const int width = static_cast<int>(2 * p.pairs);
+    const int width = static_cast<int>(p.dim);
     float squares[RopeProblem::kWidestNorm] = {};
     for (int i = 0; i < width; ++i) squares[i] = given(i) * given(i);
     inverse_ = arith::inverse_rms(arith::tree(squares, width, arith::Plus{}), width, p.eps);
@@ -35,8 +35,10 @@ class Head {
 
   T operator[](std::int64_t i) const {
     if (of_.weight == nullptr) return first_[i * of_.x.stride];
-    const T weight = static_cast<const T*>(of_.weight)[i * of_.weight_stride];
-    return arith::narrow<T>(arith::normalize<T>(given(i), inverse_, arith::widen(weight)));
+    const float weight = arith::widen(static_cast<const T*>(of_.weight)[i * of_.weight_stride]);
+    return arith::narrow<T>(
+        zero_centered_ ? arith::normalize_affine(given(i), {0.0F, inverse_}, weight + 1.0F, 0.0F)
+                       : arith::normalize<T>(given(i), inverse_, weight));
   }
 
  private:
@@ -44,6 +46,7 @@ class Head {
 
   const RopeProblem::Operand& of_;
   const T* first_;
+  bool zero_centered_;
   float inverse_ = 1.0F;
 };
 
@@ -51,7 +54,7 @@ template <class T>
 void rotate_token(const RopeProblem& p, std::int64_t row, std::int64_t token) {
   constexpr std::int64_t kPiece = 64;
   const std::int64_t position = p.positions.at(row, token);
-  for (std::int64_t first = 0; first < p.pairs; first += kPiece) {
+  for (std::int64_t first = 0; first == 0 || first < p.pairs; first += kPiece) {
     const std::int64_t count = std::min(kPiece, p.pairs - first);
     arith::Rotation rotations[kPiece] = {};
     for (std::int64_t i = 0; p.frequencies != nullptr && i < count; ++i) {
@@ -69,6 +72,9 @@ void rotate_token(const RopeProblem& p, std::int64_t row, std::int64_t token) {
           const float turned_y = rotations[i].second(arith::widen(x), arith::widen(y));
           to[i * of->out.stride] = of->turns ? arith::narrow<T>(turned_x) : x;
           to[(i + p.pairs) * of->out.stride] = of->turns ? arith::narrow<T>(turned_y) : y;
+        }
+        for (std::int64_t i = 2 * p.pairs; first == 0 && i < p.dim; ++i) {
+          to[i * of->out.stride] = from[i];
         }
       }
     }

@@ -109,9 +109,9 @@ void sum_weight_terms(const RowGradientProblem& p, std::int64_t part, std::int64
     const Offsets offsets = p.row.rows.offsets(part * kRows + i);
     load(x, p.row.x, offsets.of[RowProblem::kX]);
     load(terms, p.row.second, offsets.of[RowProblem::kSecond]);
-    const float inverse = p.inverses[part * kRows + i];
+    const arith::Moments moments = p.moments[part * kRows + i];
     for (int j = 0; j < x.count; ++j) {
-      terms.values[j] = arith::norm_weight_term(terms.values[j], x.values[j], inverse);
+      terms.values[j] = arith::norm_weight_term(terms.values[j], x.values[j], moments);
     }
     const arith::TreeStep step(i, rows);
     for (int level = step.pending - 1; level >= step.slot; --level) {

@@ -141,6 +141,21 @@ std::int64_t Checks::gated_width(const ConstView& x) const {
   return x.shape[-1] / 2;
 }
 
+const ActivationInfo& Checks::gated_activation(Activation which) const {
+  const ActivationInfo& info = activation(which);
+  if (!info.is_gated) fail(op_, "{} has no gate; call it without up", info.name);
+  return info;
+}
+
+arith::Softcap Checks::softcap(double cap) const {
+  const FloatEnvironment environment;
+  const float rounded = to_fp32(cap);
+  if (!std::isnormal(rounded) || rounded < 0.0F) {
+    fail(op_, "cap={}; it must be above 0, and finite in fp32", cap);
+  }
+  return arith::Softcap(rounded);
+}
+
 float Checks::eps(double value) const {
   const float rounded = to_fp32(value);
   if (!std::isfinite(rounded) || value < 0) {

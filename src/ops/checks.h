@@ -3,6 +3,7 @@
 #include <string_view>
 #include <variant>
 
+#include "arith/formulas.h"
 #include "core/operands.h"
 #include "samebits/activation.h"
 #include "samebits/indices.h"
@@ -42,10 +43,13 @@ class Checks {
   RowNumbers setting(std::string_view name, const std::variant<double, ConstView>& given,
                      std::int64_t rows, double greatest) const;
   const ActivationInfo& activation(Activation which) const;
+  // That, for a call with the gates and what they multiply apart.
+  const ActivationInfo& gated_activation(Activation which) const;
   // The N of an x that is [..., 2 * N].
   std::int64_t gated_width(const ConstView& x) const;
   // Returns it in fp32.
   float eps(double value) const;
+  arith::Softcap softcap(double cap) const;
   // Refuses an overlap that is certain. Views that interleave are the caller's to keep apart.
   void apart(const ConstView& out, std::string_view name, const ConstView& view) const;
   // For an operation that may write each value where it read it.

@@ -74,12 +74,12 @@ std::optional<RowGradientProblem> gated_problem(const Checks& check, Activation 
 
 // What a norm's weight needs on the way to its gradient.
 struct WeightScratch {
-  View inverses;
+  View moments;
   View parts;
 
   WeightScratch(Workspace& workspace, const ConstView& x) {
     const std::int64_t rows = x.count() == 0 ? 0 : x.count() / x.shape[-1];
-    inverses = workspace.take({rows}, DType::kFloat32);
+    moments = workspace.take({rows, 2}, DType::kFloat32);
     parts = workspace.take({ceil_div(rows, RowGradientProblem::kPartRows), x.shape[-1]},
                            DType::kFloat32);
   }
@@ -87,6 +87,26 @@ struct WeightScratch {
 
 void run(Device device, const std::optional<RowGradientProblem>& problem, Stream stream) {
   if (problem) backend_for(device).row_gradients(*problem, stream);
+}
+
+std::string_view backward_name(Norm norm) {
+  return norm == Norm::kRms ? "rms_norm_backward" : "layer_norm_backward";
+}
+
+void norm_backward(Norm norm, const View& of_x, const ConstView& gradient, const ConstView& x,
+                   Stream stream, const NormGradientOptions& options) {
+  auto problem = norm_gradient_problem(x.device, norm, of_x, gradient, x, options);
+  if (!options.of_weight) return run(x.device, problem, stream);
+  const ConstView tensors[] = {of_x, gradient, x, *options.of_weight};
+  Workspace workspace = Workspace::checked({backward_name(norm), x.device}, options.workspace,
+                                           rms_norm_backward_workspace_bytes(x), tensors);
+  const WeightScratch scratch(workspace, x);
+  if (problem) {
+    problem->moments = static_cast<arith::Moments*>(scratch.moments.data);
+    problem->weight_parts = static_cast<float*>(scratch.parts.data);
+  }
+  run(x.device, problem, stream);
+  sum(*options.of_weight, scratch.parts.transpose(0, 1), stream);
 }
 
 }  // namespace
@@ -116,18 +136,41 @@ void activate_backward(Activation activation, const View& of_x, const ConstView&
   run(x.device, activation_gradient_problem(x.device, activation, of_x, gradient, x), stream);
 }
 
+void activate_backward(Activation activation, const View& of_x, const View& of_up,
+                       const ConstView& gradient, const ConstView& x, const ConstView& up,
+                       Stream stream) {
+  const Checks check("activate_backward", x.device);
+  check.gated_activation(activation);
+  run(x.device, gated_problem(check, activation, of_x, of_up, gradient, x, up), stream);
+}
+
 void silu_mul_backward(const View& of_x, const View& of_up, const ConstView& gradient,
                        const ConstView& x, const ConstView& up, Stream stream) {
   const Checks check("silu_mul_backward", x.device);
   run(x.device, gated_problem(check, Activation::kSiluMul, of_x, of_up, gradient, x, up), stream);
 }
 
-std::optional<RowGradientProblem> norm_gradient_problem(Device device, const View& of_x,
+std::optional<RowGradientProblem> softcap_gradient_problem(Device device, const View& of_x,
+                                                           const ConstView& gradient,
+                                                           const ConstView& x, double cap) {
+  const Checks check("softcap_backward", device);
+  const arith::Softcap softcap = check.softcap(cap);
+  auto problem = rows_of(check, Formula::kSoftcap, of_x, {"x", &x}, {"gradient", &gradient});
+  if (problem) problem->row.softcap = softcap;
+  return problem;
+}
+
+void softcap_backward(const View& of_x, const ConstView& gradient, const ConstView& x, double cap,
+                      Stream stream) {
+  run(x.device, softcap_gradient_problem(x.device, of_x, gradient, x, cap), stream);
+}
+
+std::optional<RowGradientProblem> norm_gradient_problem(Device device, Norm norm, const View& of_x,
                                                         const ConstView& gradient,
                                                         const ConstView& x,
                                                         const NormGradientOptions& options) {
-  const Checks check("rms_norm_backward", device);
-  auto problem = rows_of(check, Formula::kRmsNorm, of_x, {"x", &x}, {"gradient", &gradient},
+  const Checks check(backward_name(norm), device);
+  auto problem = rows_of(check, Formula::kNorm, of_x, {"x", &x}, {"gradient", &gradient},
                          {"of_total", options.of_total ? &*options.of_total : nullptr});
   if (const auto& weight = options.weight) {
     check.input("weight", *weight);
@@ -135,6 +178,7 @@ std::optional<RowGradientProblem> norm_gradient_problem(Device device, const Vie
     check.shape("weight", *weight, {x.shape[-1]});
     check.apart(of_x, "weight", *weight);
     if (problem) problem->row.weight = along_row(&*weight);
+    if (problem && options.zero_centered) problem->row.weight_offset = 1.0F;
   }
   if (const auto& of_weight = options.of_weight) {
     check.output("of_weight", *of_weight, {x.shape[-1]});
@@ -146,6 +190,7 @@ std::optional<RowGradientProblem> norm_gradient_problem(Device device, const Vie
   }
   const float eps = check.eps(options.eps);
   if (problem) problem->row.eps = eps;
+  if (problem) problem->row.centers = norm == Norm::kLayer;
   return problem;
 }
 
@@ -158,18 +203,12 @@ std::int64_t rms_norm_backward_workspace_bytes(const ConstView& x) {
 
 void rms_norm_backward(const View& of_x, const ConstView& gradient, const ConstView& x,
                        Stream stream, const NormGradientOptions& options) {
-  auto problem = norm_gradient_problem(x.device, of_x, gradient, x, options);
-  if (!options.of_weight) return run(x.device, problem, stream);
-  const ConstView tensors[] = {of_x, gradient, x, *options.of_weight};
-  Workspace workspace = Workspace::checked({"rms_norm_backward", x.device}, options.workspace,
-                                           rms_norm_backward_workspace_bytes(x), tensors);
-  const WeightScratch scratch(workspace, x);
-  if (problem) {
-    problem->inverses = static_cast<float*>(scratch.inverses.data);
-    problem->weight_parts = static_cast<float*>(scratch.parts.data);
-  }
-  run(x.device, problem, stream);
-  sum(*options.of_weight, scratch.parts.transpose(0, 1), stream);
+  norm_backward(Norm::kRms, of_x, gradient, x, stream, options);
+}
+
+void layer_norm_backward(const View& of_x, const ConstView& gradient, const ConstView& x,
+                         Stream stream, const NormGradientOptions& options) {
+  norm_backward(Norm::kLayer, of_x, gradient, x, stream, options);
 }
 
 std::optional<RowGradientProblem> softmax_gradient_problem(Device device, Formula formula,

@@ -66,12 +66,16 @@ std::optional<SampleProblem> sample_problem(Device device, const Samples& out,
 std::optional<ScoreProblem> score_problem(Device device, const Scores& out, const ConstView& logits,
                                           const IndexView& tokens, const LogprobOptions& options);
 
+enum class Norm : std::uint8_t { kRms, kLayer };
+
 using RowOutput = std::variant<View, QuantizedView>;
 
 std::optional<RowProblem> activation_problem(Device device, Activation activation,
                                              const RowOutput& out, const ConstView& x);
-std::optional<RowProblem> silu_mul_problem(Device device, const View& out, const ConstView& x,
-                                           const ConstView& up);
+std::optional<RowProblem> activation_problem(Device device, Activation activation, const View& out,
+                                             const ConstView& x, const ConstView& up);
+std::optional<RowProblem> softcap_problem(Device device, const View& out, const ConstView& x,
+                                          double cap);
 std::optional<RowProblem> add_problem(Device device, const View& out, const ConstView& x,
                                       const ConstView& residual);
 
@@ -82,6 +86,14 @@ std::optional<RowProblem> add_rms_norm_problem(Device device, const RowOutput& o
                                                const View& total, const ConstView& x,
                                                const ConstView& residual,
                                                const NormOptions& options);
+
+std::optional<RowProblem> layer_norm_problem(Device device, const RowOutput& out,
+                                             const ConstView& x, const LayerNormOptions& options);
+
+std::optional<RowProblem> add_layer_norm_problem(Device device, const RowOutput& out,
+                                                 const View& total, const ConstView& x,
+                                                 const ConstView& residual,
+                                                 const LayerNormOptions& options);
 
 std::optional<RowProblem> softmax_problem(Device device, const View& out, const ConstView& x);
 std::optional<RowProblem> log_softmax_problem(Device device, const View& out, const ConstView& x);
@@ -103,8 +115,11 @@ std::optional<RowGradientProblem> activation_gradient_problem(Device device, Act
                                                               const View& of_x,
                                                               const ConstView& gradient,
                                                               const ConstView& x);
+std::optional<RowGradientProblem> softcap_gradient_problem(Device device, const View& of_x,
+                                                           const ConstView& gradient,
+                                                           const ConstView& x, double cap);
 // Without the memory for the weight's gradient.
-std::optional<RowGradientProblem> norm_gradient_problem(Device device, const View& of_x,
+std::optional<RowGradientProblem> norm_gradient_problem(Device device, Norm norm, const View& of_x,
                                                         const ConstView& gradient,
                                                         const ConstView& x,
                                                         const NormGradientOptions& options);

@@ -1,6 +1,5 @@
 #include "samebits/rope.h"
 
-#include <bit>
 #include <cmath>
 
 #include "core/fail.h"
@@ -41,11 +40,16 @@ RopeProblem rotation(const Checks& check, const ConstView& q, const ConstView& k
   problem.dtype = q.dtype;
   problem.batch = q.shape[0];
   problem.tokens = q.shape[1];
-  problem.pairs = q.shape[3] / 2;
+  problem.dim = q.shape[3];
+  problem.pairs = problem.dim / 2;
   problem.positions = check.indices("positions", positions, {problem.batch, problem.tokens});
   if (frequencies) {
     check.input("frequencies", *frequencies);
-    check.shape("frequencies", *frequencies, {problem.pairs});
+    if (frequencies->rank() != 1 || frequencies->shape[0] > problem.pairs) {
+      fail(check.op(), "frequencies has shape {}; expected one for each pair that turns, up to {}",
+           to_string(frequencies->shape), problem.pairs);
+    }
+    problem.pairs = frequencies->shape[0];
     check.dtype("frequencies", *frequencies, DType::kFloat32);
     problem.frequencies = static_cast<const float*>(frequencies->data);
     problem.frequency_stride = frequencies->strides[0];
@@ -66,14 +70,16 @@ Heads<void> output(const Checks& check, std::string_view name, const View& out, 
 
 void add_norms(RopeProblem& problem, const Checks& check, const RopeAndCacheOptions& options) {
   if (!options.q_weight && !options.k_weight) return;
-  const std::int64_t dim = 2 * problem.pairs;
+  const std::int64_t dim = problem.dim;
   if (!options.q_weight || !options.k_weight) {
     fail(check.op(), "only one of q_weight and k_weight is given; expected both or neither");
   }
-  if (dim < RopeProblem::kNarrowestNorm || dim > RopeProblem::kWidestNorm ||
-      !std::has_single_bit(static_cast<std::uint64_t>(dim))) {
-    fail(check.op(), "dim is {}; with norms it must be a power of two from {} to {}", dim,
-         RopeProblem::kNarrowestNorm, RopeProblem::kWidestNorm);
+  constexpr int kMultiple = 2 * RopeProblem::kNormPairs;
+  if (dim > RopeProblem::kWidestNorm || dim % kMultiple != 0 ||
+      2 * problem.pairs % kMultiple != 0) {
+    fail(check.op(),
+         "dim is {}, of which {} turn; with norms both must be multiples of {}, up to {}", dim,
+         2 * problem.pairs, kMultiple, RopeProblem::kWidestNorm);
   }
   const auto add = [&](RopeProblem::Operand& of, std::string_view name, const ConstView& weight) {
     check.input(name, weight);
@@ -85,6 +91,7 @@ void add_norms(RopeProblem& problem, const Checks& check, const RopeAndCacheOpti
   add(problem.q, "q_weight", *options.q_weight);
   add(problem.k, "k_weight", *options.k_weight);
   problem.eps = check.eps(options.eps);
+  problem.zero_centered = options.zero_centered;
 }
 
 void add_cache(RopeProblem& problem, const Checks& check, const PagedCache& cache,
@@ -96,7 +103,7 @@ void add_cache(RopeProblem& problem, const Checks& check, const PagedCache& cach
   problem.pages = cache.keys.shape[0];
   problem.page_size = cache.keys.shape[1];
   const auto add = [&](RopeProblem::Operand& of, std::string_view name, const View& pages) {
-    const Dims shape{problem.pages, problem.page_size, of.heads, 2 * problem.pairs};
+    const Dims shape{problem.pages, problem.page_size, of.heads, problem.dim};
     of.out = output(check, name, pages, shape, problem.dtype);
     of.out.page_stride = of.out.batch_stride;
     of.is_cached = true;

@@ -117,9 +117,13 @@ std::optional<RowProblem> binary_problem(const Checks& check, Producer producer,
                        name);
 }
 
-std::optional<RowProblem> norm_problem(const Checks& check, const RowOutput& out,
+LayerNormOptions without_bias(const NormOptions& options) {
+  return {.weight = options.weight, .eps = options.eps, .zero_centered = options.zero_centered};
+}
+
+std::optional<RowProblem> norm_problem(const Checks& check, Norm norm, const RowOutput& out,
                                        const ConstView& x, const Operands& others,
-                                       const NormOptions& options) {
+                                       const LayerNormOptions& options) {
   check_rows(check, x);
   if (others.second != nullptr) {
     check.input("residual", *others.second);
@@ -130,22 +134,32 @@ std::optional<RowProblem> norm_problem(const Checks& check, const RowOutput& out
     check.same_or_apart(*others.total, "x", x);
     check.same_or_apart(*others.total, "residual", *others.second);
   }
-  const auto& weight = options.weight;
-  if (weight) {
-    check.input("weight", *weight);
-    check.floating("weight", *weight);
-    check.shape("weight", *weight, {x.shape[-1]});
-    if (others.total != nullptr) check.apart(*others.total, "weight", *weight);
-  }
+  const ConstView* weight = options.weight ? &*options.weight : nullptr;
+  const ConstView* bias = options.bias ? &*options.bias : nullptr;
   const float eps = check.eps(options.eps);
-  auto problem = fused_problem(
-      check, others.second != nullptr ? Producer::kAddRmsNorm : Producer::kRmsNorm, out, x, others);
-  for_each_written(out, [&](const View& view) {
-    if (weight) check.apart(view, "weight", *weight);
-    if (others.total != nullptr) check.apart(view, "total", *others.total);
-  });
-  if (problem) problem->eps = eps;
-  if (problem && weight) problem->weight = {weight->data, weight->dtype, weight->strides[0]};
+  const bool is_affine = norm == Norm::kLayer || (options.zero_centered && weight != nullptr);
+  const Producer plain = others.second != nullptr ? Producer::kAddRmsNorm : Producer::kRmsNorm;
+  auto problem = fused_problem(check, is_affine ? Producer::kAffineNorm : plain, out, x, others);
+  const auto check_parameter = [&](std::string_view name, const ConstView& parameter) {
+    check.input(name, parameter);
+    check.floating(name, parameter);
+    check.shape(name, parameter, {x.shape[-1]});
+    if (others.total != nullptr) check.apart(*others.total, name, parameter);
+    for_each_written(out, [&](const View& view) { check.apart(view, name, parameter); });
+  };
+  if (weight != nullptr) check_parameter("weight", *weight);
+  if (bias != nullptr) check_parameter("bias", *bias);
+  if (weight != nullptr && bias != nullptr) check.dtype("bias", *bias, weight->dtype);
+  if (others.total != nullptr) {
+    for_each_written(out, [&](const View& view) { check.apart(view, "total", *others.total); });
+  }
+  if (!problem) return std::nullopt;
+  problem->eps = eps;
+  problem->centers = norm == Norm::kLayer;
+  problem->weight = along_row(weight);
+  problem->bias = along_row(bias);
+  problem->weight.dtype = problem->bias.dtype = (weight ? problem->weight : problem->bias).dtype;
+  if (is_affine && (options.zero_centered || weight == nullptr)) problem->weight_offset = 1.0F;
   return problem;
 }
 
@@ -190,10 +204,20 @@ std::optional<RowProblem> activation_problem(Device device, Activation activatio
   return problem;
 }
 
-std::optional<RowProblem> silu_mul_problem(Device device, const View& out, const ConstView& x,
-                                           const ConstView& up) {
-  return binary_problem({"silu_mul", device}, Producer::kActivation, out, x, "up", up,
-                        Activation::kSiluMul);
+std::optional<RowProblem> activation_problem(Device device, Activation activation, const View& out,
+                                             const ConstView& x, const ConstView& up) {
+  const Checks check(Checks("activate", device).gated_activation(activation).name, device);
+  return binary_problem(check, Producer::kActivation, out, x, "up", up, activation);
+}
+
+std::optional<RowProblem> softcap_problem(Device device, const View& out, const ConstView& x,
+                                          double cap) {
+  const Checks check("softcap", device);
+  check_rows(check, x);
+  const arith::Softcap softcap = check.softcap(cap);
+  auto problem = fused_problem(check, Producer::kSoftcap, out, x);
+  if (problem) problem->softcap = softcap;
+  return problem;
 }
 
 std::optional<RowProblem> add_problem(Device device, const View& out, const ConstView& x,
@@ -203,15 +227,28 @@ std::optional<RowProblem> add_problem(Device device, const View& out, const Cons
 
 std::optional<RowProblem> rms_norm_problem(Device device, const RowOutput& out, const ConstView& x,
                                            const NormOptions& options) {
-  return norm_problem({"rms_norm", device}, out, x, {}, options);
+  return norm_problem({"rms_norm", device}, Norm::kRms, out, x, {}, without_bias(options));
 }
 
 std::optional<RowProblem> add_rms_norm_problem(Device device, const RowOutput& out,
                                                const View& total, const ConstView& x,
                                                const ConstView& residual,
                                                const NormOptions& options) {
-  return norm_problem({"add_rms_norm", device}, out, x, {.second = &residual, .total = &total},
-                      options);
+  return norm_problem({"add_rms_norm", device}, Norm::kRms, out, x,
+                      {.second = &residual, .total = &total}, without_bias(options));
+}
+
+std::optional<RowProblem> layer_norm_problem(Device device, const RowOutput& out,
+                                             const ConstView& x, const LayerNormOptions& options) {
+  return norm_problem({"layer_norm", device}, Norm::kLayer, out, x, {}, options);
+}
+
+std::optional<RowProblem> add_layer_norm_problem(Device device, const RowOutput& out,
+                                                 const View& total, const ConstView& x,
+                                                 const ConstView& residual,
+                                                 const LayerNormOptions& options) {
+  return norm_problem({"add_layer_norm", device}, Norm::kLayer, out, x,
+                      {.second = &residual, .total = &total}, options);
 }
 
 std::optional<RowProblem> softmax_problem(Device device, const View& out, const ConstView& x) {

@@ -20,6 +20,11 @@ void activate(Activation activation, const QuantizedView& out, const ConstView& 
   run(x.device, activation_problem(x.device, activation, out, x), stream);
 }
 
+void activate(Activation activation, const View& out, const ConstView& x, const ConstView& up,
+              Stream stream) {
+  run(x.device, activation_problem(x.device, activation, out, x, up), stream);
+}
+
 void relu2(const View& out, const ConstView& x, Stream stream) {
   activate(Activation::kRelu2, out, x, stream);
 }
@@ -37,7 +42,11 @@ void silu_mul(const QuantizedView& out, const ConstView& x, Stream stream) {
 }
 
 void silu_mul(const View& out, const ConstView& x, const ConstView& up, Stream stream) {
-  run(x.device, silu_mul_problem(x.device, out, x, up), stream);
+  activate(Activation::kSiluMul, out, x, up, stream);
+}
+
+void softcap(const View& out, const ConstView& x, double cap, Stream stream) {
+  run(x.device, softcap_problem(x.device, out, x, cap), stream);
 }
 
 void add(const View& out, const ConstView& x, const ConstView& residual, Stream stream) {
@@ -61,6 +70,26 @@ void add_rms_norm(const View& out, const View& total, const ConstView& x, const 
 void add_rms_norm(const QuantizedView& out, const View& total, const ConstView& x,
                   const ConstView& residual, Stream stream, const NormOptions& options) {
   run(x.device, add_rms_norm_problem(x.device, out, total, x, residual, options), stream);
+}
+
+void layer_norm(const View& out, const ConstView& x, Stream stream,
+                const LayerNormOptions& options) {
+  run(x.device, layer_norm_problem(x.device, out, x, options), stream);
+}
+
+void layer_norm(const QuantizedView& out, const ConstView& x, Stream stream,
+                const LayerNormOptions& options) {
+  run(x.device, layer_norm_problem(x.device, out, x, options), stream);
+}
+
+void add_layer_norm(const View& out, const View& total, const ConstView& x,
+                    const ConstView& residual, Stream stream, const LayerNormOptions& options) {
+  run(x.device, add_layer_norm_problem(x.device, out, total, x, residual, options), stream);
+}
+
+void add_layer_norm(const QuantizedView& out, const View& total, const ConstView& x,
+                    const ConstView& residual, Stream stream, const LayerNormOptions& options) {
+  run(x.device, add_layer_norm_problem(x.device, out, total, x, residual, options), stream);
 }
 
 void softmax(const View& out, const ConstView& x, Stream stream) {

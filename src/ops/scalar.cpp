@@ -104,6 +104,20 @@ void apply_softmax(std::vector<float>& values) {
   std::ranges::transform(values, values.begin(), Formula(largest, terms));
 }
 
+void apply_affine_norm(const RowProblem& p, std::vector<float>& values) {
+  const auto or_zeros = [&](const RowOperand<const void>& parameter) {
+    return parameter.data != nullptr ? read(parameter, 0, p.width) : std::vector(p.width, 0.0F);
+  };
+  const auto weight = or_zeros(p.weight);
+  const auto bias = or_zeros(p.bias);
+  const float mean = p.centers ? arith::row_mean(tree_of(values, std::identity{}), p.width) : 0.0F;
+  const float squares = tree_of(values, [&](float x) { return (x - mean) * (x - mean); });
+  const arith::Moments moments{mean, arith::inverse_rms(squares, p.width, p.eps)};
+  for (std::int64_t i = 0; i < p.width; ++i) {
+    values[i] = arith::normalize_affine(values[i], moments, weight[i] + p.weight_offset, bias[i]);
+  }
+}
+
 template <class Scale>
 Scale& scale_at(const RowProblem& p, const RowProblem::Offsets& offsets, std::int64_t column) {
   return p.scale<Scale>(offsets, column >> group_shift(p.scheme));
@@ -123,13 +137,14 @@ void run_row(const RowProblem& p, const RowProblem::Offsets& row) {
                                        : arith::activate<kWhich>(value);
       });
     }
-    if (p.producer == Producer::kAddRmsNorm) value = arith::round_to<T>(value + second[i]);
+    if (p.producer == Producer::kSoftcap) value = p.softcap(value);
+    if (p.total.data != nullptr) value = arith::round_to<T>(value + second[i]);
     if (p.producer != Producer::kDequantize) continue;
     value = with_scale(p.scheme, [&]<class Scale>(Scale) {
       return arith::dequantize<T>(value, scale_at<Scale>(p, row, i));
     });
   }
-  if (p.producer == Producer::kAddRmsNorm) write(p.total, offsets[RowProblem::kTotal], values);
+  if (p.total.data != nullptr) write(p.total, offsets[RowProblem::kTotal], values);
   if (p.producer == Producer::kRmsNorm || p.producer == Producer::kAddRmsNorm) {
     const auto weight =
         p.weight.data != nullptr ? read(p.weight, 0, p.width) : std::vector(p.width, 1.0F);
@@ -139,6 +154,7 @@ void run_row(const RowProblem& p, const RowProblem::Offsets& row) {
       values[i] = arith::normalize<T>(values[i], inverse, weight[i]);
     }
   }
+  if (p.producer == Producer::kAffineNorm) apply_affine_norm(p, values);
   if (p.producer == Producer::kSoftmax) apply_softmax<arith::Softmax>(values);
   if (p.producer == Producer::kLogSoftmax) apply_softmax<arith::LogSoftmax>(values);
 
@@ -226,6 +242,15 @@ void add_rms_norm(const View& out, const View& total, const ConstView& x, const 
   run(add_rms_norm_problem(kCpu, out, total, x, residual, options));
 }
 
+void layer_norm(const View& out, const ConstView& x, const LayerNormOptions& options) {
+  run(layer_norm_problem(kCpu, out, x, options));
+}
+
+void add_layer_norm(const View& out, const View& total, const ConstView& x,
+                    const ConstView& residual, const LayerNormOptions& options) {
+  run(add_layer_norm_problem(kCpu, out, total, x, residual, options));
+}
+
 void activate(Activation activation, const View& out, const ConstView& x) {
   run(activation_problem(kCpu, activation, out, x));
 }
@@ -233,6 +258,10 @@ void activate(Activation activation, const View& out, const ConstView& x) {
 void relu2(const View& out, const ConstView& x) { activate(Activation::kRelu2, out, x); }
 
 void silu_mul(const View& out, const ConstView& x) { activate(Activation::kSiluMul, out, x); }
+
+void softcap(const View& out, const ConstView& x, double cap) {
+  run(softcap_problem(kCpu, out, x, cap));
+}
 
 void softmax(const View& out, const ConstView& x) { run(softmax_problem(kCpu, out, x)); }
 

@@ -111,6 +111,8 @@ void rotate(const RopeProblem& p, const RopeProblem::Operand& of) {
       to[pair * of.out.stride] = arith::narrow<T>(rotation.first(x, y));
       to[(pair + p.pairs) * of.out.stride] = arith::narrow<T>(rotation.second(x, y));
     }
+    for (std::int64_t j = 2 * p.pairs; j < p.dim; ++j)
+      to[j * of.out.stride] = from[j * of.x.stride];
   }
 }
 

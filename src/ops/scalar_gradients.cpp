@@ -66,6 +66,25 @@ void solve(const std::optional<RowGradientProblem>& problem) {
   }
 }
 
+void norm_backward(Norm norm, const View& of_x, const ConstView& gradient, const ConstView& x,
+                   const NormGradientOptions& options) {
+  auto problem = norm_gradient_problem(Device::cpu(), norm, of_x, gradient, x, options);
+  std::vector<arith::Moments> moments(problem ? problem->row.rows.count : 0);
+  if (problem) problem->moments = moments.data();
+  solve(problem);
+  const FloatEnvironment environment;
+  for (std::int64_t column = 0; options.of_weight && column < x.shape[-1]; ++column) {
+    std::vector<float> terms(moments.size());
+    for (std::int64_t number = 0; problem && number < std::ssize(terms); ++number) {
+      const arith::Point point = Row(*problem, number).at(column);
+      terms[number] = arith::norm_weight_term(point.gradient, point.x, moments[number]);
+    }
+    const float tree = terms.empty() ? 0.0F : tree_of(terms);
+    const View& to = *options.of_weight;
+    store_float(to.data, to.dtype, column * to.strides[0], arith::row_mean(tree, 1));
+  }
+}
+
 // One head of a sequence's keys. It holds every pair's weight, and the gradient of its score.
 template <class T>
 void attend_backward(const AttentionGradientProblem& problem, const Sequence& s, int head) {
@@ -127,21 +146,16 @@ void activate_backward(Activation activation, const View& of_x, const ConstView&
 
 void rms_norm_backward(const View& of_x, const ConstView& gradient, const ConstView& x,
                        const NormGradientOptions& options) {
-  auto problem = norm_gradient_problem(Device::cpu(), of_x, gradient, x, options);
-  std::vector<float> inverses(problem ? problem->row.rows.count : 0);
-  if (problem) problem->inverses = inverses.data();
-  solve(problem);
-  const FloatEnvironment environment;
-  for (std::int64_t column = 0; options.of_weight && column < x.shape[-1]; ++column) {
-    std::vector<float> terms(inverses.size());
-    for (std::int64_t number = 0; problem && number < std::ssize(terms); ++number) {
-      const arith::Point point = Row(*problem, number).at(column);
-      terms[number] = arith::norm_weight_term(point.gradient, point.x, inverses[number]);
-    }
-    const float tree = terms.empty() ? 0.0F : tree_of(terms);
-    const View& to = *options.of_weight;
-    store_float(to.data, to.dtype, column * to.strides[0], arith::row_mean(tree, 1));
-  }
+  norm_backward(Norm::kRms, of_x, gradient, x, options);
+}
+
+void layer_norm_backward(const View& of_x, const ConstView& gradient, const ConstView& x,
+                         const NormGradientOptions& options) {
+  norm_backward(Norm::kLayer, of_x, gradient, x, options);
+}
+
+void softcap_backward(const View& of_x, const ConstView& gradient, const ConstView& x, double cap) {
+  solve(softcap_gradient_problem(Device::cpu(), of_x, gradient, x, cap));
 }
 
 void softmax_backward(const View& of_x, const ConstView& gradient, const ConstView& y) {

@@ -118,7 +118,7 @@ TorchTensor rope_and_cache_op(const TorchTensor& q, const TorchTensor& k, const 
                               const TorchTensor& slots, const TorchTensor& positions,
                               const OptionalTensor& frequencies, double factor,
                               const OptionalTensor& q_weight, const OptionalTensor& k_weight,
-                              double eps) {
+                              double eps, bool zero_centered) {
   const Call call("rope_and_cache", q);
   const ConstView queries = call.view("q", q);
   const auto q_out = call.allocate(queries.shape, queries.dtype);
@@ -129,7 +129,8 @@ TorchTensor rope_and_cache_op(const TorchTensor& q, const TorchTensor& k, const 
                   .k_weight = call.view("k_weight", k_weight),
                   .eps = eps,
                   .frequencies = call.view("frequencies", frequencies),
-                  .factor = factor});
+                  .factor = factor,
+                  .zero_centered = zero_centered});
   return q_out.tensor;
 }
 
@@ -162,7 +163,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(samebits, library) {
   library.def(
       "rope_and_cache(Tensor q, Tensor k, Tensor v, Tensor(a!) keys, Tensor(b!) values, "
       "Tensor slots, Tensor positions, Tensor? frequencies, float factor, Tensor? q_weight, "
-      "Tensor? k_weight, float eps) -> Tensor");
+      "Tensor? k_weight, float eps, bool zero_centered) -> Tensor");
 }
 STABLE_TORCH_LIBRARY_IMPL(samebits, CPU, library) { implement(library); }
 STABLE_TORCH_LIBRARY_IMPL(samebits, CUDA, library) { implement(library); }

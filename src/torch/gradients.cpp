@@ -7,27 +7,27 @@
 namespace samebits::binding {
 namespace {
 
-std::tuple<TorchTensor, TorchTensor> silu_mul_apart_gradient_op(const TorchTensor& gradient,
-                                                                const TorchTensor& gate,
-                                                                const TorchTensor& up) {
-  const Call call("silu_mul_backward", gate);
-  const ConstView input = call.view("gate", gate);
-  const auto of_gate = call.allocate(input.shape, input.dtype);
-  const auto of_up = call.allocate(input.shape, input.dtype);
-  silu_mul_backward(of_gate.view, of_up.view, call.view("gradient", gradient), input,
-                    call.view("up", up), call.stream());
-  return {of_gate.tensor, of_up.tensor};
+TorchTensor softcap_gradient_op(const TorchTensor& gradient, const TorchTensor& x, double cap,
+                                ScalarType dtype) {
+  const Call call("softcap_backward", x);
+  const ConstView input = call.view("x", x);
+  const auto of_x = call.allocate(input.shape, call.dtype("dtype", dtype));
+  softcap_backward(as_row(of_x.view), as_row(call.view("gradient", gradient)), as_row(input), cap,
+                   call.stream());
+  return of_x.tensor;
 }
 
 // The weight's gradient is empty unless it is wanted.
-std::tuple<TorchTensor, TorchTensor> rms_norm_gradient_op(const TorchTensor& gradient,
-                                                          const TorchTensor& x,
-                                                          const OptionalTensor& weight,
-                                                          const OptionalTensor& of_total,
-                                                          double eps, bool wants_weight) {
-  Call call("rms_norm_backward", x);
+std::tuple<TorchTensor, TorchTensor> norm_gradient_op(const TorchTensor& gradient,
+                                                      const TorchTensor& x,
+                                                      const OptionalTensor& weight,
+                                                      const OptionalTensor& of_total, double eps,
+                                                      bool centers, bool zero_centered,
+                                                      bool wants_weight) {
+  Call call(centers ? "layer_norm_backward" : "rms_norm_backward", x);
   const ConstView input = call.view("x", x);
   NormGradientOptions options{call.view("weight", weight), eps, call.view("of_total", of_total)};
+  options.zero_centered = zero_centered;
   const auto of_x = call.allocate(input.shape, input.dtype);
   const ConstView like = options.weight.value_or(input);
   const auto of_weight = call.allocate(wants_weight ? like.shape : Dims{0}, like.dtype);
@@ -35,7 +35,8 @@ std::tuple<TorchTensor, TorchTensor> rms_norm_gradient_op(const TorchTensor& gra
     options.of_weight = of_weight.view;
     options.workspace = call.workspace(rms_norm_backward_workspace_bytes(input));
   }
-  rms_norm_backward(of_x.view, call.view("gradient", gradient), input, call.stream(), options);
+  (centers ? layer_norm_backward : rms_norm_backward)(of_x.view, call.view("gradient", gradient),
+                                                      input, call.stream(), options);
   return {of_x.tensor, of_weight.tensor};
 }
 
@@ -63,8 +64,8 @@ TorchTensor embedding_gradient_op(const TorchTensor& gradient, const TorchTensor
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
-  library.impl("silu_mul_apart_gradient", boxed<silu_mul_apart_gradient_op>);
-  library.impl("rms_norm_gradient", boxed<rms_norm_gradient_op>);
+  library.impl("softcap_gradient", boxed<softcap_gradient_op>);
+  library.impl("norm_gradient", boxed<norm_gradient_op>);
   library.impl("softmax_gradient", boxed<softmax_gradient_op<softmax_backward>>);
   library.impl("log_softmax_gradient", boxed<softmax_gradient_op<log_softmax_backward>>);
   library.impl("embedding_gradient", boxed<embedding_gradient_op>);
@@ -73,11 +74,10 @@ void implement(torch::stable::detail::StableLibrary& library) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(samebits, library) {
+  library.def("softcap_gradient(Tensor gradient, Tensor x, float cap, ScalarType dtype) -> Tensor");
   library.def(
-      "silu_mul_apart_gradient(Tensor gradient, Tensor gate, Tensor up) -> (Tensor, Tensor)");
-  library.def(
-      "rms_norm_gradient(Tensor gradient, Tensor x, Tensor? weight, Tensor? of_total, float eps, "
-      "bool wants_weight) -> (Tensor, Tensor)");
+      "norm_gradient(Tensor gradient, Tensor x, Tensor? weight, Tensor? of_total, float eps, "
+      "bool centers, bool zero_centered, bool wants_weight) -> (Tensor, Tensor)");
   library.def("softmax_gradient(Tensor gradient, Tensor y, int dim, ScalarType dtype) -> Tensor");
   library.def(
       "log_softmax_gradient(Tensor gradient, Tensor y, int dim, ScalarType dtype) -> Tensor");

@@ -10,11 +10,11 @@
 namespace samebits::binding {
 namespace {
 
-TorchTensor silu_mul_apart_op(const TorchTensor& gate, const TorchTensor& up) {
-  const Call call("silu_mul", gate);
-  const ConstView input = call.view("gate", gate);
+TorchTensor softcap_op(const TorchTensor& x, double cap) {
+  const Call call("softcap", x);
+  const ConstView input = call.view("x", x);
   const auto out = call.allocate(input.shape, input.dtype);
-  silu_mul(out.view, input, call.view("up", up), call.stream());
+  softcap(as_row(out.view), as_row(input), cap, call.stream());
   return out.tensor;
 }
 
@@ -119,7 +119,7 @@ TorchTensor reduce_op(const TorchTensor& x, std::optional<ScalarType> out_dtype)
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
-  library.impl("silu_mul_apart", boxed<silu_mul_apart_op>);
+  library.impl("softcap", boxed<softcap_op>);
   library.impl("add", boxed<add_op>);
   library.impl("rms_norm", boxed<rms_norm_op>);
   library.impl("add_rms_norm", boxed<add_rms_norm_op>);
@@ -132,7 +132,7 @@ void implement(torch::stable::detail::StableLibrary& library) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(samebits, library) {
-  library.def("silu_mul_apart(Tensor gate, Tensor up) -> Tensor");
+  library.def("softcap(Tensor x, float cap) -> Tensor");
   library.def("add(Tensor x, Tensor residual) -> Tensor");
   library.def("rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor");
   library.def(

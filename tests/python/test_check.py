@@ -59,10 +59,13 @@ def expected_digest(op, dtype, m, n, k, shards, exponent):
         return digest_of(entropies, own, *[of_logits] * (op != "logprobs"))
     if op == "embedding_backward":
         return digest_of(reference.embedding_backward(a, torch.arange(m) // n, m))
-    if op == "rms_norm_backward":
+    op, norm = op.replace("_1p", ""), {"eps": 1e-6, "zero_centered": "_1p" in op}
+    if op.endswith("norm_backward"):
         gradient, weight = seeded(4, (m, k), 0), seeded(3, (k,), -3, 1.0)
-        both = reference.rms_norm_backward(gradient, a, weight, of_total=seeded(2, (m, k), -3))
+        both = getattr(reference, op)(gradient, a, weight, of_total=seeded(2, (m, k), -3), **norm)
         return digest_of(*both[: 1 + n])
+    if op == "softcap_backward":
+        return digest_of(reference.softcap_backward(seeded(4, (m, k), 0), a, 30))
     if op.endswith("_backward"):
         width = getattr(reference, op.removesuffix("_backward"))(a).shape[1]
         return digest_of(getattr(reference, op)(seeded(4, (m, width), 0), a))
@@ -76,11 +79,14 @@ def expected_digest(op, dtype, m, n, k, shards, exponent):
         return digest_of(torch.tensor(tokens).view(torch.float32), torch.stack(logprobs))
     if op == "dequantize":
         return digest_of(dequantized(quantized(a, *schemes), dtype))
-    weight = seeded(3, (k,), -3, 1.0)
+    weight, bias, residual = seeded(3, (k,), -3, 1.0), seeded(5, (k,), -3), seeded(2, (m, k), -3)
     y, *others = {
         **dict.fromkeys(ACTIVATIONS, lambda: [getattr(reference, op)(a)]),
-        "rms_norm": lambda: [reference.rms_norm(a, weight)],
-        "add_rms_norm": lambda: reference.add_rms_norm(a, seeded(2, (m, k), -3), weight),
+        "rms_norm": lambda: [reference.rms_norm(a, weight, **norm)],
+        "add_rms_norm": lambda: reference.add_rms_norm(a, residual, weight, **norm),
+        "layer_norm": lambda: [reference.layer_norm(a, weight, bias, **norm)],
+        "add_layer_norm": lambda: reference.add_layer_norm(a, residual, weight, bias, **norm),
+        "softcap": lambda: [reference.softcap(a, 30)],
         "softmax": lambda: [reference.softmax(a)],
         "log_softmax": lambda: [reference.log_softmax(a)],
         "sum": lambda: [reference.row_sum(a).to(dtype)],

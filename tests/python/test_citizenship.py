@@ -30,6 +30,27 @@ FUNCTIONS = {
     "linear of a vector": (sb.linear, F.linear, [(16,), (8, 16)]),
     "relu2": (sb.relu2, lambda x: x.relu().square(), [(5, 16)]),
     "silu_mul": (sb.silu_mul, lambda x: F.silu(x[:, :8]) * x[:, 8:], [(5, 16)]),
+    "gelu_tanh_mul": (
+        sb.gelu_tanh_mul,
+        lambda x: F.gelu(x[:, :8], approximate="tanh") * x[:, 8:],
+        [(5, 16)],
+    ),
+    "softcap": (lambda x: sb.softcap(x, 0.7), lambda x: 0.7 * (x / 0.7).tanh(), [(5, 16)]),
+    "zero-centered rms_norm": (
+        lambda x, w: sb.rms_norm(x, w, zero_centered=True),
+        lambda x, w: F.rms_norm(x, (16,), 1 + w, 1e-6),
+        [(2, 5, 16), (16,)],
+    ),
+    "layer_norm": (
+        sb.layer_norm,
+        lambda x, *p: F.layer_norm(x, (16,), *p),
+        [(2, 5, 16), (16,), (16,)],
+    ),
+    "add_layer_norm": (
+        lambda *given: torch.stack(sb.add_layer_norm(*given, zero_centered=True)),
+        lambda x, r, w, b: torch.stack((F.layer_norm(x + r, (16,), 1 + w, b), x + r)),
+        [(5, 16), (5, 16), (16,), (16,)],
+    ),
     "rms_norm": (sb.rms_norm, lambda x, w: F.rms_norm(x, (16,), w, 1e-6), [(2, 5, 16), (16,)]),
     "add_rms_norm": (
         lambda x, r: torch.stack(sb.add_rms_norm(x, r)),

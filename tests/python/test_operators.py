@@ -43,6 +43,7 @@ TOKENS, ONES = constant(torch.arange(5)), constant(torch.ones(5))
 SCORED = [TOKENS, None, constant(torch.full((5, 2), 9.0)), ONES, ONES, ONES]
 SINKS = Given(lambda g: torch.ones(2, device=g.device, requires_grad=True))
 LSE, WINDOWED = constant(torch.ones(1, 5, 2)), [True, 3, None, 5.0]
+GATED = [name for name, activation in ACTIVATIONS.items() if activation.is_gated]
 # A shape stands for a tensor that requires a gradient.
 SAMPLES = {
     **{name: [(5, 16)] for name in ACTIVATIONS},
@@ -51,10 +52,22 @@ SAMPLES = {
         f"{name}_gradient": [(5, 8 if activation.is_gated else 16), (5, 16)]
         for name, activation in ACTIVATIONS.items()
     },
+    **{f"{name}_apart": [(5, 16)] * 2 for name in GATED},
+    **{f"{name}_apart_gradient": [(5, 16)] * 3 for name in GATED},
     "add": [(5, 16), (5, 16)],
     "add_rms_norm": [(5, 16), (5, 16), None, 1e-6],
     "add_rms_norm_quantized": [*map(plain, [(5, 16), (5, 16), (16,)]), 1e-6, TOKEN, None],
     "addmm": [(8,), (5, 16), (16, 8), 0.5, 2.0, None],
+    "affine_norm": [(5, 16), None, (16,), (16,), 1e-5, True, True],
+    "affine_norm_quantized": [
+        *map(plain, [(5, 16), (5, 16), (16,)]),
+        None,
+        1e-5,
+        False,
+        True,
+        TOKEN,
+        None,
+    ],
     "all_gather": [(5, 16), *GROUP],
     "all_reduce": [(5, 16), *GROUP, True],
     "attention": [
@@ -100,6 +113,7 @@ SAMPLES = {
     "matmul": [(2, 5, 16), (16, 8), 2, torch.float32],
     "matmul_out": [plain((5, 16)), plain((16, 8)), 1, plain((5, 8))],
     "mean": [(5, 16), torch.float32],
+    "norm_gradient": [(5, 16), (5, 16), (16,), (5, 16), 1e-6, True, True, True],
     "parallel_linear": [(5, 16), *PRODUCT, *GROUP],
     "quantize": [plain((5, 16)), TOKEN, None],
     "reduce_scatter": [(5, 16), *GROUP, False],
@@ -107,7 +121,6 @@ SAMPLES = {
     "replicated": [(5, 16), *GROUP],
     "require_alike": ["tokens", Given(lambda g: [torch.arange(3, device=g.device)]), *GROUP],
     "rms_norm": [(5, 16), (16,), 1e-6],
-    "rms_norm_gradient": [(5, 16), (5, 16), (16,), (5, 16), 1e-6, True],
     "rms_norm_quantized": [plain((5, 16)), plain((16,)), 1e-6, TOKEN, None],
     "rope": [
         (1, 3, 2, 8),
@@ -119,21 +132,30 @@ SAMPLES = {
     "rope_and_cache": [
         *map(plain, [(1, 3, 2, 32), *[(1, 3, 1, 32)] * 2, *[(2, 4, 1, 32)] * 2]),
         *map(constant, [torch.tensor([[5, -1, 0]]), torch.arange(3)[None], torch.ones(16)]),
-        *[1.5, plain((32,)), plain((32,)), 1e-6],
+        *[1.5, plain((32,)), plain((32,)), 1e-6, False],
     ],
     "sample": [
         (2, 16),
         *map(constant, [torch.arange(2), torch.arange(2), torch.tensor([0.0, 0.7])]),
         *[None, None, None, 1.0, 5, 0.9, 0.0, True],
     ],
-    "silu_mul_apart": [(5, 16), (5, 16)],
-    "silu_mul_apart_gradient": [(5, 16)] * 3,
+    "scaled": [(5, 16), 3.3],
+    "softcap": [(5, 16), 2.0],
+    "softcap_gradient": [(5, 16), (5, 16), 2.0, torch.bfloat16],
     "softmax": [(5, 16), 0, torch.float32],
     "softmax_gradient": [(5, 16), (5, 16), 0, torch.bfloat16],
     "sum": [(5, 16), None],
     "sum_parts": [plain((5, 16)), plain((3, 5, 16)), True],
-    "token_logprobs": [(5, 16), (9, 16), TOKENS, ONES, 1.0, False, torch.float32],
-    "token_logprobs_gradient": [plain((5, 16)), plain((9, 16)), *SCORED, 0.7, None, True, False],
+    "token_logprobs": [(5, 16), (9, 16), TOKENS, ONES, 1.0, False, torch.float32, 2.0],
+    "token_logprobs_gradient": [
+        *map(plain, [(5, 16), (9, 16)]),
+        *SCORED,
+        0.7,
+        None,
+        2.0,
+        True,
+        False,
+    ],
 }
 
 

@@ -23,7 +23,7 @@ from support import (
 
 import samebits as sb
 from samebits import reference
-from samebits.ops._activations import ACTIVATIONS, SILU_MUL_APART
+from samebits.ops._activations import ACTIVATIONS
 from samebits.ops._embedding import embedding
 
 TYPES = st.sampled_from(FLOATS)
@@ -38,9 +38,17 @@ def test_activations_gradient_equals_the_reference(target, name, rows, width, dt
     upstream = values((rows, width), dtype, seed=seed + 1)
     wanted = getattr(reference, f"{name}_backward")(upstream, x)
     assert_bits(*gradients_of(getattr(sb, name), to(target, x), upstream), wanted)
-    if name == "silu_mul":
-        apart = gradients_of(SILU_MUL_APART, x.to(target).tensor_split(2, 1), upstream)
+    if ACTIVATIONS[name].is_gated:
+        apart = gradients_of(ACTIVATIONS[name].apart, x.to(target).tensor_split(2, 1), upstream)
         assert_bits(torch.cat(apart, 1), wanted)
+
+
+@fewer
+@given(width=WIDTHS, dtype=TYPES, kind=KINDS, seed=SEEDS)
+def test_softcaps_gradient_equals_the_reference(target, width, dtype, kind, seed):
+    x, upstream = values((3, width), dtype, kind, seed), values((3, width), dtype, seed=seed + 1)
+    got = gradients_of(partial(sb.softcap, cap=1.7), to(target, x), upstream)
+    assert_bits(*got, reference.softcap_backward(upstream, x, 1.7))
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
@@ -70,15 +78,24 @@ def test_norms_gradients_equal_the_reference(target, shape, dtypes, kind, seed):
     x = values(shape, dtypes[0], kind, seed)
     residual, upstream, of_total = (values(shape, dtypes[0], seed=seed + i) for i in (1, 2, 3))
     weight = values(shape[1:], dtypes[1], seed=seed + 4)
+    centered = {"zero_centered": seed % 2 == 0}
+    layer_norm = partial(sb.add_layer_norm, **centered)
     got = [
         *gradients_of(sb.rms_norm, to(target, x), upstream),
         *gradients_of(sb.rms_norm, to(target, x, weight), upstream),
         *gradients_of(sb.add_rms_norm, to(target, x, residual, weight), [upstream, of_total])[1:],
+        *gradients_of(partial(sb.rms_norm, zero_centered=True), to(target, x, weight), upstream),
+        *gradients_of(layer_norm, to(target, x, residual, weight, weight), [upstream, of_total])[
+            1:
+        ],
     ]
     wanted = [
         reference.rms_norm_backward(upstream, x)[0],
         *reference.rms_norm_backward(upstream, x, weight),
         *reference.rms_norm_backward(upstream, x + residual, weight, of_total=of_total),
+        *reference.rms_norm_backward(upstream, x, weight, zero_centered=True),
+        *reference.layer_norm_backward(upstream, x + residual, weight, 1e-5, of_total, **centered),
+        reference.row_sum(upstream.T)[:, 0].to(weight.dtype),
     ]
     for pair in zip(got, wanted, strict=True):
         assert_bits(*pair)
@@ -140,6 +157,12 @@ def test_embeddings_gradient_equals_the_reference(target, rows, width, vocabular
         (sb.relu2, lambda x: x.relu().square(), [(64, 512)]),
         (sb.silu_mul, lambda x: F.silu(x[:, :256]) * x[:, 256:], [(64, 512)]),
         (sb.rms_norm, lambda x, w: F.rms_norm(x, (512,), w, 1e-6), [(300, 512), (512,)]),
+        (sb.layer_norm, lambda x, w: F.layer_norm(x, (512,), w), [(300, 512), (512,)]),
+        (
+            sb.gelu_tanh_mul,
+            lambda x: F.gelu(x[:, :256], approximate="tanh") * x[:, 256:],
+            [(64, 512)],
+        ),
         (sb.softmax, lambda x: x.softmax(-1), [(64, 512)]),
         (sb.log_softmax, lambda x: x.log_softmax(-1), [(64, 512)]),
     ],

@@ -25,6 +25,8 @@ OPS = {
     **{name: lambda x, name=name: getattr(sb, name)(operand(name, x)) for name in ACTIVATIONS},
     "rms_norm": sb.rms_norm,
     "add_rms_norm": lambda x: torch.cat(sb.add_rms_norm(x, x.flip(-1)), -1),
+    "add_layer_norm": lambda x: torch.cat(sb.add_layer_norm(x, x.flip(-1)), -1),
+    "softcap": lambda x: sb.softcap(x, 3),
 }
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 rows_of_any_kind = given(
@@ -57,6 +59,55 @@ def test_norms_equal_the_reference(device, rows, width, dtype, kind, seed):
     assert_bits(y, expected[0])
     assert_bits(total, expected[1])
     assert same(sb.rms_norm(total, weight.to(device), 1e-5), y)
+
+
+@rows_of_any_kind
+def test_norms_that_round_once_equal_the_reference(target, rows, width, dtype, kind, seed):
+    x, residual = (values((rows, width), dtype, kind, seed + i) for i in (0, 2))
+    weight, bias = (
+        values((width,), (dtype, torch.float32)[seed % 2], seed=i) if seed >> i & 3 else None
+        for i in (1, 3)
+    )
+    for name, parameters, zero_centered in [
+        ("rms_norm", [weight], True),
+        ("layer_norm", [weight, bias], seed % 3 == 0),
+    ]:
+        options, placed = {"eps": 1e-4, "zero_centered": zero_centered}, to(target, *parameters)
+        y, total = getattr(sb, f"add_{name}")(*to(target, x, residual), *placed, **options)
+        expected = getattr(reference, f"add_{name}")(x, residual, *parameters, **options)
+        assert_bits(y, expected[0])
+        assert_bits(total, expected[1])
+        assert same(getattr(sb, name)(total, *placed, **options), y)
+
+
+@pytest.mark.parametrize("quant", ["token", "tensor", "group", "block", "mxfp8"])
+@pytest.mark.parametrize("shape", [(3, 77), (130, 2304), (2, 70_000)], ids=str)
+def test_layer_norm_has_the_same_bits_fused_with_a_quantizer(device, quant, shape):
+    x, residual = (values(shape, torch.bfloat16, seed=i) + i for i in (0, 1))
+    parameters = [values(shape[1:], torch.bfloat16, seed=i) for i in (2, 3)]
+    y, total = sb.add_layer_norm(x, residual, *parameters)
+    fused, fused_total = sb.add_layer_norm(*to(device, x, residual, *parameters), quant=quant)
+    wanted = sb.quantize(y, quant)
+    assert same(fused.data, wanted.data)
+    assert same(fused.scale, wanted.scale)
+    assert same(fused_total, total)
+
+
+def test_norm_modules_start_as_the_identity_and_take_pytorchs_state():
+    x, stock = values((3, 40), torch.float32), torch.nn.LayerNorm(40)
+    assert same(sb.nn.RMSNorm(40, zero_centered=True)(x), sb.rms_norm(x))
+    assert same(sb.nn.LayerNorm(40, zero_centered=True)(x), sb.layer_norm(x))
+    for parameter in stock.parameters():
+        torch.nn.init.normal_(parameter)
+    (ours := sb.nn.LayerNorm(40)).load_state_dict(stock.state_dict())
+    torch.testing.assert_close(ours(x, x), (stock(2 * x), 2 * x))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_softcap_equals_the_reference_for_every_16_bit_value(target, dtype):
+    every = torch.arange(2**16).to(torch.int16)
+    x = every.view(torch.bfloat16 if dtype == torch.float32 else dtype).to(dtype)
+    assert_bits(sb.softcap(x.to(target), 30), reference.softcap(x, 30))
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -152,6 +203,9 @@ def test_errors_name_the_operation_and_the_values(device):
         (lambda: sb.softmax(x, -3), r"softmax: dim=-3, but x has shape \[2, 4\]"),
         (lambda: sb.log_softmax(x.double()), "log_softmax: x is float64"),
         (lambda: sb.rms_norm(x, x), r"rms_norm: weight has shape \[2, 4\]; expected \[4\]"),
+        (lambda: sb.layer_norm(x, x[0], x[0].half()), "layer_norm: bias is fp16; expected fp32"),
+        (lambda: sb.add_layer_norm(x, x, bias=x), r"add_layer_norm: bias has shape \[2, 4\]"),
+        (lambda: sb.softcap(x, 0), "softcap: cap=0"),
         (lambda: sb.rms_norm(x, eps=-1), "rms_norm: eps=-1"),
         (lambda: sb.add_rms_norm(x, x[0]), r"add_rms_norm: residual has shape \[4\]"),
     ]:

@@ -58,24 +58,30 @@ def test_logprobs_have_the_samplers_bits(device, head_dtype):
         tokens, wanted = sb.sample(logits, rows, rows, temperature=temperature, top_p=0.9)
         options = {"temperature": temperature, "head_dtype": head_dtype}
         assert same(sb.token_logprobs(hidden, weight, tokens, **options), wanted)
+    drawn, of_capped = sb.sample(sb.softcap(logits, 2), rows, rows)
+    assert same(
+        sb.token_logprobs(hidden, weight, drawn, head_dtype=head_dtype, softcap=2), of_capped
+    )
     batch = hidden.view(275, 4, -1), weight, tokens.view(275, 4).int()
     got = sb.token_logprobs(*batch, temperature=each[:4], head_dtype=head_dtype)
     assert same(got, wanted.view(275, 4))
 
 
 @pytest.mark.parametrize(
-    ("rows", "vocabulary", "dtype", "head_dtype"),
+    ("rows", "vocabulary", "dtype", "head_dtype", "softcap"),
     [
-        (5, 16400, torch.bfloat16, None),
-        (8200, 8, torch.float16, torch.float32),
-        (7, 33, torch.float32, None),
+        (5, 16400, torch.bfloat16, None, None),
+        (8200, 8, torch.float16, torch.float32, None),
+        (7, 33, torch.float32, None, None),
+        (7, 33, torch.bfloat16, None, 1.5),
+        (7, 33, torch.bfloat16, torch.float32, 1.5),
     ],
     ids=str,
 )
-def test_gradients_equal_the_reference(device, rows, vocabulary, dtype, head_dtype):
+def test_gradients_equal_the_reference(device, rows, vocabulary, dtype, head_dtype, softcap):
     hidden, weight, tokens = head(rows, vocabulary, 16, dtype)
     tokens[1], upstream = -100, values((2, rows), torch.float32)
-    options = {"temperature": 0.7, "head_dtype": head_dtype}
+    options = {"temperature": 0.7, "head_dtype": head_dtype, "softcap": softcap}
     scores = partial(sb.token_logprobs, tokens=tokens.to(device), return_entropy=True, **options)
     wanted = reference.token_logprobs_backward(upstream, hidden, weight, tokens, **options)
     hidden, weight = to(device, hidden, weight)
@@ -117,9 +123,11 @@ def test_no_tensor_has_more_than_a_block_of_the_logits():
 
     hidden, weight, tokens = head(600, 40000, 8)
     with Sizes() as sizes:  # which sees only inside the kernels if they are called directly
-        own, _, normalizers = _logprobs._scores(hidden, weight, tokens, None, 1.0, False, None)
+        own, _, normalizers = _logprobs._scores(
+            hidden, weight, tokens, None, 1.0, False, None, None
+        )
         given_ = tokens, None, normalizers, own, None, None
-        _logprobs._gradients(hidden, weight, *given_, 1.0, None, True, True)
+        _logprobs._gradients(hidden, weight, *given_, 1.0, None, None, True, True)
     assert sizes.largest == 256 * 40000
 
 

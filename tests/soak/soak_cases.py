@@ -114,6 +114,10 @@ def rows(draw):
     x = matrix()
     yield case(sb.add_rms_norm, x, x.flip(0), x[0], backward=True)
     yield case(sb.add_rms_norm, x, x.flip(0), x[0], quant=draw.choice(SCHEMES))
+    yield case(sb.add_layer_norm, x, x.flip(0), x[0], x[-1], backward=True)
+    yield case(sb.rms_norm, x, x[0], zero_centered=True, quant=draw.choice(SCHEMES))
+    yield case(sb.layer_norm, matrix(), quant=draw.choice(SCHEMES))
+    yield case(sb.softcap, matrix(), cap=2.0, backward=True)
     yield case(OPS.add, x, x.flip(0))
     yield case(sb.Quantized.dequantize, sb.quantize(matrix(), draw.choice(SCHEMES)))
 
@@ -172,10 +176,11 @@ def attention(draw):
 
     def rope_and_cache(q, k, weight):
         pages = k.new_zeros(2, slots.numel(), 1, kv_heads, dim)
-        turn = positions, frequencies, 1.0
-        return OPS.rope_and_cache(q, k, k, *pages, slots, *turn, weight, weight, 1e-6), pages
+        turn = positions, frequencies[:turning], 1.0
+        return OPS.rope_and_cache(q, k, k, *pages, slots, *turn, weight, weight, *norm), pages
 
     slots = draw.indices(draw.sample(range(positions.numel()), positions.numel())).view(-1, tokens)
+    turning, norm = draw.choice([None, 8]), (1e-6, draw.random() < 0.5)
     for weight in None, draw.tensor(dim, dtype=dtype):
         yield case(rope_and_cache, *(x.transpose(1, 2) for x in prefill[:2]), weight)
 

@@ -48,5 +48,5 @@ class PagedKeys:
             else (angles.positions, angles.frequencies, angles.factor)
         )
         norms = (None, None, 0.0) if q_norm is None else (q_norm.weight, k_norm.weight, q_norm.eps)
-        q: Tensor = call(ROPE_AND_CACHE, *new, keys, values, self.slots, *turn, *norms)
+        q: Tensor = call(ROPE_AND_CACHE, *new, keys, values, self.slots, *turn, *norms, False)
         return q

@@ -1,6 +1,13 @@
 """Modules that call samebits' functions."""
 
 from ._linear import ColumnParallelLinear, Linear, RowParallelLinear
-from ._rowwise import ReLUSquared, RMSNorm
+from ._rowwise import LayerNorm, ReLUSquared, RMSNorm
 
-__all__ = ["ColumnParallelLinear", "Linear", "RMSNorm", "ReLUSquared", "RowParallelLinear"]
+__all__ = [
+    "ColumnParallelLinear",
+    "LayerNorm",
+    "Linear",
+    "RMSNorm",
+    "ReLUSquared",
+    "RowParallelLinear",
+]

@@ -1,5 +1,6 @@
-"""Operations on each value alone: activations, and the residual's sum."""
+"""Operations on each value alone: activations, the soft cap, and the residual's sum."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, overload
 
@@ -19,6 +20,8 @@ class Activation(NamedTuple):
     is_gated: bool
     plain: Any
     quantized: Any
+    #: For a gated one: takes the gate and `up` as two tensors.
+    apart: Any = None
 
 
 #: By their names. The tests and the soak run whatever is here.
@@ -44,6 +47,20 @@ def _define(name: str, formula: Callable[..., Tensor], *, is_gated: bool) -> Non
     fake: Callable[..., Tensor] = halved if is_gated else fake_like
     plain = operator(name, fake, backward, keep_tensors(1))
     ACTIVATIONS[name] = Activation(is_gated, plain, quantizing_operator(f"{name}_quantized", fake))
+
+
+def _define_gated(name: str, formula: Callable[..., tuple[Tensor, Tensor]]) -> None:
+    """`formula(gradient, gate, up)` gives the gradients of both."""
+    _define(name, lambda g, x: torch.cat(formula(g, *x.tensor_split(2, -1)), -1), is_gated=True)
+    of_both = gradient_operator(
+        f"{name}_apart_gradient", lambda _, *both: tuple(map(fake_like, both)), formula, 3
+    )
+
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        return tuple(call(of_both, gradient, *ctx.saved_tensors))
+
+    apart = operator(f"{name}_apart", fake_like, backward, keep_tensors(2))
+    ACTIVATIONS[name] = ACTIVATIONS[name]._replace(apart=apart)
 
 
 def _activate(name: str, x: Tensor, quant: Quant | None) -> Any:
@@ -78,18 +95,45 @@ def _silu_mul_formula(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tenso
     return gradient * up * sigmoid * (1 + gate * (1 - sigmoid)), gradient * gate * sigmoid
 
 
-def _backward_silu_mul_apart(ctx: Any, gradient: Tensor) -> Gradients:
-    return tuple(call(_OF_GATE_AND_UP, gradient, *ctx.saved_tensors))
+_define_gated("silu_mul", _silu_mul_formula)
+SILU_MUL_APART = ACTIVATIONS["silu_mul"].apart
 
 
-_define(
-    "silu_mul",
-    lambda gradient, x: torch.cat(_silu_mul_formula(gradient, *x.tensor_split(2, -1)), -1),
-    is_gated=True,
-)
-SILU_MUL_APART = operator("silu_mul_apart", fake_like, _backward_silu_mul_apart, keep_tensors(2))
-_OF_GATE_AND_UP = gradient_operator(
-    "silu_mul_apart_gradient", lambda _, *both: tuple(map(fake_like, both)), _silu_mul_formula, 3
+@overload
+def gelu_tanh_mul(x: Tensor, *, quant: None = None) -> Tensor: ...
+@overload
+def gelu_tanh_mul(x: Tensor, *, quant: Quant) -> Quantized: ...
+def gelu_tanh_mul(x: Tensor, *, quant: Quant | None = None) -> Any:
+    """`gelu(gate, approximate="tanh") * up`, where the last dimension of x is [gate | up]."""
+    return _activate("gelu_tanh_mul", x, quant)
+
+
+def _gelu_tanh_mul_formula(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    linear, cubic = math.sqrt(2 / math.pi) * gate, 0.044715 * gate.square()
+    t = (linear * (1 + cubic)).tanh()
+    slope = (1 + t + linear * (1 + 3 * cubic) * (1 - t.square())) / 2
+    return gradient * up * slope, gradient * gate * (1 + t) / 2
+
+
+_define_gated("gelu_tanh_mul", _gelu_tanh_mul_formula)
+
+
+def softcap(x: Tensor, cap: float) -> Tensor:
+    """`cap * tanh(x / cap)`, computed in fp32 and rounded once, as Gemma 2 bounds its logits."""
+    result: Tensor = call(SOFTCAP, x, cap)
+    return result
+
+
+def _backward_softcap(ctx: Any, gradient: Tensor) -> Gradients:
+    return call(OF_UNCAPPED, gradient, *ctx.saved_tensors, *ctx.settings, gradient.dtype), None
+
+
+SOFTCAP = operator("softcap", fake_like, _backward_softcap, keep_tensors(1))
+OF_UNCAPPED = gradient_operator(
+    "softcap_gradient",
+    lambda _, x, cap, dtype: x.new_empty(x.shape, dtype=dtype),
+    lambda gradient, x, cap, _: [gradient * (1 - (x / cap).tanh().square())],
+    2,
 )
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._library import FLOATS, call
-from ._registration import Gradients, operator, python_operator, refuse_second_derivative
+from ._registration import Gradients, fake_like, operator, python_operator, refuse_second_derivative
 
 
 def embedding(tokens: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
@@ -16,6 +16,26 @@ def embedding(tokens: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor
         return F.embedding(tokens, weight, padding_idx)
     result: Tensor = call(_EMBEDDING, tokens, weight, padding_idx)
     return result
+
+
+def scaled(rows: Tensor, factor: float) -> Tensor:
+    """`rows * factor`, where the factor is first rounded to their type, as Gemma's is."""
+    result: Tensor = call(_SCALED, rows, factor)
+    return result
+
+
+def _product(rows: Tensor, factor: float) -> Tensor:
+    return (rows * torch.tensor(factor, dtype=rows.dtype, device="cpu")).contiguous()
+
+
+# An operator, since the compiler would leave out the roundings before and after a product.
+_SCALED = python_operator(
+    "scaled(Tensor rows, float factor) -> Tensor",
+    _product,
+    fake_like,
+    lambda ctx, gradient: (scaled(gradient, *ctx.settings), None),
+    lambda ctx, inputs, output: setattr(ctx, "settings", inputs[1:]),
+)
 
 
 def _rows(tokens: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._torch_compat import is_dtensor
+from ._activations import OF_UNCAPPED, SOFTCAP
 from ._autocast import autocast
 from ._library import call
 from ._matmul import ADDMM, LINEAR, MATMUL, MATMUL_OUT
@@ -31,6 +32,7 @@ def token_logprobs(
     temperature: float | Tensor = 1.0,
     return_entropy: Literal[False] = False,
     head_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
 ) -> Tensor: ...
 @overload
 def token_logprobs(
@@ -41,6 +43,7 @@ def token_logprobs(
     temperature: float | Tensor = 1.0,
     return_entropy: Literal[True],
     head_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 def token_logprobs(
     hidden: Tensor,
@@ -50,6 +53,7 @@ def token_logprobs(
     temperature: float | Tensor = 1.0,
     return_entropy: bool = False,
     head_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
 ) -> Any:
     """`log_softmax(linear(hidden, weight) / temperature)` at each token, with the bits that
     `samebits.sample` gives. It holds only a block of the logits at a time, in both passes.
@@ -59,7 +63,8 @@ def token_logprobs(
     number, or a tensor that broadcasts to the tokens, and 0 counts as 1.
 
     With `return_entropy`, it returns each position's entropy too, which also has a gradient.
-    `head_dtype` is the type that the logits are rounded to: `hidden`'s, or `torch.float32`.
+    `head_dtype` is the type that the logits are rounded to: `hidden`'s, or `torch.float32`. With
+    a `softcap`, they then go through `samebits.softcap`.
     """
     for name, x in ("hidden", hidden), ("weight", weight), ("tokens", tokens):
         if not isinstance(x, Tensor) or is_dtensor(x):
@@ -87,7 +92,7 @@ def token_logprobs(
             f"token_logprobs: head_dtype={head_dtype}; expected {hidden.dtype} or torch.float32"
         )
     rows = hidden.reshape(tokens.numel(), hidden.shape[-1])
-    settings = *_temperatures(temperature, tokens), return_entropy, head_dtype
+    settings = *_temperatures(temperature, tokens), return_entropy, head_dtype, softcap
     logprobs, entropies, _ = call(_TOKEN_LOGPROBS, rows, weight, tokens.flatten(), *settings)
     if return_entropy:
         return logprobs.view(tokens.shape), entropies.view(tokens.shape)
@@ -172,9 +177,14 @@ def _cut(tensors: tuple[Tensor | None, ...], rows: slice) -> list[Tensor | None]
 
 
 def _scores(hidden: Tensor, weight: Tensor, *others: Any) -> Scores:
-    of_rows, settings, dtype = others[:2], others[2:4], others[4]
+    of_rows, settings, (dtype, cap) = others[:2], others[2:4], others[4:]
+
+    def logits(x: Tensor) -> Any:
+        uncapped = LINEAR(x, weight, None, 1, dtype)
+        return uncapped if cap is None else SOFTCAP(uncapped, cap)
+
     parts = [
-        _LOGPROBS(LINEAR(hidden[rows], weight, None, 1, dtype), *_cut(of_rows, rows), *settings)
+        _LOGPROBS(logits(hidden[rows]), *_cut(of_rows, rows), *settings)
         for rows in _blocks(len(hidden), _ROWS[hidden.device.type])
     ]
     logprobs, entropies, normalizers = map(torch.cat, zip(*parts, strict=True))
@@ -197,8 +207,14 @@ def _empty_gradients(hidden: Tensor, weight: Tensor, *others: Any) -> tuple[Tens
     return of_hidden, of_weight
 
 
+def _of_logits(logits: Tensor, cap: float | None, dtype: torch.dtype, *given: Any) -> Any:
+    if cap is None:
+        return _OF_LOGITS(logits, *given, dtype)
+    return OF_UNCAPPED(_OF_LOGITS(SOFTCAP(logits, cap), *given, logits.dtype), logits, cap, dtype)
+
+
 def _gradients(hidden: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    of_rows, (temperature, dtype, wants_hidden, wants_weight) = others[:-4], others[-4:]
+    of_rows, (temperature, dtype, cap, wants_hidden, wants_weight) = others[:-5], others[-5:]
     of_hidden, of_weight = _empty_gradients(hidden, weight, *others)
     row_blocks = _blocks(len(hidden), _BLOCK_ROWS)
     of_blocks: list[Tensor | None] = [None] * len(row_blocks)
@@ -206,8 +222,8 @@ def _gradients(hidden: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Te
         of_part = None
         for i, rows in enumerate(row_blocks):
             x, part = hidden[rows], weight[tokens]
-            settings = *_cut(of_rows, rows), temperature, tokens.start, x.dtype
-            of_logits = _OF_LOGITS(LINEAR(x, part, None, 1, dtype), *settings)
+            settings = *_cut(of_rows, rows), temperature, tokens.start
+            of_logits = _of_logits(LINEAR(x, part, None, 1, dtype), cap, x.dtype, *settings)
             if wants_hidden:
                 of_blocks[i] = _plus_product(of_blocks[i], of_logits, part)
             if wants_weight and len(row_blocks) == 1:
@@ -226,23 +242,23 @@ def _backward(ctx: Any, of_logprobs: Tensor, of_entropies: Tensor, _: Tensor) ->
     given, wanted = _given(ctx, of_logprobs, of_entropies), ctx.needs_input_grad[:2]
     found = call(_GRADIENTS, *given, ctx.temperature, *ctx.settings, *wanted)
     pairs = zip(found, wanted, strict=True)
-    return *(gradient if is_wanted else None for gradient, is_wanted in pairs), *(None,) * 5
+    return *(gradient if is_wanted else None for gradient, is_wanted in pairs), *(None,) * 6
 
 
 _OPERANDS = "Tensor hidden, Tensor weight, Tensor tokens, Tensor? temperatures"
 # Each is one operator to the compiler, which would otherwise unroll the loops and keep the logits.
 _TOKEN_LOGPROBS = python_operator(
-    f"token_logprobs({_OPERANDS}, float temperature, bool wants_entropies, ScalarType? head_dtype) "
-    "-> (Tensor, Tensor, Tensor)",
+    f"token_logprobs({_OPERANDS}, float temperature, bool wants_entropies, ScalarType? head_dtype, "
+    "float? softcap) -> (Tensor, Tensor, Tensor)",
     _scores,
-    lambda hidden, *others: _fake_scores(hidden, others[-2]),
+    lambda hidden, *others: _fake_scores(hidden, others[-3]),
     _backward,
     _keep(4),
 )
 _GRADIENTS = python_operator(
     f"token_logprobs_gradient({_OPERANDS}, Tensor normalizers, Tensor of_logprobs, "
     "Tensor? entropies, Tensor? of_entropies, float temperature, ScalarType? head_dtype, "
-    "bool wants_hidden, bool wants_weight) -> (Tensor, Tensor)",
+    "float? softcap, bool wants_hidden, bool wants_weight) -> (Tensor, Tensor)",
     _gradients,
     _empty_gradients,
     refuse_second_derivative("token_logprobs"),

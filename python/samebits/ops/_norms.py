@@ -1,4 +1,4 @@
-"""RMSNorm, alone or after the residual's sum."""
+"""RMSNorm and LayerNorm, alone or after the residual's sum."""
 
 from typing import Any, overload
 
@@ -7,37 +7,187 @@ from torch import Tensor
 from ._library import FLOATS, call
 from ._quantize import Quant, call_quantizing, quantizing_operator
 from ._quantized import Quantized
+from ._reductions import sum_to
 from ._registration import Gradients, fake_like, gradient_operator, keep_tensors, operator
 
 
 @overload
 def rms_norm(
-    x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, quant: None = None
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    zero_centered: bool = False,
+    quant: None = None,
 ) -> Tensor: ...
 @overload
 def rms_norm(
-    x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, quant: Quant
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    zero_centered: bool = False,
+    quant: Quant,
 ) -> Quantized: ...
 def rms_norm(
-    x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, quant: Quant | None = None
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    zero_centered: bool = False,
+    quant: Quant | None = None,
 ) -> Any:
-    """Normalizes the last dimension, rounds to x's type, and then multiplies by the weight."""
+    """Normalizes the last dimension, rounds to x's type, and then multiplies by the weight.
+
+    With `zero_centered`, it multiplies by `1 + weight` and only then rounds, as Gemma does.
+    """
+    if zero_centered:
+        return _affine("rms_norm", quant, x, None, weight, None, eps, False, True)[0]
     if quant is None:
         return call(RMS_NORM, x, weight, eps)
     return call_quantizing("rms_norm", RMS_NORM_QUANTIZED, quant, x, weight, eps)[0]
 
 
-def _formula(
-    gradient: Tensor,
+@overload
+def add_rms_norm(
     x: Tensor,
-    weight: Tensor | None,
-    of_total: Tensor | None,
-    eps: float,
-    wants_weight: bool,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    zero_centered: bool = False,
+    quant: None = None,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    zero_centered: bool = False,
+    quant: Quant,
+) -> tuple[Quantized, Tensor]: ...
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    zero_centered: bool = False,
+    quant: Quant | None = None,
+) -> Any:
+    """`(rms_norm(x + residual, ...), x + residual)`, in one kernel."""
+    x, residual = _promoted(x, residual)
+    if zero_centered:
+        return _affine("add_rms_norm", quant, x, residual, weight, None, eps, False, True)
+    if quant is None:
+        return call(ADD_RMS_NORM, x, residual, weight, eps)
+    return tuple(
+        call_quantizing("add_rms_norm", ADD_RMS_NORM_QUANTIZED, quant, x, residual, weight, eps)
+    )
+
+
+@overload
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    zero_centered: bool = False,
+    quant: None = None,
+) -> Tensor: ...
+@overload
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    zero_centered: bool = False,
+    quant: Quant,
+) -> Quantized: ...
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    zero_centered: bool = False,
+    quant: Quant | None = None,
+) -> Any:
+    """LayerNorm over the last dimension, computed in fp32 and rounded once.
+
+    The weight and the bias have one type, which need not be x's. With `zero_centered`, it
+    multiplies by `1 + weight`, as Nemotron does.
+    """
+    return _affine("layer_norm", quant, x, None, weight, bias, eps, True, zero_centered)[0]
+
+
+@overload
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    zero_centered: bool = False,
+    quant: None = None,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    zero_centered: bool = False,
+    quant: Quant,
+) -> tuple[Quantized, Tensor]: ...
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    zero_centered: bool = False,
+    quant: Quant | None = None,
+) -> Any:
+    """`(layer_norm(x + residual, ...), x + residual)`, in one kernel."""
+    x, residual = _promoted(x, residual)
+    return _affine("add_layer_norm", quant, x, residual, weight, bias, eps, True, zero_centered)
+
+
+def _promoted(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """As `+` would."""
+    if x.dtype != residual.dtype and x.dtype in FLOATS and residual.dtype in FLOATS:
+        return x.float(), residual.float()
+    return x, residual
+
+
+def _affine(name: str, quant: Quant | None, *arguments: Any) -> Any:
+    if quant is None:
+        return call(_AFFINE, *arguments)
+    return tuple(call_quantizing(name, _AFFINE_QUANTIZED, quant, *arguments))
+
+
+def _formula(
+    gradient: Tensor, x: Tensor, weight: Tensor | None, of_total: Tensor | None, *settings: Any
 ) -> Gradients:
-    inverse = (x.square().mean(-1, keepdim=True) + eps).rsqrt()
-    normalized, weighted = x * inverse, gradient if weight is None else gradient * weight
-    of_x = (weighted - normalized * (weighted * normalized).mean(-1, keepdim=True)) * inverse
+    eps, centers, zero_centered, wants_weight = settings
+
+    def centered(values: Tensor) -> Tensor:
+        return values - values.mean(-1, keepdim=True) if centers else values
+
+    inverse = (centered(x).square().mean(-1, keepdim=True) + eps).rsqrt()
+    normalized = centered(x) * inverse
+    weighted = gradient if weight is None else gradient * (weight + zero_centered)
+    along = (weighted * normalized).mean(-1, keepdim=True)
+    of_x = (centered(weighted) - normalized * along) * inverse
     of_weight = (gradient * normalized).sum_to_size(x.shape[-1]) if wants_weight else None
     return of_x if of_total is None else of_x + of_total, of_weight
 
@@ -47,14 +197,16 @@ def _fake_gradients(gradient: Tensor, x: Tensor, weight: Tensor | None, *others:
     return fake_like(x), like.new_empty(like.shape if others[-1] else 0)
 
 
-_GRADIENTS = gradient_operator("rms_norm_gradient", _fake_gradients, _formula, 4)
+_GRADIENTS = gradient_operator("norm_gradient", _fake_gradients, _formula, 4)
 
 
 def _norm_gradients(
     ctx: Any, gradient: Tensor, of_total: Tensor | None, wants_weight: bool
 ) -> Gradients:
+    """`ctx` has the norm's input and its weight first."""
+    settings = (*ctx.settings, False, False)[:3]  # plain RMSNorm has only eps
     of_x, of_weight = call(
-        _GRADIENTS, gradient, *ctx.saved_tensors, of_total, *ctx.settings, wants_weight
+        _GRADIENTS, gradient, *ctx.saved_tensors[:2], of_total, *settings, wants_weight
     )
     return of_x, of_weight if wants_weight else None
 
@@ -67,41 +219,8 @@ RMS_NORM = operator("rms_norm", fake_like, _backward_rms_norm, keep_tensors(2))
 RMS_NORM_QUANTIZED = quantizing_operator("rms_norm_quantized", fake_like)
 
 
-@overload
-def add_rms_norm(
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor | None = None,
-    eps: float = 1e-6,
-    *,
-    quant: None = None,
-) -> tuple[Tensor, Tensor]: ...
-@overload
-def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, quant: Quant
-) -> tuple[Quantized, Tensor]: ...
-def add_rms_norm(
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor | None = None,
-    eps: float = 1e-6,
-    *,
-    quant: Quant | None = None,
-) -> Any:
-    """`(rms_norm(x + residual, weight, eps, quant=quant), x + residual)`, in one kernel."""
-    if x.dtype != residual.dtype and x.dtype in FLOATS and residual.dtype in FLOATS:
-        x, residual = x.float(), residual.float()  # as `+` would promote them
-    if quant is None:
-        return call(ADD_RMS_NORM, x, residual, weight, eps)
-    return tuple(
-        call_quantizing("add_rms_norm", ADD_RMS_NORM_QUANTIZED, quant, x, residual, weight, eps)
-    )
-
-
-def _fake_add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(x.shape)
+def _fake_with_total(x: Tensor, residual: Tensor | None, *_: object) -> tuple[Tensor, Tensor]:
+    return fake_like(x), x.new_empty(0 if residual is None else x.shape)
 
 
 def _keep_total(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -114,10 +233,34 @@ def _backward_add_rms_norm(ctx: Any, gradient: Tensor, of_total: Tensor) -> Grad
 
 
 def _of_total_alone(ctx: Any, of_data: Tensor, of_scale: Tensor, of_total: Tensor) -> Gradients:
-    return of_total, of_total, None, None, None, None
+    has_total = of_total is not None and of_total.numel() > 0
+    wanted = enumerate(ctx.needs_input_grad)
+    return tuple(of_total if has_total and is_wanted and i < 2 else None for i, is_wanted in wanted)
 
 
-ADD_RMS_NORM = operator("add_rms_norm", _fake_add_rms_norm, _backward_add_rms_norm, _keep_total)
+ADD_RMS_NORM = operator("add_rms_norm", _fake_with_total, _backward_add_rms_norm, _keep_total)
 ADD_RMS_NORM_QUANTIZED = quantizing_operator(
-    "add_rms_norm_quantized", _fake_add_rms_norm, _of_total_alone
+    "add_rms_norm_quantized", _fake_with_total, _of_total_alone
 )
+
+
+def _keep_affine(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, residual, *others = inputs
+    ctx.adds = residual is not None
+    keep_tensors(3)(ctx, (output[1] if ctx.adds else x, *others), output)
+    if not ctx.adds:
+        ctx.mark_non_differentiable(output[1])
+        ctx.set_materialize_grads(False)
+
+
+def _backward_affine(ctx: Any, gradient: Tensor | None, of_total: Tensor | None) -> Gradients:
+    if gradient is None:
+        return (None,) * 7
+    wants_weight, wants_bias = ctx.needs_input_grad[2:4]
+    of_x, of_weight = _norm_gradients(ctx, gradient, of_total if ctx.adds else None, wants_weight)
+    of_bias = sum_to(gradient, ctx.saved_tensors[2]) if wants_bias else None
+    return of_x, of_x if ctx.adds else None, of_weight, of_bias, None, None, None
+
+
+_AFFINE = operator("affine_norm", _fake_with_total, _backward_affine, _keep_affine)
+_AFFINE_QUANTIZED = quantizing_operator("affine_norm_quantized", _fake_with_total, _of_total_alone)

@@ -42,12 +42,8 @@ def rope(
     if q.dim() == 3:
         q, k = rope(q[None], k[None], positions, frequencies, factor=factor)
         return q[0], k[0]
-    turned, angles = 2 * len(frequencies), (positions.expand(rows), frequencies, factor)
-    if turned == q.shape[-1]:
-        q, k = call(ROPE, q, k, *angles)
-        return q, k
-    of_q, of_k = call(ROPE, q[..., :turned], k[..., :turned], *angles)
-    return torch.cat([of_q, q[..., turned:]], -1), torch.cat([of_k, k[..., turned:]], -1)
+    q, k = call(ROPE, q, k, positions.expand(rows), frequencies, factor)
+    return q, k
 
 
 def _fake_rope(q: Tensor, k: Tensor, *_: object) -> tuple[Tensor, Tensor]:

@@ -98,7 +98,7 @@ def tanh(x: Tensor) -> Tensor:
     error = fma(-q, guess, torch.ones(1))
     inverse = fma(guess, fma(error, error, error), guess)
     quotient = p * inverse
-    return fma(-fma(q, quotient, -p), inverse, quotient)
+    return fma(fma(-q, quotient, p), inverse, quotient)
 
 
 def row_sum(x: Tensor) -> Tensor:

@@ -3,11 +3,16 @@
 import torch
 from torch import Tensor
 
-from ._numbers import exp, fma, log, row_mean, row_sum
+from ._numbers import _constant, exp, fma, log, row_mean, row_sum, tanh
 
 __all__ = [
+    "add_layer_norm",
     "add_rms_norm",
     "embedding_backward",
+    "gelu_tanh_mul",
+    "gelu_tanh_mul_backward",
+    "layer_norm",
+    "layer_norm_backward",
     "log_softmax",
     "log_softmax_backward",
     "relu2",
@@ -16,6 +21,8 @@ __all__ = [
     "rms_norm_backward",
     "silu_mul",
     "silu_mul_backward",
+    "softcap",
+    "softcap_backward",
     "softmax",
     "softmax_backward",
 ]
@@ -42,22 +49,82 @@ def log_softmax_backward(gradient: Tensor, y: Tensor, dtype: torch.dtype | None 
     return fma(-exp(y), row_sum(gradient), gradient).to(dtype or y.dtype)
 
 
-def _inverse_rms(x: Tensor, eps: float) -> Tensor:
-    root = (row_mean(x.float() * x.float()) + torch.tensor([eps])).double().sqrt().float()
-    return root.reciprocal()
+def _standardized(x: Tensor, eps: float, centers: bool) -> tuple[Tensor, Tensor]:
+    """In fp32, and what it has been multiplied by."""
+    x = x.float() - row_mean(x) if centers else x.float()
+    inverse = (row_mean(x * x) + torch.tensor([eps])).double().sqrt().float().reciprocal()
+    return x * inverse, inverse
 
 
-def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
-    """Rounds before the weight, as transformers does."""
-    y = (x.float() * _inverse_rms(x, eps)).to(x.dtype)
-    return y if weight is None else (y.float() * weight.float()).to(x.dtype)
+def _factors(weight: Tensor | None, zero_centered: bool) -> Tensor:
+    if weight is None:
+        return torch.ones(1)
+    return weight.float() + 1 if zero_centered else weight.float()
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, zero_centered: bool = False
+) -> Tensor:
+    """Rounds before the weight, as Llama does, unless that is zero-centered, as Gemma's is."""
+    y, factors = _standardized(x, eps, False)[0], _factors(weight, zero_centered)
+    if zero_centered and weight is not None:
+        return fma(y, factors, torch.zeros(1)).to(x.dtype)
+    return (y.to(x.dtype).float() * factors).to(x.dtype)
 
 
 def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    zero_centered: bool = False,
 ) -> tuple[Tensor, Tensor]:
     total = x + residual
-    return rms_norm(total, weight, eps), total
+    return rms_norm(total, weight, eps, zero_centered=zero_centered), total
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    zero_centered: bool = False,
+) -> Tensor:
+    y, factors = _standardized(x, eps, True)[0], _factors(weight, zero_centered)
+    return fma(y, factors, torch.zeros(1) if bias is None else bias).to(x.dtype)
+
+
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    zero_centered: bool = False,
+) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return layer_norm(total, weight, bias, eps, zero_centered=zero_centered), total
+
+
+def _norm_backward(
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    of_total: Tensor | None,
+    zero_centered: bool,
+    centers: bool,
+) -> tuple[Tensor, Tensor]:
+    (normalized, inverse), gradient = _standardized(x, eps, centers), gradient.float()
+    weighted = gradient * _factors(weight, zero_centered)
+    shifted = weighted - row_mean(weighted) if centers else weighted
+    projected = fma(-normalized, row_mean(weighted * normalized), shifted)
+    of_x = fma(projected, inverse, torch.zeros(1) if of_total is None else of_total)
+    of_weight = row_sum((gradient * normalized).T)[:, 0]
+    return of_x.to(x.dtype), of_weight.to((x if weight is None else weight).dtype)
 
 
 def rms_norm_backward(
@@ -66,16 +133,25 @@ def rms_norm_backward(
     weight: Tensor | None = None,
     eps: float = 1e-6,
     of_total: Tensor | None = None,
+    *,
+    zero_centered: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Those of x[M, N] and of the weight. For `add_rms_norm`, x is the total, which has a gradient
     of its own."""
-    inverse, gradient = _inverse_rms(x, eps), gradient.float()
-    normalized = x.float() * inverse
-    weighted = gradient if weight is None else gradient * weight.float()
-    projected = fma(-normalized, row_mean(weighted * normalized), weighted)
-    of_x = fma(projected, inverse, torch.zeros(1) if of_total is None else of_total)
-    of_weight = row_sum((gradient * normalized).T)[:, 0]
-    return of_x.to(x.dtype), of_weight.to((x if weight is None else weight).dtype)
+    return _norm_backward(gradient, x, weight, eps, of_total, zero_centered, centers=False)
+
+
+def layer_norm_backward(
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-5,
+    of_total: Tensor | None = None,
+    *,
+    zero_centered: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """As `rms_norm_backward`. The bias's gradient is the tree of `gradient` over the rows."""
+    return _norm_backward(gradient, x, weight, eps, of_total, zero_centered, centers=True)
 
 
 def relu2(x: Tensor) -> Tensor:
@@ -98,6 +174,44 @@ def silu_mul_backward(gradient: Tensor, x: Tensor) -> Tensor:
     sigmoid = divisor.reciprocal()
     slope = sigmoid * fma(gate, 1 - sigmoid, torch.ones(1))
     return torch.cat([gradient * up * slope, gradient * (gate / divisor)], -1).to(x.dtype)
+
+
+_GELU_LINEAR, _GELU_CUBIC = _constant("0x1.988454p-1"), _constant("0x1.2444f2p-5")
+
+
+def _gelu_tanh(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The tanh in GELU's formula, and GELU."""
+    t = tanh(fma(_GELU_CUBIC, x * x, _GELU_LINEAR) * x)
+    return t, fma(0.5 * x, t, 0.5 * x)
+
+
+def gelu_tanh_mul(x: Tensor) -> Tensor:
+    """x is [gate | up]. Rounds before `up`, as transformers does."""
+    gate, up = x.float().tensor_split(2, -1)
+    return (_gelu_tanh(gate)[1].to(x.dtype).float() * up).to(x.dtype)
+
+
+def gelu_tanh_mul_backward(gradient: Tensor, x: Tensor) -> Tensor:
+    gradient, (gate, up) = gradient.float(), x.float().tensor_split(2, -1)
+    near = gate.clamp(-8, 8)
+    t, inner = _gelu_tanh(near)[0], fma(3 * _GELU_CUBIC, near * near, _GELU_LINEAR)
+    slope = 0.5 * fma(near * inner, fma(-t, t, torch.ones(1)), 1 + t)
+    return torch.cat([gradient * up * slope, gradient * _gelu_tanh(gate)[1]], -1).to(x.dtype)
+
+
+def _tanh_over(x: Tensor, cap: float) -> Tensor:
+    return tanh(x.float() * torch.tensor([cap], dtype=torch.float32).reciprocal())
+
+
+def softcap(x: Tensor, cap: float) -> Tensor:
+    return (torch.tensor([cap], dtype=torch.float32) * _tanh_over(x, cap)).to(x.dtype)
+
+
+def softcap_backward(
+    gradient: Tensor, x: Tensor, cap: float, dtype: torch.dtype | None = None
+) -> Tensor:
+    t = _tanh_over(x, cap)
+    return (gradient.float() * fma(-t, t, torch.ones(1))).to(dtype or x.dtype)
 
 
 def embedding_backward(gradient: Tensor, tokens: Tensor, vocabulary: int) -> Tensor:

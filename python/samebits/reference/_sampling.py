@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ._numbers import _constant, exp, fma, log, row_sum
 from ._products import chain, linear
-from ._rows import log_softmax
+from ._rows import log_softmax, softcap_backward
+from ._rows import softcap as capped
 
 __all__ = [
     "gumbel",
@@ -120,8 +121,13 @@ def token_logprobs_backward(
     tokens: Tensor,
     temperature: float = 1.0,
     head_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Those of hidden[M, K] and of the head's weight, whose `linear` is the logits."""
     logits = linear(hidden, weight, out_dtype=head_dtype)
-    of_logits = logprobs_backward(gradients, logits, tokens, temperature).to(hidden.dtype)
+    if softcap is None:
+        of_logits = logprobs_backward(gradients, logits, tokens, temperature).to(hidden.dtype)
+    else:
+        of_capped = logprobs_backward(gradients, capped(logits, softcap), tokens, temperature)
+        of_logits = softcap_backward(of_capped.to(logits.dtype), logits, softcap, hidden.dtype)
     return _in_blocks(of_logits, weight.T, 16384), _in_blocks(of_logits.T, hidden.T, 8192)

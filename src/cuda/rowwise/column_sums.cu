@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kPartPacks* kRowGroups)
     const Values<float> gradient = widen(load<T>(p.second, offsets.of[RowProblem::kSecond], at));
 #pragma unroll
     for (int j = 0; j < kPackColumns; ++j) {
-      const float term = arith::norm_weight_term(gradient.of[j], x.of[j], problem.inverses[row]);
+      const float term = arith::norm_weight_term(gradient.of[j], x.of[j], problem.moments[row]);
       terms[j][i] = row == first_row + i ? term : 0.0F;
     }
   }

@@ -70,7 +70,7 @@ SAMEBITS_DEVICE RowPack<T> activate(const RowPack<T>& pack) {
   }
 }
 
-// What needs no more of a row than the value's own column.
+// What needs no more of a row than the value's own column. For kAffineNorm that is its input.
 template <class T, class Team, RowProblem::Producer kFormula = RowProblem::Producer::kIdentity,
           Activation kWhich = Activation{}>
 class Elementwise : public Held<T, Team> {
@@ -84,13 +84,15 @@ class Elementwise : public Held<T, Team> {
     auto& packs = this->packs_;
     RowPack<T> second[Team::kPacks];
     this->template read<T>(packs, team, span, p.x, RowProblem::kX);
-    if constexpr (kAdds || kGates) {
-      this->template read<T>(second, team, span, p.second, RowProblem::kSecond);
-    }
+    const bool adds =
+        kFormula == Formula::kAdd || (kFormula == Formula::kAffineNorm && p.second.data != nullptr);
+    if (adds || kGates) this->template read<T>(second, team, span, p.second, RowProblem::kSecond);
 #pragma unroll
     for (int i = 0; i < Team::kPacks; ++i) {
-      if constexpr (kAdds) {
-        packs[i] = packs[i] + second[i];
+      if constexpr (kFormula == Formula::kAdd || kFormula == Formula::kAffineNorm) {
+        if (adds) packs[i] = packs[i] + second[i];
+      } else if constexpr (kFormula == Formula::kSoftcap) {
+        packs[i] = map<T>(p.softcap, packs[i]);
       } else if constexpr (kGates) {
         packs[i] = activate<kWhich, T>(packs[i]) * second[i];
       } else if constexpr (kFormula == Formula::kActivation) {
@@ -98,7 +100,7 @@ class Elementwise : public Held<T, Team> {
       }
     }
     // The total may overwrite either of its terms, so not while they will be read again.
-    if (kAdds && p.total.data != nullptr && (pass == Pass::kLast || team.holds_whole_row())) {
+    if (adds && p.total.data != nullptr && (pass == Pass::kLast || team.holds_whole_row())) {
       team.for_each_pack(span, [&](const auto& at) {
         store(p.total, this->offsets_.of[RowProblem::kTotal], at, packs[at.pack]);
       });
@@ -107,7 +109,6 @@ class Elementwise : public Held<T, Team> {
 
  private:
   using Formula = RowProblem::Producer;
-  static constexpr bool kAdds = kFormula == Formula::kAdd;
   static constexpr bool kGates = kFormula == Formula::kActivation && arith::kIsGated<kWhich>;
 };
 
@@ -176,6 +177,54 @@ class RmsNorm : public Source {
 
  private:
   float inverse_;
+  int normalized_ = -1;
+};
+
+// LayerNorm, or RMSNorm with a zero-centered weight. One kernel is both, with or without a
+// residual.
+template <class T, class Team>
+class AffineNorm : public Elementwise<T, Team, RowProblem::Producer::kAffineNorm> {
+  using Source = Elementwise<T, Team, RowProblem::Producer::kAffineNorm>;
+
+ public:
+  SAMEBITS_DEVICE AffineNorm(Team& team, const RowProblem& problem, const RowOffsets& offsets)
+      : Source(team, problem, offsets) {
+    Source& source = *this;
+    source.seek(team, 0, Pass::kEarlier);
+    float mean = 0.0F;
+    if (problem.centers) {
+      const float sum = team.reduce(source, 0.0F, [](float x) { return x; }, arith::Plus{});
+      mean = arith::row_mean(sum, problem.width);
+      this->forget_origin();
+    }
+    const float squares =
+        team.reduce(source, 0.0F, [=](float x) { return (x - mean) * (x - mean); }, arith::Plus{});
+    this->forget_origin();
+    team.forget_places();
+    moments_ = {mean, arith::inverse_rms(squares, problem.width, problem.eps)};
+  }
+
+  SAMEBITS_DEVICE void seek(const Team& team, int span, Pass pass) {
+    if (span == normalized_) return;
+    normalized_ = span;
+    Source::seek(team, span, pass);
+    const RowProblem& p = this->p_;
+    const auto formula = [&](float x, float weight, float bias) {
+      return arith::normalize_affine(x, moments_, weight + p.weight_offset, bias);
+    };
+    with_float(p.weight.dtype, [&](auto type) {
+      using W = decltype(type);
+#pragma unroll
+      for (int i = 0; i < Team::kPacks; ++i) {
+        const auto at = team.place(span, i);
+        this->packs_[i] = map<T>(formula, this->packs_[i], load_or_zeros<W>(p.weight, 0, at),
+                                 load_or_zeros<W>(p.bias, 0, at));
+      }
+    });
+  }
+
+ private:
+  arith::Moments moments_;
   int normalized_ = -1;
 };
 

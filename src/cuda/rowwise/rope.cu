@@ -14,8 +14,13 @@ constexpr int kThreads = 128;
 constexpr int kPairs = 4;
 constexpr int kHeads = 4;
 
+static_assert(kPairs == RopeProblem::kNormPairs);
+
+// With norms, that is a power of two of at least kHeads.
 SAMEBITS_HD std::int64_t threads_per_head(const RopeProblem& p) {
-  return ceil_div(p.pairs, kPairs);
+  if (p.q.weight == nullptr)
+    return ceil_div(p.pairs, kPairs) + ceil_div(p.dim / 2 - p.pairs, kPairs);
+  return p.dim <= 32 ? 4 : p.dim <= 64 ? 8 : p.dim <= 128 ? 16 : 32;
 }
 
 SAMEBITS_HD std::int64_t threads_per_token(const RopeProblem& p) {
@@ -30,32 +35,46 @@ struct Halves {
   Pack<T, kPairs> y;
 };
 
-// Which pairs a thread has.
-class Share {
- public:
-  SAMEBITS_DEVICE Share(const RopeProblem& p, std::int64_t first)
-      : first_(first), pairs_(p.pairs), valid_(static_cast<int>(lesser(p.pairs - first, kPairs))) {}
+// Which values of a head a thread has: a few from `first` on, and as many a `distance` further.
+struct Share {
+  std::int64_t first;
+  std::int64_t distance;
+  int valid_x;
+  int valid_y;
+  bool turns;
+
+  // The pairs that turn come first. The values that are only copied are dealt out in pairs too.
+  SAMEBITS_DEVICE static Share of_pairs(const RopeProblem& p, std::int64_t lane) {
+    const std::int64_t past = lane * kPairs - round_up(p.pairs, kPairs);
+    const bool turns = past < 0;
+    const std::int64_t pair = turns ? lane * kPairs : past;
+    const std::int64_t pairs = turns ? p.pairs : p.dim / 2 - p.pairs;
+    const int valid = static_cast<int>(lesser(pairs - pair, kPairs));
+    return {turns ? pair : 2 * p.pairs + pair, pairs, valid, valid, turns};
+  }
+
+  // Of the head with zeros behind it, up to a power of two, so that each half is a subtree.
+  SAMEBITS_DEVICE static Share of_subtrees(const RopeProblem& p, int lane, int lanes) {
+    const int left = static_cast<int>(p.dim) - lane * kPairs;
+    return {lane * kPairs, lanes * kPairs, left, left - lanes * kPairs, false};
+  }
 
   template <class T>
   SAMEBITS_DEVICE Pack<T, kPairs> load_half(const T* from, std::int64_t stride) const {
-    return Pack<T, kPairs>::load(from + first_ * stride, stride, valid_);
+    return Pack<T, kPairs>::load(from + first * stride, stride, valid_x);
   }
 
   template <class T>
   SAMEBITS_DEVICE Halves<T> load(const T* from, std::int64_t stride) const {
-    return {load_half(from, stride), load_half(from + pairs_ * stride, stride)};
+    return {load_half(from, stride),
+            Pack<T, kPairs>::load(from + (first + distance) * stride, stride, valid_y)};
   }
 
   template <class T>
   SAMEBITS_DEVICE void store(const Halves<T>& halves, T* to, std::int64_t stride) const {
-    halves.x.store(to + first_ * stride, stride, valid_);
-    halves.y.store(to + (first_ + pairs_) * stride, stride, valid_);
+    halves.x.store(to + first * stride, stride, valid_x);
+    halves.y.store(to + (first + distance) * stride, stride, valid_y);
   }
-
- private:
-  std::int64_t first_;
-  std::int64_t pairs_;
-  int valid_;
 };
 
 // A head's threads are an aligned run of a power of two of lanes, so each half is a subtree. The
@@ -74,35 +93,48 @@ SAMEBITS_DEVICE float tree_of_squares(const Pack<T, kPairs>& half, int lanes) {
 }
 
 template <class T>
-SAMEBITS_DEVICE Pack<T, kPairs> scaled(Pack<T, kPairs> half, float inverse) {
+SAMEBITS_DEVICE Pack<T, kPairs> normalized(Pack<T, kPairs> half, float inverse,
+                                           const Pack<T, kPairs>& weight, bool zero_centered) {
 #pragma unroll
-  for (arith::Pair<T>& pair : half.pairs) {
-    const auto wide = arith::widen_pair(pair);
-    pair = arith::narrow_pair<T>(wide.low() * inverse, wide.high() * inverse);
+  for (int i = 0; i < kPairs / 2; ++i) {
+    const auto x = arith::widen_pair(half.pairs[i]);
+    const auto w = arith::widen_pair(weight.pairs[i]);
+    const auto affine = [&](float value, float factor) {
+      return arith::normalize_affine(value, {0.0F, inverse}, factor + 1.0F, 0.0F);
+    };
+    half.pairs[i] =
+        zero_centered
+            ? arith::narrow_pair<T>(affine(x.low(), w.low()), affine(x.high(), w.high()))
+            : arith::multiply_pairs(arith::narrow_pair<T>(x.low() * inverse, x.high() * inverse),
+                                    weight.pairs[i]);
   }
   return half;
 }
 
-template <class T>
+// load(i, share) reads a share of the thread's head i.
+template <class T, class Load>
 SAMEBITS_DEVICE void normalize(Halves<T> (&heads)[kHeads], const RopeProblem& p,
-                               const RopeProblem::Operand& of, const Share& share) {
+                               const RopeProblem::Operand& of, const Share& share, Load load) {
   const int lanes = static_cast<int>(threads_per_head(p));
   Halves<T> weight{};
   if (of.weight != nullptr) weight = share.load(static_cast<const T*>(of.weight), of.weight_stride);
+  const bool holds_subtrees = p.pairs == lanes * kPairs;
+  const Share subtrees = Share::of_subtrees(p, threadIdx.x & (lanes - 1), lanes);
   // Neighbouring lanes each work out one head's inverse, and then trade them.
-  static_assert(2 * kPairs * kHeads <= RopeProblem::kNarrowestNorm);
   float own_squares = 0.0F;
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) {
-    const float squares = tree_of_squares(heads[i].x, lanes) + tree_of_squares(heads[i].y, lanes);
+    const Halves<T> head = holds_subtrees ? heads[i] : load(i, subtrees);
+    const float squares = tree_of_squares(head.x, lanes) + tree_of_squares(head.y, lanes);
     if (threadIdx.x % kHeads == i) own_squares = squares;
   }
-  const float own_inverse = arith::inverse_rms(own_squares, 2 * p.pairs, p.eps);
+  const float own_inverse = arith::inverse_rms(own_squares, p.dim, p.eps);
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) {
     const float inverse = __shfl_sync(~0U, own_inverse, i, kHeads);
     if (of.weight == nullptr) continue;
-    heads[i] = {scaled(heads[i].x, inverse) * weight.x, scaled(heads[i].y, inverse) * weight.y};
+    heads[i] = {normalized(heads[i].x, inverse, weight.x, p.zero_centered),
+                normalized(heads[i].y, inverse, weight.y, p.zero_centered)};
   }
 }
 
@@ -131,7 +163,7 @@ __global__ void __launch_bounds__(kThreads) rotate(const __grid_constant__ RopeP
   const std::int64_t row = thread / threads_per_token(p) / p.tokens;
   const std::int64_t token = thread / threads_per_token(p) % p.tokens;
   const std::int64_t part = thread % threads_per_token(p);
-  const Share share(p, part % threads_per_head(p) * kPairs);
+  const Share share = Share::of_pairs(p, part % threads_per_head(p));
   std::int64_t first_head = part / threads_per_head(p) * kHeads;
   const bool is_past_q = first_head >= p.q.heads;
   if (is_past_q) first_head -= round_up(p.q.heads, kHeads);
@@ -146,16 +178,18 @@ __global__ void __launch_bounds__(kThreads) rotate(const __grid_constant__ RopeP
 
   const std::int64_t position = p.positions.at(row, token);
   Pack<float, kPairs> frequencies{};
-  if (of.turns) frequencies = share.load_half(p.frequencies, p.frequency_stride);
+  const bool turns = of.turns && share.turns;
+  if (turns) frequencies = share.load_half(p.frequencies, p.frequency_stride);
+  const auto load = [&](int i, const Share& which) {
+    const T* from = of.x.at<const T>(row, token, lesser(first_head + i, of.heads - 1));
+    return which.load(from, of.x.stride);
+  };
   Halves<T> heads[kHeads];
 #pragma unroll
-  for (int i = 0; i < kHeads; ++i) {
-    const T* from = of.x.at<const T>(row, token, lesser(first_head + i, of.heads - 1));
-    heads[i] = share.load(from, of.x.stride);
-  }
+  for (int i = 0; i < kHeads; ++i) heads[i] = load(i, share);
   T* to = p.destination<T>(of, row, token);
-  if constexpr (kNormalizes) normalize(heads, p, of, share);
-  if (of.turns) turn(heads, position, frequencies, p.factor);
+  if constexpr (kNormalizes) normalize(heads, p, of, share, load);
+  if (turns) turn(heads, position, frequencies, p.factor);
   if (to == nullptr) return;
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) {

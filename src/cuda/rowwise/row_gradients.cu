@@ -59,9 +59,8 @@ class TeamRow {
   };
 
   SAMEBITS_DEVICE Values<float> read(const RowOperand<const void>& operand,
-                                     RowProblem::Operand which, At at) const {
-    if (operand.data == nullptr) at.valid = 0;
-    return widen(load<T>(operand, offsets_.of[which], at));
+                                     RowProblem::Operand which, const At& at) const {
+    return widen(load_or_zeros<T>(operand, offsets_.of[which], at));
   }
 
   SAMEBITS_DEVICE Values<float> weights(const At& at) const {

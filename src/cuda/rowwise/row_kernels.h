@@ -51,7 +51,7 @@ enum class Reach : std::uint8_t {
 
 // See Team. Every operation has a dense kernel with kUsualPacks for one span, and one for anything
 // else, with kUsualPacks for sums and softmaxes and otherwise with kFewPacks. For dense 16-bit
-// rows, softmaxes have one with kManyPacks too, and norms one of each reach that they can use.
+// rows, softmaxes have one with kManyPacks too, and RMSNorms one of each reach that they can use.
 struct TeamKind {
   int packs;
   bool dense;
@@ -60,6 +60,7 @@ struct TeamKind {
 
 // Each takes (RowProblem, TeamShape), and shared memory for two sets of each row's partials.
 const void* activation_kernel(const RowProblem& problem, TeamKind team);
+const void* affine_norm_kernel(const RowProblem& problem, TeamKind team);
 const void* conversion_kernel(const RowProblem& problem, TeamKind team);
 const void* norm_kernel(const RowProblem& problem, TeamKind team);
 const void* reduction_kernel(const RowProblem& problem, TeamKind team);

@@ -37,6 +37,14 @@ SAMEBITS_DEVICE RowPack<T> load(const RowOperand<const void>& operand, std::int6
   }
 }
 
+// For an operand that may be absent.
+template <class T, Access kAccess>
+SAMEBITS_DEVICE RowPack<T> load_or_zeros(const RowOperand<const void>& operand, std::int64_t offset,
+                                         Place<kAccess> at) {
+  if (operand.data == nullptr) at.valid = 0;
+  return load<T>(operand, offset, at);
+}
+
 // For a place that is at least partly within the row.
 template <class T, Access kAccess>
 SAMEBITS_DEVICE void store(const RowOperand<void>& operand, std::int64_t offset,

@@ -15,7 +15,7 @@ bool is_softmax(const RowProblem& p) {
   return p.producer == Producer::kSoftmax || p.producer == Producer::kLogSoftmax;
 }
 
-bool is_norm(const RowProblem& p) {
+bool is_rms_norm(const RowProblem& p) {
   return p.producer == Producer::kRmsNorm || p.producer == Producer::kAddRmsNorm;
 }
 
@@ -26,8 +26,9 @@ bool computes_scale(const RowProblem& p, Scheme scheme) {
 // Whether a value depends on all of its row. If not, blocks can take pieces of a row and never
 // meet.
 bool needs_whole_row(const RowProblem& p) {
-  return is_softmax(p) || is_norm(p) || p.sink == Sink::kMean ||
-         computes_scale(p, Scheme::kToken) || computes_scale(p, Scheme::kTensor);
+  return is_softmax(p) || is_rms_norm(p) || p.producer == Producer::kAffineNorm ||
+         p.sink == Sink::kMean || computes_scale(p, Scheme::kToken) ||
+         computes_scale(p, Scheme::kTensor);
 }
 
 template <class Void>
@@ -42,7 +43,7 @@ bool is_dense(const RowProblem& p) {
     }
   }
   return p.width % kPackColumns == 0 && is_dense(p.x) && is_dense(p.second) && is_dense(p.weight) &&
-         is_dense(p.out) && is_dense(p.total);
+         is_dense(p.bias) && is_dense(p.out) && is_dense(p.total);
 }
 
 TeamKind dense_team(const Gpu& gpu, const RowProblem& p) {
@@ -59,8 +60,10 @@ TeamKind general_team(const RowProblem& p) {
 
 const void* kernel_for(const RowProblem& p, TeamKind team) {
   if (is_softmax(p)) return softmax_kernel(p, team);
-  if (is_norm(p)) return norm_kernel(p, team);
-  if (p.producer == Producer::kActivation || p.producer == Producer::kAdd) {
+  if (is_rms_norm(p)) return norm_kernel(p, team);
+  if (p.producer == Producer::kAffineNorm) return affine_norm_kernel(p, team);
+  if (p.producer == Producer::kActivation || p.producer == Producer::kSoftcap ||
+      p.producer == Producer::kAdd) {
     return activation_kernel(p, team);
   }
   return p.sink == Sink::kMean ? reduction_kernel(p, team) : conversion_kernel(p, team);
@@ -140,7 +143,7 @@ TeamKind choose_team(const Gpu& gpu, const RowProblem& p) {
   if (!is_dense(p)) return general_team(p);
   TeamKind team = dense_team(gpu, p);
   const auto [threads, shape] = layout_of(gpu, p, team.packs);
-  const bool has_every_reach = is_norm(p) && size_of(p.x.dtype) == 2;
+  const bool has_every_reach = is_rms_norm(p) && size_of(p.x.dtype) == 2;
   if (shape.spans > 1) {
     team.reach = Reach::kSpans;
     return has_every_reach && computes_scale(p, Scheme::kBlock) ? team : general_team(p);
