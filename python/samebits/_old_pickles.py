@@ -31,9 +31,9 @@ class _OldAttention(torch.nn.Module):
 
 class _OldMlp(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__class__ = _current("models._decoder", "Mlp")
+        self.__class__ = _current("models._mlp", "Mlp")
         self.__setstate__(state)
-        self.act_fn = _current("models._decoder", "SiLU")()
+        self.act_fn = _current("models._mlp", "SiLU")()
         _allow_adapters(self)
 
 

@@ -24,7 +24,7 @@ def convert(
 ) -> _Model:
     """Makes a model run on samebits' kernels, in place, and returns it.
 
-    It takes Llama, Mistral without a sliding window, Qwen2, Qwen3 and SmolLM3.
+    It takes the families that docs/models.md lists, such as Llama, Qwen3, Gemma 3 and Phi-4.
 
     With a `group`, the model becomes tensor parallel. Each rank converts its own copy, and keeps
     its part of the heads and of the MLP on the group's device.

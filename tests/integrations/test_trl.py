@@ -62,6 +62,19 @@ def test_vllm_and_trainer_agree_at_every_step(folder, device, settings):
         assert {log["sampling/importance_sampling_ratio/max"] for log in logs} == {1}
 
 
+def train_each(runs):
+    for folder, settings in runs:
+        train(folder, settings)
+
+
+def test_other_families_agree_at_every_step(tmp_path):
+    """Capped logits, a multimodal checkpoint, and joined projections, with prompts that outgrow the
+    windows."""
+    runs = [("gemma2", {}), ("gemma3", {}), ("phi3", {"lora": {}}), ("nemotron", {})]
+    runs = [(trl_support.save_model(tmp_path / name, name), settings) for name, settings in runs]
+    in_new_process("cpu", train_each, runs, shards=None)
+
+
 def train_in_torchrun(folder, ranks, settings, **environment):
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     subprocess.run(

@@ -44,7 +44,8 @@ def test_batching_chunks_the_prefix_cache_and_preemption_keep_the_bits(tmp_path,
 
 
 def test_speculation_keeps_the_bits(tmp_path, device):
-    counted = check(tmp_path, device, "qwen3", REQUESTS[device], speculative_config=NGRAM)
+    """This checkpoint is multimodal, and its two layers are in different groups of the cache."""
+    counted = check(tmp_path, device, "gemma3", REQUESTS[device], speculative_config=NGRAM)
     accepted = counted["spec_decode_num_accepted_tokens"]
     assert 0 < accepted < counted["spec_decode_num_draft_tokens"]
 

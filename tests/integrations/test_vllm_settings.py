@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import transformers
-from model_support import stock
+from model_support import converted, stock, with_longrope
 from vllm_support import in_new_process
 
 from samebits.integrations.vllm import _plugin
@@ -42,7 +42,7 @@ REFUSED = [
     ({"speculative_config": NGRAM | {"rejection_sample_method": "block"}}, "block .*use standard"),
     ({"tensor_parallel_size": 3}, "shards=4.* 3 ranks"),
     ({"hf_overrides": {"samebits_shards": 2}}, "saved with shards=2.*Use 2"),
-    ({"hf_overrides": {"head_dim": 32}}, "the head size is 32"),
+    ({"hf_overrides": {"head_dim": 24}}, "the head size is 24"),
     ({"hf_overrides": {"rope_parameters": DYNAMIC}}, "samebits: rope_type='dynamic'"),
     ({"hf_overrides": {"intermediate_size": 190}}, r"shards=4 does not divide .*\[1, 2\]"),
 ]
@@ -56,7 +56,7 @@ def outcomes(all_arguments):
             config = EngineArgs(skip_tokenizer_init=True, **arguments).create_engine_config()
         except (RuntimeError, ValueError) as error:
             return str(error)
-        return f"shards={config.model_config.hf_config.samebits_shards}"
+        return f"shards={config.model_config.hf_text_config.samebits_shards}"
 
     return [outcome(arguments) for arguments in all_arguments]
 
@@ -65,11 +65,19 @@ def test_what_cannot_keep_the_bits_is_refused_with_the_way_out(tmp_path):
     ours, other = str(tmp_path / "ours"), str(tmp_path / "other")
     stock("llama").save_pretrained(ours)
     transformers.GPT2Config(architectures=["GPT2LMHeadModel"]).save_pretrained(other)
+    phi, gemma = str(tmp_path / "phi"), str(tmp_path / "gemma")
+    with_longrope().save_pretrained(phi)
+    converted("gemma3").save_pretrained(gemma)
+    long = {"model": phi, "max_model_len": 64}
     draft = {"method": "draft_model", "model": ours, "num_speculative_tokens": 2}
     cases = [
         *REFUSED,
         ({"model": other}, "architecture is GPT2LMHeadModel.*LlamaForCausalLM.*Unset SAMEBITS"),
         ({"speculative_config": draft}, "speculation by draft_model .*use ngram"),
+        (long, "--max-model-len is 64, but LongRoPE's short factors are for 35.*samebits_longrope"),
+        (long | {"hf_overrides": {"samebits_longrope": "long"}}, "^shards=4$"),
+        ({"model": phi}, "^shards=4$"),
+        ({"model": gemma, "hf_overrides": {"samebits_shards": 2}}, "saved with shards=2"),
         ({}, "^shards=4$"),
         ({"speculative_config": NGRAM, "logprobs_mode": "processed_logprobs"}, "^shards=4$"),
     ]

@@ -10,9 +10,39 @@ import samebits as sb
 
 _building = threading.Lock()
 VOCABULARY = 300
-# Between them: tied and untied heads, biases, both head sizes and types, three kinds of RoPE, and
-# fewer heads of keys than ranks.
+# Between them: tied and untied heads, biases, several head sizes, both types, three kinds of RoPE,
+# and fewer heads of keys than ranks. The caps are low enough to matter.
+WINDOW = 24
+_GEMMA = {
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "query_pre_attn_scalar": 56,
+    "attn_implementation": "eager",  # the others may leave out the cap
+}
 FAMILIES = {
+    "gemma2": {
+        **_GEMMA,
+        "num_key_value_heads": 2,
+        "head_dim": 80,
+        "attn_logit_softcapping": 4.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "gemma3_text": {
+        **_GEMMA,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        },
+    },
+    "nemotron": {"num_key_value_heads": 4, "head_dim": 48, "mlp_bias": True},
+    "phi3": {
+        "num_key_value_heads": 2,
+        "head_dim": 96,
+        "partial_rotary_factor": 0.75,
+        "sliding_window": WINDOW,
+    },
     "llama": {
         "num_key_value_heads": 4,
         "head_dim": 128,
@@ -27,7 +57,7 @@ FAMILIES = {
             "original_max_position_embeddings": 64,
         },
     },
-    "mistral": {"num_key_value_heads": 2, "head_dim": 64, "sliding_window": None},
+    "mistral": {"num_key_value_heads": 2, "head_dim": 64, "sliding_window": WINDOW},
     "smollm3": {"num_key_value_heads": 4, "hidden_size": 256, "no_rope_layer_interval": 2},
     "qwen2": {"num_key_value_heads": 1, "hidden_size": 256, "tie_word_embeddings": True},
     "qwen3": {
@@ -42,10 +72,18 @@ FAMILIES = {
         },
     },
 }
+_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 4,
+    "patch_size": 4,
+}
 
 
 def stock(family, seed=0, **changes):
-    """Two layers, with no parameter left at 0 or 1."""
+    """Two layers, with no parameter left at 0 or 1. "gemma3" is the multimodal model."""
     settings = {
         "vocab_size": VOCABULARY,
         "hidden_size": 128,
@@ -58,7 +96,12 @@ def stock(family, seed=0, **changes):
         "eos_token_id": None,
         "dtype": torch.bfloat16,
     }
-    settings |= copy.deepcopy(FAMILIES.get(family, {})) | changes
+    if family == "gemma3":
+        text = stock("gemma3_text", **changes).config
+        settings = {"text_config": text, "vision_config": dict(_VISION), "dtype": text.dtype}
+        settings |= {"mm_tokens_per_image": 1, "image_token_index": VOCABULARY}
+    else:
+        settings |= copy.deepcopy(FAMILIES.get(family, {})) | changes
     with _building:  # which sets the default dtype of the whole process meanwhile
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(family, **settings)
@@ -68,6 +111,14 @@ def stock(family, seed=0, **changes):
             drawn = values(parameter.shape, torch.float32, seed=100 * seed + i)
             parameter.copy_(1 + drawn / 8 if "norm" in name else drawn / 10)
     return model.eval()
+
+
+def with_longrope(**changes):
+    """Its short factors are for 35 positions."""
+    factors = {"short_factor": [1.1] * 12, "long_factor": [1.0 + i for i in range(12)]}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    lengths = {"original_max_position_embeddings": 35, "sliding_window": None}
+    return stock("phi3", head_dim=32, rope_parameters=rope, **lengths, **changes)
 
 
 def converted(family, device="cpu", **changes):

@@ -91,6 +91,7 @@ def test_fp32_model_runs_only_under_autocast():
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+LONG = {"short_factor": [1.5] * 64, "long_factor": [2.0] * 64, **YARN, "rope_type": "longrope"}
 
 
 @pytest.mark.parametrize(
@@ -99,6 +100,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         {"rope_type": "default"},
         {"rope_type": "linear", "factor": 2.5},
         FAMILIES["llama"]["rope_parameters"],
+        LONG,
         YARN,
         YARN | {"truncate": False, "beta_fast": 8.0, "mscale": 2.0, "mscale_all_dim": 0.5},
         YARN | {"attention_factor": 1.5},
@@ -113,24 +115,24 @@ def test_frequencies_are_those_of_transformers(rope):
     assert ours.factor == pytest.approx(theirs.attention_scaling, rel=1e-12)
 
 
-LONG = {"short_factor": [1.0] * 64, "long_factor": [2.0] * 64, **YARN, "rope_type": "longrope"}
-
-
 @pytest.mark.parametrize(
     ("family", "changes", "shards", "words"),
     [
         ("gpt_neox", {}, 1, "architecture is GPTNeoXForCausalLM; expected .*Llama, "),
         ("llama", {"layer_types": ["chunked_attention"] * 2}, 1, "has 'chunked_attention'"),
-        ("mistral", {"sliding_window": 4096}, 1, "sliding_window=4096"),
-        ("smollm3", {"use_sliding_window": True, "sliding_window": 8}, 1, "sliding_window=8"),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, 1, "sliding window"),
+        ("mistral", {"sliding_window": 0}, 1, "sliding_window=0"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, 1, "use_bidirectional_attention"),
+        ("gemma3", {"final_logit_softcapping": 30.0}, 1, "softcapping=30.0 in a multimodal"),
+        ("nemotron", {"hidden_act": "silu"}, 1, r"activation is 'silu'; expected .*\['relu2'\]"),
+        ("nemotron", {"partial_rotary_factor": 0.49}, 1, "turns 23 of a head's 48"),
+        ("llama", {"partial_rotary_factor": 0.5}, 1, "partial_rotary_factor=0.5; expected 1"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, 1, "'dynamic' fol"),
-        ("llama", {"rope_parameters": LONG}, 1, "'longrope' follows the length"),
+        ("llama", {"rope_parameters": LONG, "samebits_longrope": "both"}, 1, "longrope='both'"),
         ("llama", {}, 3, r"shards=3 does not divide both the 4 heads .* \[1, 2, 4\]"),
         ("llama", {"intermediate_size": 190}, 4, "intermediate_size=190"),
         ("llama", {}, 0, "shards=0"),
-        ("llama", {"head_dim": 32}, 1, "head size is 32"),
-        ("llama", {"hidden_act": "gelu"}, 1, "hidden_act='gelu'"),
+        ("llama", {"head_dim": 24}, 1, "head size is 24"),
+        ("llama", {"hidden_act": "gelu"}, 1, "activation is 'gelu'"),
     ],
 )
 def test_refusal_names_the_cause_and_changes_nothing(family, changes, shards, words):

@@ -39,10 +39,10 @@ def prefill(model, cache, side):
 
 
 @every_family
-def test_logits_are_as_close_to_fp32_as_the_stock_model(family):
+def test_logits_are_as_close_to_float64_as_the_stock_model(family):
     model = stock(family)
     rounded = model(ROWS[0][None]).logits[0]
-    exact = model.float()(ROWS[0][None]).logits[0]
+    exact = model.double()(ROWS[0][None]).logits[0]
     assert error(expected(family)[0], exact) < 1.1 * error(rounded, exact)
 
 
@@ -60,7 +60,10 @@ def test_logits_are_the_same_alone_padded_packed_and_decoded(device, family, wor
         for side in "left", "right":
             ids, mask = batch_of(ROWS, side, g.device)
             assert_rows(model(ids, mask, use_cache=False).logits, mask, family)
-            for cache in DynamicCache(), StaticCache(model.config, 600):
+            caches = [DynamicCache(config=model.config), StaticCache(model.config, 600)]
+            if side == "right" and any(caches[0].is_sliding):  # they would keep only padding
+                caches = [DynamicCache()]
+            for cache in caches:
                 logits, rest, mask = prefill(model, cache, side)
                 for step in range(STEPS):
                     so_far = mask[:, : 137 + step]
@@ -108,14 +111,14 @@ def test_logits_are_the_same_from_a_graph_and_follow_a_loaded_state(family, worl
     on_ranks(stock(family, seed=1), world, "cuda", body)
 
 
-@pytest.mark.parametrize(("family", "world"), [("llama", 1), ("qwen2", 2), ("qwen3", 4)])
+@pytest.mark.parametrize(("family", "world"), [("gemma2", 1), ("qwen2", 2), ("qwen3", 4)])
 def test_logits_are_the_same_compiled(device, family, world):
     torch.compiler.reset()
     expected(family)
 
     def body(g, model):
         compiled, cache = torch.compile(model, fullgraph=True), StaticCache(model.config, 600)
-        logits, rest, mask = prefill(model, cache, "right")
+        logits, rest, mask = prefill(model, cache, "left" if any(cache.is_sliding) else "right")
         for step in range(STEPS):
             token = rest[:, step, None].clone(memory_format=torch.contiguous_format)
             logits.append(compiled(token, mask, None, cache).logits)
@@ -149,6 +152,8 @@ def assert_one_pass_agrees(family, results):
     ("family", "world", "options"),
     [
         ("llama", 4, {}),
+        ("gemma2", 2, {}),
+        ("mistral", 1, {"cache_implementation": "static", "prefill_chunk_size": 100}),
         ("qwen2", 1, {"use_cache": False}),
         ("qwen3", 2, {"cache_implementation": "static", "prefill_chunk_size": 100}),
     ],

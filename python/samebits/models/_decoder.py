@@ -3,26 +3,29 @@ that checkpoints give them, and `load_state_dict` takes the whole model's."""
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from .._torch_compat import has_global_forward_hooks, has_hooks
-from ..nn import RMSNorm
+from ..nn import LayerNorm, RMSNorm
 from ..nn._linear import replicated
-from ..ops._activations import ADD, SILU_MUL_APART, silu_mul
+from ..nn._rowwise import Norm
+from ..ops._activations import ADD
 from ..ops._library import call
 from ..ops._norms import rms_norm
 from ..ops._quantize import Quant
 from ..ops._rope import ROPE
-from ._description import LayerSpec
+from ._description import LayerSpec, NormSpec
 from ._fp8._linear import input_quant
 from ._fp8._serving import joined
 from ._fp8._sums import PendingSum
 from ._joined import Joined
-from ._layout import Layout
+from ._layout import Layout, Rows
+from ._mlp import Mlp
 from ._rope import Angles
+from ._watched import is_watched
 
 
 @dataclasses.dataclass
@@ -38,6 +41,10 @@ class Heads:
     angles: Angles | None
     #: Which head of k and v each run of q's heads reads.
     kv_order: list[int]
+    #: As `samebits.attention` takes them.
+    scale: float | None
+    window: int | None
+    softcap: float | None
 
     def repeated(self, x: Tensor) -> Tensor:
         """k or v, with a head for each run."""
@@ -58,13 +65,8 @@ class KeyStore(Protocol):
     """Where keys and values are kept, and which of them each query sees, during one call of a
     model. This is all that differs between transformers and an engine with a paged cache."""
 
-    def attend(self, layer: int, heads: Heads, scale: float | None) -> Tensor:
+    def attend(self, layer: int, heads: Heads) -> Tensor:
         """Stores the finished k and v, and returns attention's result in the shape of q."""
-
-
-def _is_watched(module: Any, kind: type) -> bool:
-    """Whether a user has hooked or replaced it, so that it must not be fused with a neighbour."""
-    return type(module) is not kind or has_hooks(module) or has_global_forward_hooks()
 
 
 def add(x: Tensor, residual: Tensor) -> Tensor:
@@ -80,7 +82,7 @@ def add_and_normalize(
     which is done here if that saves a kernel."""
     if isinstance(x, PendingSum):
         return x.add_and_normalize(norm, residual, quant)
-    if residual is not None and not _is_watched(norm, RMSNorm):
+    if residual is not None and not is_watched(norm, RMSNorm, LayerNorm):
         normalized, x = norm(x, residual, quant=quant)
         return normalized, x
     if residual is not None:
@@ -91,22 +93,29 @@ def add_and_normalize(
 class HeadRMSNorm(RMSNorm):
     """Each rank uses the whole weight for its own heads."""
 
-    def __init__(self, size: int, eps: float, layout: Layout) -> None:
-        super().__init__(size, eps, device=layout.device, dtype=layout.dtype)
+    def __init__(self, size: int, spec: NormSpec, layout: Layout) -> None:
+        place = layout.device, layout.dtype
+        super().__init__(size, spec.eps, True, *place, zero_centered=spec.zero_centered)
         self.group = layout.group
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        return rms_norm(x, replicated(self._used_weight(), self.group), self.eps)
+        weight = replicated(self._used_weight(), self.group)
+        return rms_norm(x, weight, self.eps, zero_centered=self.zero_centered)
 
 
 class Attention(torch.nn.Module):
+    window: int | None = None
+    softcap: float | None = None
+    rope_layer_type: str | None = None
     _joined: Joined | None = None
+    _projections: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
 
     def __init__(self, layer: LayerSpec, index: int, layout: Layout) -> None:
         super().__init__()
         spec, size = layer.attention, layer.attention.head_size
         self.group, self.layer_idx, self.use_rope = layout.group, index, spec.use_rope
-        self.head_dim, self.scaling = size, size**-0.5
+        self.head_dim, self.scaling = size, size**-0.5 if spec.scale is None else spec.scale
+        self.window, self.softcap, self.rope_layer_type = spec.window, spec.softcap, spec.layer_type
 
         per_kv_head = spec.heads // spec.kv_heads
         heads = layout.own_part(spec.heads)
@@ -118,19 +127,19 @@ class Attention(torch.nn.Module):
         run = len(heads) if len(kv_heads) == 1 else math.gcd(len(heads), per_kv_head)
         self._kv_order = [head // per_kv_head - kv_heads.start for head in heads[::run]]
 
-        def projection(count: int, own: range, repeated: int | None) -> torch.nn.Linear:
-            features = range(own.start * size, own.stop * size)
-            return layout.column_linear(
-                layer.hidden_size, count * size, spec.qkv_bias, features, repeated
-            )
+        def rows(count: int, own: range, repeated: int | None) -> Rows:
+            return Rows(count * size, range(own.start * size, own.stop * size), repeated)
 
-        self.q_proj = projection(spec.heads, heads, None)
-        self.k_proj = projection(spec.kv_heads, kv_heads, repeated)
-        self.v_proj = projection(spec.kv_heads, kv_heads, repeated)
+        parts = rows(spec.heads, heads, None), *[rows(spec.kv_heads, kv_heads, repeated)] * 2
+        self._widths = [len(part.own) for part in parts]
+        if spec.is_joined:
+            self._projections = ("qkv_proj",)
+        groups = [parts] if spec.is_joined else [(part,) for part in parts]
+        for name, own in zip(self._projections, groups, strict=True):
+            self.add_module(name, layout.column_linear(layer.hidden_size, spec.qkv_bias, *own))
         self.o_proj = layout.row_linear(spec.heads * size, layer.hidden_size, spec.output_bias)
         self.q_norm, self.k_norm = (
-            HeadRMSNorm(size, layer.norm_eps, layout) if spec.normalizes_heads else None
-            for _ in "qk"
+            HeadRMSNorm(size, layer.norm, layout) if spec.normalizes_heads else None for _ in "qk"
         )
 
     @property
@@ -139,76 +148,53 @@ class Attention(torch.nn.Module):
         return len(self._kv_order)
 
     def join(self, device: torch.device) -> None:
-        self._joined = joined([self.q_proj, self.k_proj, self.v_proj], device)
+        self._joined = joined([getattr(self, name) for name in self._projections], device)
 
     @property
     def input_quant(self) -> Quant | None:
         return input_quant(self._joined)
 
-    def forward(self, x: Tensor, angles: Angles, keys: KeyStore) -> Tensor:
+    def _projected(self, x: Tensor) -> Sequence[Tensor]:
         if self._joined is None:
             x = replicated(x, self.group)
-            projected = [self.q_proj(x), self.k_proj(x), self.v_proj(x)]
+            found = [getattr(self, name)(x) for name in self._projections]
         else:
-            projected = self._joined.split(self._joined(x))
-        q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in projected)
+            found = [self._joined(x)]
+        return found if len(found) == 3 else found[0].split_with_sizes(self._widths, -1)
+
+    def forward(self, x: Tensor, angles: Angles, keys: KeyStore) -> Tensor:
+        q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in self._projected(x))
         turns = angles if self.use_rope else None
-        heads = Heads(q, k, v, self.q_norm, self.k_norm, turns, self._kv_order)
         scale = None if self.scaling == self.head_dim**-0.5 else self.scaling
-        result: Tensor = self.o_proj(keys.attend(self.layer_idx, heads, scale).flatten(2))
+        scoring = scale, self.window, self.softcap
+        heads = Heads(q, k, v, self.q_norm, self.k_norm, turns, self._kv_order, *scoring)
+        result: Tensor = self.o_proj(keys.attend(self.layer_idx, heads).flatten(2))
         return result
 
 
-class SiLU(torch.nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = call(SILU_MUL_APART, x, x.new_ones(()).expand_as(x))
-        return result
-
-
-class Mlp(torch.nn.Module):
-    _joined: Joined | None = None
-
-    def __init__(self, layer: LayerSpec, layout: Layout) -> None:
-        super().__init__()
-        hidden, features, bias = layer.hidden_size, layer.mlp.features, layer.mlp.bias
-        self.group = layout.group
-        self.gate_proj = layout.column_linear(hidden, features, bias, layout.own_part(features))
-        self.up_proj = layout.column_linear(hidden, features, bias, layout.own_part(features))
-        self.down_proj = layout.row_linear(features, hidden, bias)
-        self.act_fn = SiLU()
-
-    def join(self, device: torch.device) -> None:
-        self._joined = joined([self.gate_proj, self.up_proj], device)
-
-    @property
-    def input_quant(self) -> Quant | None:
-        return input_quant(self._joined)
-
-    def _activated(self, x: Tensor) -> Any:
-        if self._joined is not None:
-            return silu_mul(self._joined(x), quant=input_quant(self.down_proj))
-        x = replicated(x, self.group)
-        gate, up = self.gate_proj(x), self.up_proj(x)
-        if _is_watched(self.act_fn, SiLU):
-            return self.act_fn(gate) * up
-        return call(SILU_MUL_APART, gate, up)
-
-    def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self.down_proj(self._activated(x))
-        return result
-
-
-def residual_norm(spec: LayerSpec, layout: Layout) -> RMSNorm:
-    return RMSNorm(spec.hidden_size, spec.norm_eps, device=layout.device, dtype=layout.dtype)
+def residual_norm(spec: LayerSpec, layout: Layout) -> Norm:
+    return (LayerNorm if spec.norm.centers else RMSNorm)(
+        spec.hidden_size,
+        spec.norm.eps,
+        device=layout.device,
+        dtype=layout.dtype,
+        zero_centered=spec.norm.zero_centered,
+    )
 
 
 class DecoderLayer(torch.nn.Module):
+    _normalizes_results = False
+
     def __init__(self, spec: LayerSpec, index: int, layout: Layout) -> None:
         super().__init__()
         self.self_attn = Attention(spec, index, layout)
         self.mlp = Mlp(spec, layout)
         self.input_layernorm = residual_norm(spec, layout)
         self.post_attention_layernorm = residual_norm(spec, layout)
+        self._normalizes_results = spec.normalizes_results
+        if spec.normalizes_results:
+            self.pre_feedforward_layernorm = residual_norm(spec, layout)
+            self.post_feedforward_layernorm = residual_norm(spec, layout)
 
     def forward(
         self, x: Tensor, residual: Tensor | None, angles: Angles, keys: KeyStore
@@ -220,5 +206,8 @@ class DecoderLayer(torch.nn.Module):
 
     def after_attention(self, mixed: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         norm, quant = self.post_attention_layernorm, input_quant(self.mlp)
+        if self._normalizes_results:  # that name then means another place
+            mixed, norm = norm(mixed), self.pre_feedforward_layernorm
         normalized, residual = add_and_normalize(norm, mixed, residual, quant)
-        return self.mlp(normalized), residual
+        x = self.mlp(normalized)
+        return self.post_feedforward_layernorm(x) if self._normalizes_results else x, residual

@@ -1,12 +1,21 @@
 """How a family of models says what its layers are.
 
 A `config` is any object with the fields of a checkpoint's `config.json`. Each `of` reads the fields
-that all families have, and takes what is particular to one as keywords.
+that most families have, and takes what is particular to one as keywords.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class NormSpec:
+    eps: float
+    #: Whether it is LayerNorm with a bias, and not RMSNorm.
+    centers: bool = False
+    #: Whether it multiplies by 1 + weight.
+    zero_centered: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,11 +25,20 @@ class AttentionSpec:
     head_size: int
     #: How many keys a query sees, or None for all.
     window: int | None
+    #: What multiplies the scores, or None for 1 / sqrt(head_size).
+    scale: float | None = None
+    softcap: float | None = None
     qkv_bias: bool = False
     output_bias: bool = False
-    #: Whether each head of q and k goes through an RMSNorm before RoPE.
+    #: Whether q, k and v are one projection, `qkv_proj`.
+    is_joined: bool = False
+    #: Whether each head of q and k goes through the layer's kind of norm before RoPE.
     normalizes_heads: bool = False
     use_rope: bool = True
+    #: Whether RoPE follows the config's `partial_rotary_factor`.
+    partial_rope: bool = False
+    #: Its key in `rope_parameters`, if those differ between layers.
+    layer_type: str | None = None
 
     @classmethod
     def of(cls, config: Any, index: int, **particular: Any) -> "AttentionSpec":
@@ -38,29 +56,43 @@ class AttentionSpec:
 
 @dataclasses.dataclass(frozen=True)
 class MlpSpec:
-    """`down(activation(gate(x)) * up(x))`."""
+    """`down(activation(gate(x)) * up(x))`, or without a gate `down(activation(up(x)))`."""
 
     features: int
+    #: As transformers names it.
     activation: str
     bias: bool = False
+    is_gated: bool = True
+    #: Whether gate and up are one projection, `gate_up_proj`.
+    is_joined: bool = False
 
     @classmethod
-    def of(cls, config: Any, **particular: Any) -> "MlpSpec":
-        return dataclasses.replace(cls(config.intermediate_size, config.hidden_act), **particular)
+    def of(cls, config: Any, activation: str | None = None, **particular: Any) -> "MlpSpec":
+        return cls(config.intermediate_size, activation or config.hidden_act, **particular)
 
 
 @dataclasses.dataclass(frozen=True)
 class LayerSpec:
-    """Attention and then an MLP. Each reads an RMSNorm of the residual, and is added to it."""
+    """Attention and then an MLP. Each reads a norm of the residual, and is added to it."""
 
     hidden_size: int
-    norm_eps: float
+    norm: NormSpec
     attention: AttentionSpec
     mlp: MlpSpec
+    #: Whether the results of both go through a norm before they are added.
+    normalizes_results: bool = False
 
     @classmethod
-    def of(cls, config: Any, attention: AttentionSpec, mlp: MlpSpec) -> "LayerSpec":
-        return cls(config.hidden_size, config.rms_norm_eps, attention, mlp)
+    def of(
+        cls,
+        config: Any,
+        attention: AttentionSpec,
+        mlp: MlpSpec,
+        norm: NormSpec | None = None,
+        **particular: Any,
+    ) -> "LayerSpec":
+        norm = norm or NormSpec(config.rms_norm_eps)
+        return cls(config.hidden_size, norm, attention, mlp, **particular)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,3 +103,20 @@ class Family:
     model_type: str
     #: From the config and a layer's index.
     layer: Callable[[Any, int], LayerSpec]
+    #: Whether the embeddings are multiplied by the square root of the hidden size.
+    scales_embeddings: bool = False
+    #: Whether the logits follow the config's `final_logit_softcapping`.
+    caps_logits: bool = False
+    #: The `model_type` of the multimodal checkpoints whose `text_config` is of this family.
+    multimodal_type: str | None = None
+    #: How transformers' class names end, where not as Llama's do.
+    class_names: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
+
+    @property
+    def architectures(self) -> dict[str, str]:
+        """By `model_type`."""
+        both = {self.model_type: "ForCausalLM", self.multimodal_type: "ForConditionalGeneration"}
+        return {kind: self.name + ending for kind, ending in both.items() if kind is not None}
+
+    def logit_cap(self, config: Any) -> float | None:
+        return config.final_logit_softcapping if self.caps_logits else None

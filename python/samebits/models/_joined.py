@@ -16,7 +16,6 @@ class Joined:
     The product has no gradient, and runs none of the layers' hooks."""
 
     def __init__(self, layers: Sequence[Any], device: torch.device) -> None:
-        self._sizes = [len(layer.weight) for layer in layers]
         self._weight = self._allocate(layers, "weight", device)
         self._bias = None if layers[0].bias is None else self._allocate(layers, "bias", device)
 
@@ -30,7 +29,3 @@ class Joined:
 
     def __call__(self, x: Tensor) -> Tensor:
         return linear(x, self._weight, self._bias)
-
-    def split(self, y: Tensor) -> list[Tensor]:
-        """Each layer's part of the product."""
-        return list(y.split_with_sizes(self._sizes, -1))

@@ -1,10 +1,10 @@
 """How a model is divided among a group's ranks, and the projections that result."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..distributed._group import Group
@@ -12,22 +12,60 @@ from ..nn._linear import Linear, RowParallelLinear, replicated
 from ..nn._linear_base import Device, LinearBase
 
 
-class OutputSlice(Linear):
-    """Some of a linear layer's output features. Unlike a `ColumnParallelLinear`'s they can be
-    another rank's too, and its owner sums the gradient of x, once for all that read it."""
+class Rows(NamedTuple):
+    """One rank's share of a projection's `total` output features."""
 
-    def __init__(self, features: range, repeated: int | None, group: Group, *others: Any) -> None:
-        """`repeated` of its first features are an earlier rank's too. It is None if no rank shares
-        any."""
-        self._features, self._is_shared = features, repeated is not None
+    total: int
+    own: range
+    #: How many of its first ones an earlier rank has too. It is None if no rank shares any.
+    repeated: int | None = None
+
+
+def _concatenated(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+class OutputSlice(Linear):
+    """Some of a linear layer's output features: a run of those of each projection that it joins.
+    Unlike a `ColumnParallelLinear`'s they can be another rank's too, and its owner sums the
+    gradient of x, once for all that read it."""
+
+    def __init__(self, parts: Sequence[Rows], group: Group, *others: Any) -> None:
+        # Where each run starts in the whole, its length, and how many of its rows are repeated.
+        self._runs = [
+            (sum(p.total for p in parts[:i]) + part.own.start, len(part.own), part.repeated or 0)
+            for i, part in enumerate(parts)
+        ]
+        self._is_shared = any(part.repeated is not None for part in parts)
         super().__init__(*others)
-        self.group, self._repeated = group, repeated or 0
+        self.group = group
 
     def _own(self, whole: Any) -> Any:
-        return whole[self._features.start : self._features.stop]
+        return _concatenated([whole[start : start + length] for start, length, _ in self._runs])
 
     def _alone(self, part: Tensor) -> Tensor:
         return part.clone(memory_format=torch.contiguous_format)
+
+    def _unrepeated(self, own: Tensor) -> Tensor:
+        pieces, first = [], 0
+        for _, length, repeated in self._runs:
+            pieces.append(own[first + repeated : first + length])
+            first += length
+        return _concatenated(pieces) if any(run[2] for run in self._runs) else own
+
+    def _in_whole(self, rows: Tensor, runs: list[tuple[int, int]], others: float) -> Tensor:
+        """`rows` in these runs of the whole, which have a start and a length."""
+        pieces, end = [], 0
+        for (start, length), run in zip(runs, rows.split([n for _, n in runs]), strict=True):
+            pieces += [rows.new_full((start - end, *rows.shape[1:]), others), run]
+            end = start + length
+        return torch.cat(
+            [*pieces, rows.new_full((self.out_features - end, *rows.shape[1:]), others)]
+        )
+
+    def _term_of_whole(self, own: Tensor) -> Tensor:
+        runs = [(start + repeated, length - repeated) for start, length, repeated in self._runs]
+        return self._in_whole(self._unrepeated(own), runs, -0.0)
 
     def _used(self, parameter: Any) -> Any:
         own = super()._used(parameter)
@@ -37,8 +75,7 @@ class OutputSlice(Linear):
             or not (own.requires_grad and torch.is_grad_enabled())
         ):
             return own
-        margins = self._features.start, self.out_features - self._features.stop
-        whole = F.pad(own, (0, 0) * (own.dim() - 1) + margins)
+        whole = self._in_whole(own, [run[:2] for run in self._runs], 0.0)
         return self._own(replicated(whole, self.group))
 
 
@@ -56,14 +93,12 @@ class Layout:
         rank, ranks = (0, 1) if self.group is None else (self.group.rank, self.group.world_size)
         return range(count * rank // ranks, count * (rank + 1) // ranks)
 
-    def column_linear(
-        self, inputs: int, outputs: int, bias: bool, own: range, repeated: int | None = None
-    ) -> LinearBase:
-        """Gives the features in `own`. For `repeated`, see `OutputSlice`."""
-        arguments = inputs, outputs, bias, self.device, self.dtype
+    def column_linear(self, inputs: int, bias: bool, *parts: Rows) -> LinearBase:
+        """Gives this rank's features of each part, one after another."""
+        arguments = inputs, sum(part.total for part in parts), bias, self.device, self.dtype
         if self.group is None:
             return Linear(*arguments)
-        return OutputSlice(own, repeated, self.group, *arguments)
+        return OutputSlice(parts, self.group, *arguments)
 
     def row_linear(self, inputs: int, outputs: int, bias: bool) -> LinearBase:
         """Takes this rank's features, and sums over the ranks."""

@@ -24,15 +24,17 @@ class PagedKeys:
     query_offsets: Tensor
     #: [sequences]: its keys, with the new ones.
     lengths: Tensor
-    #: [sequences, pages]
+    #: [sequences, pages]. Those before a window keep their places, and are not read.
     block_table: Tensor
 
-    def attend(self, layer: int, heads: Heads, scale: float | None) -> Tensor:
+    def attend(self, layer: int, heads: Heads) -> Tensor:
         pages = self.pages[layer]
         return attention(
             self._store(heads, *pages)[0],
             *pages,
-            scale=scale,
+            scale=heads.scale,
+            window=heads.window,
+            softcap=heads.softcap,
             cu_seqlens_q=self.query_offsets,
             key_end=self.lengths,
             block_table=self.block_table,
@@ -47,6 +49,10 @@ class PagedKeys:
             if angles is None
             else (angles.positions, angles.frequencies, angles.factor)
         )
-        norms = (None, None, 0.0) if q_norm is None else (q_norm.weight, k_norm.weight, q_norm.eps)
-        q: Tensor = call(ROPE_AND_CACHE, *new, keys, values, self.slots, *turn, *norms, False)
+        norms = (
+            (None, None, 0.0, False)
+            if q_norm is None
+            else (q_norm.weight, k_norm.weight, q_norm.eps, q_norm.zero_centered)
+        )
+        q: Tensor = call(ROPE_AND_CACHE, *new, keys, values, self.slots, *turn, *norms)
         return q

@@ -3,12 +3,14 @@ in its last bit."""
 
 import decimal
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ._description import AttentionSpec, LayerSpec
 
 _TURN = Decimal("6.283185307179586476925286766559005768394")
 
@@ -55,46 +57,88 @@ def _yarn_factor(settings: Mapping[str, Any], stretch: Decimal) -> Decimal:
     return growth(1)
 
 
-def _frequencies(op: str, config: Any, head_size: int) -> tuple[list[float], float]:
-    """Each kind slows some share of each frequency by its stretch."""
-    settings = config.rope_parameters
+def _longrope_factor(settings: Mapping[str, Any], stretch: Decimal) -> Decimal:
+    if settings.get("attention_factor") is not None:
+        return Decimal(settings["attention_factor"])
+    trained = Decimal(settings["original_max_position_embeddings"])
+    return (1 + max(stretch, Decimal(1)).ln() / trained.ln()).sqrt()
+
+
+def _longrope_choice(op: str, config: Any) -> str:
+    """transformers switches to the long factors for a whole batch, once any row in it is long. Here
+    a model has one set for good."""
+    choice = getattr(config, "samebits_longrope", None) or "short"
+    if choice not in ("short", "long"):
+        raise RuntimeError(f"{op}: samebits_longrope={choice!r}; expected 'short' or 'long'")
+    return choice
+
+
+def _turning(op: str, settings: Mapping[str, Any], spec: AttentionSpec) -> int:
+    """How many values of a head turn."""
+    share = settings.get("partial_rotary_factor") or 1
+    count = int(spec.head_size * share)
+    if share != 1 and not spec.partial_rope:
+        raise RuntimeError(f"{op}: partial_rotary_factor={share}; expected 1 in this family")
+    if count % 2 != 0 or not 0 < count <= spec.head_size:
+        raise RuntimeError(
+            f"{op}: partial_rotary_factor={share} turns {count} of a head's {spec.head_size} "
+            "values; expected an even number of them"
+        )
+    return count
+
+
+def _frequencies(
+    op: str, config: Any, settings: Mapping[str, Any], turning: int
+) -> tuple[list[float], float]:
+    """LongRoPE lists a stretch for each frequency. The other kinds slow some share of each."""
     kind = settings["rope_type"]
     slowings: dict[str, Callable[[int, Decimal], Decimal]] = {
         "default": lambda *_: Decimal(0),
         "linear": lambda *_: Decimal(1),
         "llama3": lambda _, frequency: _llama3_slowing(settings, frequency),
-        "yarn": lambda pair, _: _yarn_slowing(settings, head_size, pair),
+        "yarn": lambda pair, _: _yarn_slowing(settings, turning, pair),
+        "longrope": lambda *_: Decimal(1),
     }
-    if kind in ("dynamic", "longrope"):
+    factors = {"yarn": _yarn_factor, "longrope": _longrope_factor}
+    if kind == "dynamic":
         raise RuntimeError(
             f"{op}: rope_type={kind!r} follows the length of the longest row, so a token's bits "
             f"would depend on its batch; use one of {list(slowings)}"
         )
     if kind not in slowings:
         raise RuntimeError(f"{op}: rope_type={kind!r}; expected one of {list(slowings)}")
-    if settings.get("partial_rotary_factor") not in (None, 1):
-        raise RuntimeError(
-            f"{op}: partial_rotary_factor={settings['partial_rotary_factor']}; expected 1"
-        )
     with decimal.localcontext(decimal.Context(prec=40, rounding=decimal.ROUND_HALF_EVEN, traps=[])):
         stretch = Decimal(settings.get("factor") or 1)
-        if kind == "yarn" and settings.get("factor") is None:
+        if kind in factors and settings.get("factor") is None:
             trained = settings["original_max_position_embeddings"]
             stretch = Decimal(config.max_position_embeddings) / trained
+        stretches = [stretch] * (turning // 2)
+        if kind == "longrope":
+            name = f"{_longrope_choice(op, config)}_factor"
+            stretches = [Decimal(value) for value in settings[name]]
+            if (found := len(stretches)) != turning // 2:
+                raise RuntimeError(f"{op}: {name} has {found} values; expected {turning // 2}")
         frequencies = []
-        for pair in range(head_size // 2):
-            frequency = (-2 * pair * Decimal(settings["rope_theta"]).ln() / head_size).exp()
+        for pair, own in enumerate(stretches):
+            frequency = (-2 * pair * Decimal(settings["rope_theta"]).ln() / turning).exp()
             slowed = slowings[kind](pair, frequency)
-            frequencies.append(float(frequency * (1 - slowed + slowed / stretch)))
-        return frequencies, float(_yarn_factor(settings, stretch)) if kind == "yarn" else 1.0
+            frequencies.append(float(frequency * (1 - slowed + slowed / own)))
+        return frequencies, float(factors[kind](settings, stretch)) if kind in factors else 1.0
 
 
 class Rope(torch.nn.Module):
     """It moves with its model, and stays in fp32 when that is cast. Its errors name `op`."""
 
-    def __init__(self, op: str, config: Any, head_size: int, device: torch.device) -> None:
+    #: The longest sequence that the frequencies are for, if a longer one would need others.
+    longest: int | None = None
+
+    def __init__(self, op: str, config: Any, spec: AttentionSpec, device: torch.device) -> None:
         super().__init__()
-        self._values, self.factor = _frequencies(op, config, head_size)
+        settings = config.rope_parameters
+        settings = settings if spec.layer_type is None else settings[spec.layer_type]
+        self._values, self.factor = _frequencies(op, config, settings, _turning(op, settings, spec))
+        if settings["rope_type"] == "longrope" and _longrope_choice(op, config) == "short":
+            self.longest = settings["original_max_position_embeddings"]
         self._move(device)
 
     def _move(self, device: torch.device) -> None:
@@ -108,6 +152,33 @@ class Rope(torch.nn.Module):
             self._move(device)
         return self
 
-    def forward(self, x: Tensor, position_ids: Tensor) -> Angles:
+    def forward(self, x: Tensor, position_ids: Tensor, layer_type: None = None) -> Angles:
         positions = position_ids.to(x.device).expand(x.shape[:2])
         return Angles(positions, self.frequencies.to(x.device), self.factor)
+
+
+class RopeByLayerType(torch.nn.Module):
+    """For a model whose layers with a window have other frequencies than the rest."""
+
+    def __init__(self, ropes: dict[str, Rope]) -> None:
+        super().__init__()
+        self.ropes = ropes  # which are not children, since a converted module keeps its own
+        self.longest = min(filter(None, (rope.longest for rope in ropes.values())), default=None)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RopeByLayerType":
+        for rope in self.ropes.values():
+            rope._apply(fn)
+        return self
+
+    def forward(self, x: Tensor, position_ids: Tensor, layer_type: str) -> Angles:
+        return self.ropes[layer_type].forward(x, position_ids)
+
+
+def rope_of(
+    op: str, config: Any, layers: Sequence[LayerSpec], device: torch.device
+) -> Rope | RopeByLayerType:
+    """The `rotary_emb` of a model that has these layers."""
+    kinds = {kind: layer.attention for layer in layers if (kind := layer.attention.layer_type)}
+    if not kinds:
+        return Rope(op, config, layers[0].attention, device)
+    return RopeByLayerType({kind: Rope(op, config, spec, device) for kind, spec in kinds.items()})

@@ -2,18 +2,21 @@
 and as one stage of a pipeline."""
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..nn._linear_base import LinearBase
+from ..ops._embedding import scaled
+from . import _multimodal
 from ._decoder import DecoderLayer, Heads, KeyStore, add, add_and_normalize, residual_norm
 from ._description import Family
 from ._fp8 import _serving
 from ._fp8._recipe import Plan
 from ._layout import Layout
-from ._rope import Rope
+from ._rope import rope_of
 from ._support import checked_layers
 from ._vocabulary import VocabularySlice
 
@@ -25,8 +28,8 @@ class _ForSome:
     keys: KeyStore
     tokens: Tensor
 
-    def attend(self, layer: int, heads: Heads, scale: float | None) -> Tensor:
-        return self.keys.attend(layer, heads, scale)[:, self.tokens]
+    def attend(self, layer: int, heads: Heads) -> Tensor:
+        return self.keys.attend(layer, heads)[:, self.tokens]
 
 
 def _place(layer: DecoderLayer, device: torch.device) -> None:
@@ -49,9 +52,16 @@ class ServedModel(torch.nn.Module):
         device = torch.device(layout.device or "cpu")
         unplaced = dataclasses.replace(layout, device="meta")
         self.is_first, self.is_last = layers.start == 0, layers.stop == len(specs)
+        self._embedding_scale = math.sqrt(config.hidden_size) if family.scales_embeddings else None
+        self._may_be_multimodal = family.multimodal_type is not None
         self._elsewhere = (
             *(f"model.layers.{i}." for i in range(len(specs)) if i not in layers),
-            *("model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"),
+            *(
+                "model.embed_tokens.weight",
+                "model.norm.weight",
+                "model.norm.bias",
+                "lm_head.weight",
+            ),
         )
 
         self.model: Any = torch.nn.Module()
@@ -62,21 +72,23 @@ class ServedModel(torch.nn.Module):
             _place(layer, device)
         self.model.layers = torch.nn.ModuleDict(built)
         self.fp8_loader = _serving.Loader(self.model.layers)
-        self.model.rotary_emb = Rope("samebits", config, specs[0].attention.head_size, device)
+        self.model.rotary_emb = rope_of("samebits", config, specs, device)
         shape = config.vocab_size, config.hidden_size
         if self.is_first or (self.is_last and config.tie_word_embeddings):
             self.model.embed_tokens = embeddings = VocabularySlice(*shape, layout)
         if self.is_last:
             self.model.norm = residual_norm(specs[-1], layout)
             is_tied = config.tie_word_embeddings
-            self.lm_head = VocabularySlice(*shape, unplaced if is_tied else layout)
+            self.lm_head = VocabularySlice(
+                *shape, unplaced if is_tied else layout, family.logit_cap(config)
+            )
             if is_tied:
                 self.lm_head.weight = embeddings.weight
         self.requires_grad_(False)
 
     def embed(self, tokens: Tensor) -> Tensor:
         result: Tensor = self.model.embed_tokens.embed(tokens)
-        return result
+        return result if self._embedding_scale is None else scaled(result, self._embedding_scale)
 
     def run(
         self, x: Tensor, positions: Tensor, keys: KeyStore, wanted: Tensor | None = None
@@ -86,10 +98,12 @@ class ServedModel(torch.nn.Module):
         The last stage can be told which tokens' results are `wanted`. The others then stop once
         their keys are stored, and give NaN.
         """
-        angles, residual = self.model.rotary_emb(x, positions), None
-        *earlier, last = self.model.layers.values()
-        for layer in earlier:
-            x, residual = layer(x, residual, angles, keys)
+        *earlier, last = layers = self.model.layers.values()
+        kinds = [layer.self_attn.rope_layer_type for layer in layers]
+        by_kind = {kind: self.model.rotary_emb(x, positions, kind) for kind in set(kinds)}
+        angles, residual = by_kind[kinds[-1]], None
+        for layer, kind in zip(earlier, kinds, strict=False):
+            x, residual = layer(x, residual, by_kind[kind], keys)
         if not self.is_last:
             return add(*last(x, residual, angles, keys))
         if wanted is None:
@@ -108,6 +122,10 @@ class ServedModel(torch.nn.Module):
     def load(self, name: str, whole: Tensor) -> list[str]:
         """Copies this rank's part of a checkpoint's tensor. Returns the names of what it has
         written, which are none if another stage has it."""
+        if self._may_be_multimodal:
+            if _multimodal.is_for_images(name):
+                return []
+            name = _multimodal.text_name(name)
         if self.fp8_loader.takes(name):
             return self.fp8_loader.load(name, whole)
         try:

@@ -6,16 +6,15 @@ from ..distributed._parallel_linear import shards_per_rank
 from ..ops._attention import HEAD_SIZES
 from ._description import Family, LayerSpec
 from ._layout import Layout
+from ._mlp import activations
 
 
 def _problem(spec: LayerSpec, shards: int) -> str | None:
-    if spec.attention.window is not None:
-        return (
-            f"sliding_window={spec.attention.window}; a sliding window moves the first key, from "
-            "which the tiles of attention are counted"
-        )
-    if spec.mlp.activation not in ("silu", "swish"):
-        return f"hidden_act={spec.mlp.activation!r}; expected 'silu'"
+    window, known = spec.attention.window, list(activations(spec.mlp))
+    if window is not None and window < 1:
+        return f"sliding_window={window}; expected at least 1, or None"
+    if spec.mlp.activation not in known:
+        return f"the activation is {spec.mlp.activation!r}; expected one of {known}"
     if spec.attention.head_size not in HEAD_SIZES:
         return f"the head size is {spec.attention.head_size}; expected one of {HEAD_SIZES}"
     if not isinstance(shards, int) or shards < 1:
@@ -38,6 +37,9 @@ def checked_layers(op: str, family: Family, config: Any, layout: Layout) -> list
         if problem := _problem(spec, layout.shards):
             raise RuntimeError(f"{op}: {problem}")
         shards_per_rank(spec.attention.heads, layout.shards, ranks)
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
-        raise RuntimeError(f"{op}: layer_types has {min(others)!r}; expected 'full_attention'")
+    known = ["full_attention", "sliding_attention"]
+    if others := set(getattr(config, "layer_types", None) or ()) - set(known):
+        raise RuntimeError(f"{op}: layer_types has {min(others)!r}; expected one of {known}")
+    if value := getattr(config, "use_bidirectional_attention", None):
+        raise RuntimeError(f"{op}: use_bidirectional_attention={value!r}; expected a causal model")
     return specs

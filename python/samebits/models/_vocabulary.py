@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..ops._activations import softcap
 from ..ops._matmul import linear
 from ._layout import Layout
 
@@ -13,8 +14,11 @@ class VocabularySlice(torch.nn.Module):
     """This rank's rows of a [vocabulary, hidden] weight. Ranks have equally many, so the last rows
     may be padding, which no result reads."""
 
-    def __init__(self, vocabulary: int, hidden: int, layout: Layout) -> None:
+    def __init__(
+        self, vocabulary: int, hidden: int, layout: Layout, cap: float | None = None
+    ) -> None:
         super().__init__()
+        self._cap = cap
         group = self.group = layout.group
         self.whole_shape = vocabulary, hidden
         # A multiple of 8 keeps the rows of the logits aligned.
@@ -38,6 +42,7 @@ class VocabularySlice(torch.nn.Module):
     def logits(self, hidden: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Of [rows, hidden]. Every rank gets them all."""
         own = linear(hidden, self.weight, out_dtype=dtype)
+        own = own if self._cap is None else softcap(own, self._cap)
         if self.group is None:
             return own
         return self.group.all_gather(own[None]).transpose(0, 1).flatten(1)[:, : self.whole_shape[0]]

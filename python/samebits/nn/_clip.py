@@ -25,11 +25,9 @@ def _gradients(model: torch.nn.Module) -> Iterator[tuple[Any, Any]]:
 
 def _counted(gradient: Any, layer: LinearBase | None) -> Tensor:
     """What this process has of it, and no earlier rank has too."""
-    if layer is not None and layer._repeated:
-        placed = gradient[layer._repeated :]
-        gradient = (
-            placed.redistribute(placements=gradient.placements) if is_dtensor(placed) else placed
-        )
+    rows: Any = gradient if layer is None else layer._unrepeated(gradient)
+    if rows is not gradient:
+        gradient = rows.redistribute(placements=gradient.placements) if is_dtensor(rows) else rows
     own = local(gradient)
     return own.coalesce().values() if own.is_sparse else own
 

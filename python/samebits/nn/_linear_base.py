@@ -28,8 +28,6 @@ class LinearBase(torch.nn.Linear):
     group: Any = None
     # What the parameters are cast to in each call, if they are.
     _compute_dtype: torch.dtype | None = None
-    # How many of this rank's first rows an earlier rank has too.
-    _repeated = 0
 
     def __init__(
         self,
@@ -139,11 +137,19 @@ class LinearBase(torch.nn.Linear):
             return self._used(self.weight)
         return Quantized(self.weight, self.weight_scale, self.quant)
 
-    def _gathered_whole(self, own: Tensor) -> Tensor:
-        """The inverse of `local_slice`, for a part. Adding -0 changes no value."""
+    def _unrepeated(self, own: Tensor) -> Tensor:
+        """A part without the rows that an earlier rank has too."""
+        return own
+
+    def _term_of_whole(self, own: Tensor) -> Tensor:
+        """The ranks' terms add up to the whole, since adding -0 changes no value."""
         whole = own.new_full((self.out_features, self.in_features)[: own.dim()], -0.0)
-        self.local_slice(whole)[self._repeated :] = own[self._repeated :]
-        result: Tensor = self.group.all_reduce(whole.to(self.group.device))
+        self.local_slice(whole)[:] = own
+        return whole
+
+    def _gathered_whole(self, own: Tensor) -> Tensor:
+        """The inverse of `local_slice`, for a part."""
+        result: Tensor = self.group.all_reduce(self._term_of_whole(own).to(self.group.device))
         return result
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:

@@ -201,18 +201,22 @@ _GRADIENTS = gradient_operator("norm_gradient", _fake_gradients, _formula, 4)
 
 
 def _norm_gradients(
-    ctx: Any, gradient: Tensor, of_total: Tensor | None, wants_weight: bool
+    ctx: Any,
+    gradient: Tensor,
+    of_total: Tensor | None,
+    wants_weight: bool,
+    wants_bias: bool = False,
 ) -> Gradients:
-    """`ctx` has the norm's input and its weight first."""
+    """Those of the norm's input, its weight and its bias."""
+    x, weight, *bias = ctx.saved_tensors
     settings = (*ctx.settings, False, False)[:3]  # plain RMSNorm has only eps
-    of_x, of_weight = call(
-        _GRADIENTS, gradient, *ctx.saved_tensors[:2], of_total, *settings, wants_weight
-    )
-    return of_x, of_weight if wants_weight else None
+    of_x, of_weight = call(_GRADIENTS, gradient, x, weight, of_total, *settings, wants_weight)
+    of_bias = sum_to(gradient, *bias) if wants_bias else None
+    return of_x, of_weight if wants_weight else None, of_bias
 
 
 def _backward_rms_norm(ctx: Any, gradient: Tensor) -> Gradients:
-    return *_norm_gradients(ctx, gradient, None, ctx.needs_input_grad[1]), None
+    return *_norm_gradients(ctx, gradient, None, ctx.needs_input_grad[1])[:2], None
 
 
 RMS_NORM = operator("rms_norm", fake_like, _backward_rms_norm, keep_tensors(2))
@@ -228,7 +232,7 @@ def _keep_total(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]
 
 
 def _backward_add_rms_norm(ctx: Any, gradient: Tensor, of_total: Tensor) -> Gradients:
-    of_both, of_weight = _norm_gradients(ctx, gradient, of_total, ctx.needs_input_grad[2])
+    of_both, of_weight, _ = _norm_gradients(ctx, gradient, of_total, ctx.needs_input_grad[2])
     return of_both, of_both, of_weight, None
 
 
@@ -256,10 +260,9 @@ def _keep_affine(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor
 def _backward_affine(ctx: Any, gradient: Tensor | None, of_total: Tensor | None) -> Gradients:
     if gradient is None:
         return (None,) * 7
-    wants_weight, wants_bias = ctx.needs_input_grad[2:4]
-    of_x, of_weight = _norm_gradients(ctx, gradient, of_total if ctx.adds else None, wants_weight)
-    of_bias = sum_to(gradient, ctx.saved_tensors[2]) if wants_bias else None
-    return of_x, of_x if ctx.adds else None, of_weight, of_bias, None, None, None
+    of_total = of_total if ctx.adds else None
+    of_x, *of_parameters = _norm_gradients(ctx, gradient, of_total, *ctx.needs_input_grad[2:4])
+    return of_x, of_x if ctx.adds else None, *of_parameters, None, None, None
 
 
 _AFFINE = operator("affine_norm", _fake_with_total, _backward_affine, _keep_affine)

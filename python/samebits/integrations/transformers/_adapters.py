@@ -2,7 +2,7 @@
 are any."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -47,13 +47,13 @@ def in_use(module: Any) -> Any:
     return copies[0] if copies else module.original_module
 
 
-def _is_to_be_taken(module: Any, tables: type) -> bool:
-    """`tables` are the embeddings that are ours. peft's trainable tokens only replace rows."""
+def _is_to_be_taken(module: Any, is_ours: Callable[[Any], bool]) -> bool:
+    """`is_ours` says which embeddings are. peft's trainable tokens only replace rows."""
     if not is_adapter(module):
         return False
     if not isinstance(module.base_layer, torch.nn.Embedding):
         return True
-    return type(module.base_layer) is tables and "trainable_tokens" not in type(module).__module__
+    return is_ours(module.base_layer) and "trainable_tokens" not in type(module).__module__
 
 
 def _is_ours(module: Any) -> bool:
@@ -69,7 +69,7 @@ def _convert_copy(copy: Any, original: Any) -> None:
 def _on_registration(parent: Any, name: str, module: Any) -> None:
     """peft has no way for a layer to say how it is to be adapted, so this sees each module that is
     put into another."""
-    if _is_to_be_taken(module, _layers.Embedding):
+    if _is_to_be_taken(module, lambda table: type(table) is _layers.Embedding):
         if getattr(module.base_layer, "_samebits_converted", False):
             from . import _lora
 
@@ -95,7 +95,7 @@ def set_aside(model: Any, peers: Group | None) -> Iterator[None]:
         (parent, name, module)
         for parent in model.modules()
         for name, module in parent.named_children()
-        if _has_copies(module) or _is_to_be_taken(module, torch.nn.Embedding)
+        if _has_copies(module) or _is_to_be_taken(module, _layers.is_stock_embedding)
     ]
     for _, name, module in found:
         if is_adapter(module):

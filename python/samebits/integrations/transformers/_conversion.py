@@ -12,11 +12,24 @@ from ...distributed._group import Group
 from ...distributed._launch import launched_group
 from ...models._description import Family
 from ...models._layout import Layout
-from ...models._rope import Rope
+from ...models._rope import rope_of
 from ...models._support import checked_layers
-from . import _adapters, _fp8, _inputs, _layers, _loss, _refusals, _saving, _seeds, _weights
+from . import (
+    _adapters,
+    _causal_lm,
+    _fp8,
+    _inputs,
+    _layers,
+    _loss,
+    _multimodal,
+    _refusals,
+    _saving,
+    _seeds,
+    _weights,
+)
 from ._drift import SharedWeights
 from ._step import require_alike
+from ._stock import decoder_of
 
 
 def _chosen_shards(config: Any, group: Group | None, shards: int | None) -> int:
@@ -32,17 +45,19 @@ def _chosen_shards(config: Any, group: Group | None, shards: int | None) -> int:
 
 def _record_shards(model: Any, shards: int) -> None:
     """In a copy of the config, which other models may share."""
-    shared = model.base_model.config
+    shared, outer = decoder_of(model).config, model.base_model.config
     if (saved := getattr(shared, "samebits_shards", None)) not in (None, shards):
         warnings.warn(
             f"convert: the model was saved with shards={saved!r}, so with shards={shards} its "
             "logits have other bits than they had",
             stacklevel=4,
         )
-    own = copy.copy(shared)
-    own.samebits_shards = shards
+    copies = {id(config): copy.copy(config) for config in (shared, outer)}
+    copies[id(shared)].samebits_shards = shards
+    if outer is not shared:
+        copies[id(outer)].text_config = copies[id(shared)]
     for module in model.modules():
-        if vars(module).get("config") is shared:
+        if (own := copies.get(id(vars(module).get("config")))) is not None:
             module.config = own
 
 
@@ -65,20 +80,24 @@ def _generate_alike(generate: Any, group: Group, *arguments: Any, **options: Any
 
 
 def _convert_modules(model: Any, family: Family, peers: Group | None, shards: int) -> None:
-    base, config = model.base_model, model.base_model.config
+    base = decoder_of(model)
+    config = base.config
     layout, device = Layout(peers, shards, "meta"), base.embed_tokens.weight.device
     specs = checked_layers("convert", family, config, layout)
-    rope = Rope("convert", config, family.layer(config, 0).attention.head_size, device)
+    rope = rope_of("convert", config, specs, device)
     # Layers may have been added or dropped since the config was written.
     specs = (specs + specs[-1:] * len(base.layers))[: len(base.layers)]
-    _refusals.check_modules(model, family, specs, rope, peers is not None)
+    _refusals.check_modules(model, family, specs, peers is not None)
 
     _layers.convert_layers(base.layers, family, specs, layout)
     _layers.convert_embeddings(base.embed_tokens)
-    _layers.convert_norm(base.norm)
-    become(unwrapped(base.rotary_emb), rope)
-    for name in "inv_freq", "original_inv_freq":
-        delattr(unwrapped(base.rotary_emb), name)
+    _layers.convert_norm(base.norm, specs[-1])
+    stock = unwrapped(base.rotary_emb)
+    for name in [
+        name for name, _ in stock.named_buffers(remove_duplicate=False) if name.endswith("inv_freq")
+    ]:
+        delattr(stock, name)
+    become(stock, rope)
     for head in _refusals.heads_of(model):
         _layers.convert_linear(head)
     _layers.mark_for_adapters(model)
@@ -96,7 +115,7 @@ def convert(
     outer = unwrapped(model)
     model = _adapters.without_peft(outer)
     family = _refusals.checked_family(model)
-    base = model.base_model
+    base = decoder_of(model)
     shards = _chosen_shards(base.config, group, shards)
     _check_precision(model, compute_dtype, head_dtype)
     peers = group if group is not None and group.world_size > 1 else None
@@ -108,6 +127,9 @@ def convert(
     shared = None if peers is None else SharedWeights(model)
     prepare = functools.partial(_inputs.prepare, peers, shared=shared)
     base.register_forward_pre_hook(prepare, with_kwargs=True)
+    if base is not model.base_model:
+        _multimodal.adapt(model.base_model)
+    _causal_lm.adapt(model, family)
     _loss.adapt(model)
     _seeds.adapt(model)
     model.create_masks_for_generate = _inputs.mask_for_static_cache

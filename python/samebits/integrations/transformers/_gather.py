@@ -10,12 +10,14 @@ from torch import Tensor
 
 from ..._torch_compat import unwrapped
 from ...models._fp8._stored import Stored
+from ...models._multimodal import is_for_images
 from ...nn._linear_base import is_part
 from ...nn._state import reshard, whole
 from ._adapters import in_use, is_adapter, is_peft_model, without_peft
 
 # What wrappers for checkpointing and compiling put into a module's name.
 _WRAPPERS = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod)\.")
+_NO_IMAGES = "no image reaches it, so leave it out with exclude_modules='.*vision_tower.*'"
 
 
 def _undivided(module: Any, own: Any) -> Any:
@@ -45,12 +47,15 @@ def _stored(model: Any) -> Iterator[tuple[str, Any, Any]]:
         yield name, owner, whole_state(owner)[key] if isinstance(owner, Stored) else own
 
 
-def _merged_in(module: Any, prefix: str) -> Iterator[tuple[str, Any, Any]]:
+def _merged_in(module: Any, prefix: str, text_only: bool = False) -> Iterator[tuple[str, Any, Any]]:
+    if text_only and is_for_images(prefix):
+        return
     module, stand_ins = in_use(unwrapped(module)), {}
     if is_adapter(module) or hasattr(module, "original_module"):
+        way_out = _NO_IMAGES if is_for_images(prefix) else "use LoRA or modules_to_save"
         raise RuntimeError(
             f"samebits: {prefix[:-1]} is peft's {type(module).__name__}, which has no merged "
-            "weight to give; use LoRA or modules_to_save"
+            f"weight to give; {way_out}"
         )
     if hasattr(module, "merged_weight"):
         with torch.no_grad():
@@ -62,7 +67,7 @@ def _merged_in(module: Any, prefix: str) -> Iterator[tuple[str, Any, Any]]:
     ):
         yield prefix + name, module, stand_ins.get(name, own)
     for name, child in module.named_children():
-        yield from _merged_in(child, f"{prefix}{name}.")
+        yield from _merged_in(child, f"{prefix}{name}.", text_only)
 
 
 def _require_tie(model: Any) -> None:
@@ -82,20 +87,20 @@ def _require_tie(model: Any) -> None:
         )
 
 
-def _merged(model: Any) -> Iterator[tuple[str, Any, Any]]:
+def _merged(model: Any, text_only: bool = False) -> Iterator[tuple[str, Any, Any]]:
     """By the names that the model had before peft adapted it."""
     if is_peft_model(model) and any(c.is_prompt_learning for c in model.peft_config.values()):
         raise RuntimeError("samebits: peft's learned prompts cannot be merged into weights")
     model = without_peft(model)
     _require_tie(model)
-    return _merged_in(model, "")
+    return _merged_in(model, "", text_only)
 
 
 def sampler_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
     """One at a time, with adapters merged, and a tied weight once."""
     reshard(model)
     seen = set()
-    for name, module, own in _merged(_without_replicas(model)):
+    for name, module, own in _merged(_without_replicas(model), text_only=True):
         if own in seen:
             continue
         if isinstance(own, torch.nn.Parameter):  # a merged weight must not be kept alive

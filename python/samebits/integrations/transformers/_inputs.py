@@ -10,14 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache, StaticCache
 
-from ..._torch_compat import has_hooks
+from ..._torch_compat import has_hooks, unwrapped
 from ...distributed._group import Group
 from ...ops._attention import RealKeys, keys_of_mask
 from ...ops._attention_steps import Keys
-from ...ops._library import can_read
+from ...ops._library import can_read, require
 from ._drift import SharedWeights
 from ._packing import packed_step, sequence_begins
 from ._step import Step, cache_in, refuse_packed_cache, require_alike
+from ._windows import use_rings
 
 _POSITIONAL = (
     "input_ids",
@@ -54,17 +55,29 @@ def _check(model: Any, arguments: dict[str, Any], cache: Any) -> None:
             f"forward: the cache is a {type(cache).__name__}; samebits takes a DynamicCache or a "
             "StaticCache"
         )
-    if cache is not None and any(cache.is_sliding):
-        raise RuntimeError("forward: the cache has a sliding window, which samebits does not take")
     if arguments.get("output_attentions"):
         raise RuntimeError("forward: output_attentions=True; samebits never writes those weights")
     if arguments.get("is_causal") is False:
         raise RuntimeError("forward: is_causal=False; a converted model is causal")
-    if model.training and model.config.attention_dropout:
-        raise RuntimeError(
-            f"forward: attention_dropout={model.config.attention_dropout} in training; random bits "
-            "cannot be the same bits"
-        )
+    for name in ("attention_dropout", "resid_pdrop") if model.training else ():
+        if rate := getattr(model.config, name, 0):
+            raise RuntimeError(
+                f"forward: {name}={rate} in training; random bits cannot be the same bits"
+            )
+
+
+def _check_positions(model: Any, positions: Tensor, slots: Tensor, mask: Tensor | None) -> None:
+    if (longest := unwrapped(model.rotary_emb).longest) is None:
+        return
+    fits = positions.to(slots.device) < longest
+    if mask is not None and mask.dim() == 2:
+        fits = fits | (mask.index_select(1, slots.clamp(max=mask.shape[1] - 1)) == 0)
+    require(
+        fits.all(),
+        f"forward: LongRoPE's short factors are for {longest} positions, and a switch would change "
+        "the earlier tokens' bits. For longer sequences, set samebits_longrope='long' in the "
+        "config before converting",
+    )
 
 
 def _is_being_captured(x: Tensor) -> bool:
@@ -87,9 +100,11 @@ def prepare(
         return None  # the model says what is missing
     mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
     if isinstance(mask, dict):
-        mask = mask["full_attention"]
+        mask = mask["full_attention" if "full_attention" in mask else "sliding_attention"]
     cache = cache_in(arguments)
     _check(model, arguments, cache)
+    if cache is not None:
+        use_rings(cache)
 
     batch, tokens = x.shape[:2]
     past = 0 if cache is None else cache.get_seq_length()
@@ -111,7 +126,9 @@ def prepare(
         step = Step(Keys(key_end=(slots[-1:] + 1).expand(batch)), slots, cache)
     else:
         step = Step(Keys(), slots, cache)
+    step.past, step.mask = past, mask
     positions = places if positions is None else positions
+    _check_positions(model, positions, slots, mask)
     if group is not None and not _is_being_captured(x):
         hidden = slots.new_zeros(0) if mask is None else mask if mask.dim() == 4 else mask != 0
         packing = slots.new_zeros(0) if begins is None else begins
@@ -132,8 +149,9 @@ def prepare(
 
 
 def mask_for_static_cache(attention_mask: Tensor | None, **arguments: Any) -> Tensor | None:
-    """`generate` asks for this before each step. One width for all steps means one compilation."""
+    """`generate` asks for this before each step. One width for all steps means one compilation. If
+    every layer has a window, a text can outgrow the cache, and the width goes up by its size."""
     if attention_mask is None:
         return None
-    room = cache_in(arguments).layers[0].max_cache_len
-    return F.pad(attention_mask, (0, room - attention_mask.shape[1]))
+    room = max(layer.max_cache_len for layer in cache_in(arguments).layers)
+    return F.pad(attention_mask, (0, -attention_mask.shape[1] % room))

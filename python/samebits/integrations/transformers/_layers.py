@@ -3,7 +3,6 @@ hooks and wrappers, and is called as transformers calls its own."""
 
 import dataclasses
 import functools
-import importlib
 from typing import Any, TypeGuard
 
 import torch
@@ -14,24 +13,21 @@ from ...models import _decoder
 from ...models._description import Family, LayerSpec
 from ...models._families import FAMILIES
 from ...models._layout import Layout
-from ...nn import Linear, RMSNorm
+from ...nn import Linear
 from ...nn._linear_base import LinearBase
+from ...nn._rowwise import Norm
 from ...nn._state import gather_own_state
-from ...ops._embedding import embedding
+from ...ops._embedding import embedding, scaled
 from ._step import CachedKeys, cache_in
+from ._stock import stock_class
 
 # What a user may have changed on a module since it was made from the config.
 _KEPT_SETTINGS = {"layer_idx", "scaling", "use_rope"}
-
-
-def source_of(family: Family) -> str:
-    return f"transformers.models.{family.model_type}.modeling_{family.model_type}"
-
-
-def stock_class(family: Family, role: str) -> type:
-    """Such as `LlamaAttention`, for the role "Attention"."""
-    kind: type = getattr(importlib.import_module(source_of(family)), family.name + role)
-    return kind
+_SCALED_EMBEDDINGS = {
+    f"{family.name}TextScaledWordEmbedding"
+    for family in FAMILIES.values()
+    if family.scales_embeddings
+}
 
 
 class Attention(_decoder.Attention):
@@ -47,11 +43,16 @@ class Attention(_decoder.Attention):
 
 
 class Embedding(torch.nn.Embedding):
-    # For LoRA's merge. Rows that are only looked up are cast by the first layer.
+    # Rows that are only looked up are cast by the first layer.
     _compute_dtype: torch.dtype | None = None
+    # As in Gemma's class.
+    scalar_embed_scale: float | None = None
 
     def forward(self, input: Tensor, *, _weight: Tensor | None = None) -> Tensor:
-        return embedding(input, self.weight if _weight is None else _weight, self.padding_idx)
+        rows = embedding(input, self.weight if _weight is None else _weight, self.padding_idx)
+        if self.scalar_embed_scale is None:
+            return rows
+        return scaled(rows.to(self._compute_dtype or rows.dtype), self.scalar_embed_scale)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         gather_own_state(self, state, prefix)
@@ -123,8 +124,8 @@ def convert_like(module: Any, ours: Any) -> None:
         convert_like(getattr(stock, name), child)
     if is_parallel_linear(ours):
         _keep_own_parts(stock, ours)
-    if isinstance(ours, RMSNorm):
-        ours.eps = stock.variance_epsilon
+    if isinstance(ours, Norm):
+        ours.eps = stock.variance_epsilon if hasattr(stock, "variance_epsilon") else stock.eps
     for name in vars(ours).keys() & vars(stock).keys() & _KEPT_SETTINGS:
         setattr(ours, name, getattr(stock, name))
     become(stock, ours)
@@ -137,12 +138,23 @@ def mark_for_adapters(model: Any) -> None:
             vars(module)["_samebits_converted"] = True
 
 
+def is_stock_embedding(module: Any) -> bool:
+    """PyTorch's, or the one with which a family scales its rows."""
+    kind = type(module)
+    is_scaled = kind.__module__.startswith("transformers.") and kind.__name__ in _SCALED_EMBEDDINGS
+    return kind is torch.nn.Embedding or is_scaled
+
+
+def is_convertible_embedding(module: Any) -> bool:
+    if not is_stock_embedding(module):
+        return False
+    return module.max_norm is None and not (module.sparse or module.scale_grad_by_freq)
+
+
 def convert_embeddings(module: Any) -> None:
-    """Only their gradient changes. Those that a user has replaced or given options are left."""
-    stock = unwrapped(module)
-    is_plain = type(stock) is torch.nn.Embedding
-    if is_plain and stock.max_norm is None and not (stock.sparse or stock.scale_grad_by_freq):
-        stock.__class__ = Embedding
+    """Those that a user has replaced or given options are left."""
+    if is_convertible_embedding(unwrapped(module)):
+        unwrapped(module).__class__ = Embedding
 
 
 def no_cache_shape() -> None:
@@ -153,7 +165,7 @@ def set_precision(model: Any, compute: torch.dtype | None, head: torch.dtype | N
     if compute is not None:
         model._get_static_cache_init_shape = no_cache_shape
     for module in model.modules():
-        if isinstance(module, (DecoderLayer, Embedding, LinearBase, RMSNorm)):
+        if isinstance(module, (DecoderLayer, Embedding, LinearBase, Norm)):
             module._compute_dtype = compute
     for module in model.lm_head.modules() if hasattr(model, "lm_head") else ():
         if isinstance(module, Linear):
@@ -165,20 +177,26 @@ def convert_linear(module: Any) -> None:
     convert_like(stock, Linear(stock.in_features, stock.out_features, device="meta"))
 
 
-def convert_norm(module: Any) -> None:
-    convert_like(module, RMSNorm(len(unwrapped(module).weight), device="meta"))
+def convert_norm(module: Any, layer: LayerSpec) -> None:
+    """The one after the last layer."""
+    layer = dataclasses.replace(layer, hidden_size=len(unwrapped(module).weight))
+    convert_like(module, _decoder.residual_norm(layer, Layout(None, 1, "meta")))
 
 
 def _as_it_is(spec: LayerSpec, layer: Any) -> LayerSpec:
     """A layer may have been pruned."""
     stock, size = layer.self_attn, layer.self_attn.head_dim
-    heads, kv_heads = (p.out_features // size for p in (stock.q_proj, stock.k_proj))
+    heads = stock.o_proj.in_features // size
+    if spec.attention.is_joined:
+        kv_heads = (stock.qkv_proj.out_features // size - heads) // 2
+    else:
+        kv_heads = stock.k_proj.out_features // size
     return dataclasses.replace(
         spec,
         attention=dataclasses.replace(
             spec.attention, heads=heads, kv_heads=kv_heads, head_size=size
         ),
-        mlp=dataclasses.replace(spec.mlp, features=layer.mlp.gate_proj.out_features),
+        mlp=dataclasses.replace(spec.mlp, features=layer.mlp.down_proj.in_features),
     )
 
 

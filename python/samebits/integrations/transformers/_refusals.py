@@ -1,6 +1,7 @@
 """What `samebits.transformers.convert` refuses. All of it is found before anything is changed."""
 
 import collections
+import copy
 import importlib
 import math
 import operator
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
-from transformers.activations import SiLUActivation
+from transformers.activations import ACT2FN
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..._torch_compat import has_gradient_hooks, has_hooks, unwrapped
@@ -16,18 +17,23 @@ from ...models import _decoder
 from ...models._description import Family, LayerSpec
 from ...models._families import FAMILIES
 from ...models._layout import Layout
-from ...models._rope import Rope
-from ...nn import RMSNorm
+from ...models._mlp import Gate, Mlp, activations
+from ...models._multimodal import check_text_config
+from ...models._rope import Rope, RopeByLayerType, rope_of
+from ...nn import LayerNorm, ReLUSquared, RMSNorm
 from ...nn._linear_base import LinearBase
-from ._layers import source_of, stock_class
+from . import _causal_lm
+from ._layers import is_convertible_embedding
+from ._stock import class_name, decoder_of, source_of, stock_class
 
 # What transformers calls each of the decoder's modules, after the family's name.
 _ROLES = {
     _decoder.DecoderLayer: "DecoderLayer",
     _decoder.Attention: "Attention",
-    _decoder.Mlp: "MLP",
+    Mlp: "MLP",
     _decoder.HeadRMSNorm: "RMSNorm",
     RMSNorm: "RMSNorm",
+    LayerNorm: "RMSNorm",
 }
 
 
@@ -37,17 +43,29 @@ def refuse(reason: str) -> NoReturn:
 
 def _family_of(kind: type) -> Family | None:
     name = kind.__module__, kind.__name__
-    return next((f for f in FAMILIES.values() if name == (source_of(f), f.name + "Model")), None)
+    return next(
+        (f for f in FAMILIES.values() if name == (source_of(f), class_name(f, "Model"))), None
+    )
 
 
 def is_converted(model: Any) -> bool:
-    return isinstance(unwrapped(getattr(model.base_model, "rotary_emb", None)), Rope)
+    rope = unwrapped(getattr(decoder_of(model), "rotary_emb", None))
+    return isinstance(rope, (Rope, RopeByLayerType))
+
+
+def _holds(model: Any, family: Family) -> bool:
+    """Whether the model's decoder is where that family has it."""
+    base = model.base_model
+    if not (base is model or base in getattr(model, "children", list)()):
+        return False
+    outer = type(base).__module__, type(base).__name__
+    return base is decoder_of(model) or outer == (source_of(family), f"{family.name}Model")
 
 
 def checked_family(model: Any) -> Family:
-    base: Any = getattr(model, "base_model", None)
+    base = decoder_of(model)
     family = _family_of(type(base))
-    if family is None or not (base is model or base in getattr(model, "children", list)()):
+    if family is None or not _holds(model, family):
         kinds = (kind for m in getattr(model, "modules", list)() for kind in type(m).__mro__)
         *others, last = sorted(f.name for f in FAMILIES.values())
         refuse(
@@ -58,7 +76,10 @@ def checked_family(model: Any) -> Family:
         refuse("the model is converted already")
     if getattr(base.config, "is_causal", True) is False:
         refuse("is_causal=False; expected a causal model")
+    if base is not model.base_model:
+        check_text_config("convert", family, base.config)
     _check_functions(family, base.config)
+    _causal_lm.check(model, family)
     return family
 
 
@@ -92,7 +113,7 @@ def _replaced(
 ) -> Iterator[tuple[Any, tuple[type, ...], bool]]:
     """Each module whose `forward` goes, the classes that it may have, and whether ranks divide what
     it sees. A module comes before any child of it is looked up."""
-    base = model.base_model
+    base = decoder_of(model)
     yield from ((head, (torch.nn.Linear,), False) for head in heads_of(model))
     yield base.norm, (stock_class(family, "RMSNorm"),), False
     yield base.rotary_emb, (stock_class(family, "RotaryEmbedding"),), False
@@ -101,16 +122,15 @@ def _replaced(
             stock = operator.attrgetter(path)(layer) if path else layer
             if isinstance(ours, LinearBase):
                 yield stock, (torch.nn.Linear,), True
-            elif isinstance(ours, _decoder.SiLU):
-                yield stock, (SiLUActivation, torch.nn.SiLU), True
+            elif isinstance(ours, (Gate, ReLUSquared)):
+                names = [k for k, kind in activations(spec.mlp).items() if kind is type(ours)]
+                yield stock, tuple(type(ACT2FN[name]) for name in names), True
             else:
                 kind = stock_class(family, _ROLES[type(ours)])
                 yield stock, (kind,), isinstance(ours, _decoder.HeadRMSNorm)
 
 
-def check_modules(
-    model: Any, family: Family, specs: list[LayerSpec], rope: Rope, is_divided: bool
-) -> None:
+def check_modules(model: Any, family: Family, specs: list[LayerSpec], is_divided: bool) -> None:
     names = {module: name for name, module in model.named_modules()}
     uses = collections.Counter(p for _, p in model.named_parameters(remove_duplicate=False))
     seen = set()
@@ -134,27 +154,47 @@ def check_modules(
             refuse(f"{name} has is_causal=False; expected a causal model")
         if is_divided and sees_a_part:
             _check_divisible(name, outer, uses)
-    outer = model.base_model.rotary_emb
+    base = decoder_of(model)
+    table = unwrapped(base.embed_tokens)
+    is_scaled = is_convertible_embedding(table) and hasattr(table, "scalar_embed_scale")
+    if family.scales_embeddings and not is_scaled:
+        refuse(
+            f"{names[base.embed_tokens]} has been replaced or given options, and samebits has to "
+            "scale its rows; expected the model's own"
+        )
+    outer = base.rotary_emb
     if any(map(has_hooks, outer.modules())):
         refuse(f"{names[outer]} has a hook, and will no longer give cosines and sines")
-    if _was_changed(outer, rope):
+    if _has_other_frequencies(outer, base.config, specs):
         refuse(
             f"{names[outer]} has other frequencies than the config gives; set rope_parameters "
             "before the model is made"
         )
 
 
-def _was_changed(stock: Any, rope: Rope) -> bool:
-    """Whether transformers' module has other frequencies than the config gives."""
-    if stock.inv_freq.is_meta:
+def _has_other_frequencies(stock: Any, config: Any, specs: list[LayerSpec]) -> bool:
+    """Whether transformers' module has others than the config gives."""
+    config = copy.copy(config)
+    config.samebits_longrope = "short"  # which it starts with
+    ours = rope_of("convert", config, specs, torch.device("cpu"))
+    if isinstance(ours, Rope):
+        return _was_changed(stock, "", ours)
+    return any(_was_changed(stock, f"{kind}_", rope) for kind, rope in ours.ropes.items())
+
+
+def _was_changed(stock: Any, prefix: str, rope: Rope) -> bool:
+    names = "inv_freq", "original_inv_freq", "attention_scaling"
+    now, first, factor = (getattr(stock, prefix + name) for name in names)
+    if now.is_meta:
         return False
+    if rope.longest is not None:  # its last call may have had the long factors
+        now = first
 
     def is_ours(theirs: torch.Tensor, *close: Any) -> bool:
         ours = rope.frequencies.to(theirs.device)
         return theirs.shape == ours.shape and torch.allclose(theirs.float(), ours, *close)
 
     # After `to_empty`, both buffers hold anything, so a table counts only if it looks like one.
-    now, first = stock.inv_freq, stock.original_inv_freq
     is_table = (
         torch.equal(now, first) and 0 < now[0] <= 1 and now[-1] >= 0 and (now.diff() <= 0).all()
     )
@@ -164,7 +204,7 @@ def _was_changed(stock: Any, rope: Rope) -> bool:
         info = torch.finfo(now.dtype)
         close = max(info.eps, 1e-5), info.tiny
         is_edited = is_ours(first, *close) and not is_ours(now, *close)
-    return is_edited or not math.isclose(stock.attention_scaling, rope.factor, rel_tol=1e-6)
+    return is_edited or not math.isclose(factor, rope.factor, rel_tol=1e-6)
 
 
 def _check_divisible(name: str, module: Any, uses: collections.Counter[Any]) -> None:

@@ -32,6 +32,7 @@ def _score(
     tokens: Tensor,
     temperature: float | Tensor,
     wants_entropy: bool,
+    cap: float | None,
     x: Tensor,
     *,
     _weight: Tensor | None = None,
@@ -53,6 +54,7 @@ def _score(
         temperature=temperature,
         return_entropy=wants_entropy,
         head_dtype=head._out_dtype,
+        softcap=cap,
     )
     zeros = torch.zeros_like(tokens, dtype=torch.float32)
     parts = found if wants_entropy else (found,)
@@ -69,8 +71,12 @@ def scores(
     """Of `labels[:, 1:]`, and their entropies if those are wanted. `call` runs the model."""
     tokens = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
     with contextlib.ExitStack() as patches:
-        for head in _heads(model):
-            forward = functools.partial(_score, head, tokens, temperature, wants_entropy)
+        heads, cap = _heads(model), None
+        for owner in (module for module in model.modules() if hasattr(type(module), "_capped")):
+            cap = owner.config.final_logit_softcapping
+            patches.enter_context(mock.patch.object(owner, "_capped", lambda found: found))
+        for head in heads:
+            forward = functools.partial(_score, head, tokens, temperature, wants_entropy, cap)
             patches.enter_context(mock.patch.object(head, "forward", forward))
         found: Tensor = call().logits
     if found.dtype != torch.float32:

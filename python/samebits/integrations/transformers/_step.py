@@ -14,6 +14,7 @@ from ...models._decoder import Heads
 from ...ops._attention import attend
 from ...ops._attention_steps import Keys
 from ...ops._library import call
+from ._windows import Ring, held_keys
 
 # The caches that have keys which autograd could not record, though it was recording their call.
 _cut_off: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -68,6 +69,10 @@ class Step:
         self.comparers: Group | None = None
         #: Whether the host knows that some row has several sequences.
         self.is_packed = False
+        #: How many tokens the cache had, and the mask that the model was given.
+        self.past: int | Tensor = 0
+        self.mask: Tensor | None = None
+        self._held: dict[tuple[int | None, int], Keys | None] = {}
         self._earlier: dict[int, tuple[Any, Any]] = {}
 
     def compare_once(self, x: Tensor) -> None:
@@ -76,21 +81,37 @@ class Step:
             self.comparers = None
             require_alike(group, embeddings=x)
 
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, cache: Any, layer: int
-    ) -> Tensor:
-        """All are [batch, tokens, heads, dim], and k and v go into the cache."""
+    def attend(self, heads: Heads, cache: Any, layer: int) -> Tensor:
+        """The finished k and v go into the cache."""
+
+        def attended(q: Tensor, k: Tensor, v: Tensor, keys: Keys) -> Tensor:
+            keys = keys._replace(window=heads.window)
+            return attend(q, k, v, keys, heads.scale, softcap=heads.softcap)
+
+        q, k, v = heads.finished()
         seen = k.transpose(1, 2), v.transpose(1, 2)
         if cache is not None:
             seen = self._with_past(cache, layer, *seen)
         if self.keys.cu_seqlens_q is None:
-            return attend(q.transpose(1, 2), *seen, self.keys, scale).transpose(1, 2)
+            keys = self._keys_among(seen[0], cache, layer, heads.window)
+            return attended(q.transpose(1, 2), *seen, keys).transpose(1, 2)
         if cache is not None and self.is_packed:
             _packed.add(cache)
         k, v = k.flatten(0, 1), v.flatten(0, 1)
         if self._real_first is not None:
             k, v = k[self._real_first], v[self._real_first]
-        return attend(q.flatten(0, 1), k, v, self.keys, scale).view(q.shape)
+        return attended(q.flatten(0, 1), k, v, self.keys).view(q.shape)
+
+    def _keys_among(self, k: Tensor, cache: Any, layer: int, window: int | None) -> Keys:
+        """For the k that the cache has returned. Layers that drop the same keys share the work."""
+        stored = None if cache is None else cache.layers[layer]
+        if stored is None or not stored.is_sliding or len(self._slots) * len(k) == 0:
+            return self.keys
+        kind = window, stored.get_max_length()
+        if kind not in self._held:
+            self._held[kind] = held_keys(stored, k, self._slots, self.past, self.mask, window)
+        held = self._held[kind]
+        return self.keys if held is None else held
 
     def _with_past(self, cache: Any, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """A checkpointed layer runs again in the backward, and must not add its tokens twice."""
@@ -98,7 +119,12 @@ class Step:
             return self._again(cache, layer, k, v)
         if self._records:
             stored = cache.layers[layer] if layer < len(cache.layers) else None
-            self._earlier[layer] = getattr(stored, "keys", None), getattr(stored, "values", None)
+            if isinstance(stored, Ring) and not stored.is_initialized:
+                stored.lazy_initialization(k, v)
+            earlier: Any = getattr(stored, "keys", None), getattr(stored, "values", None)
+            if isinstance(stored, Ring):  # which is about to overwrite some
+                earlier = earlier[0].detach().clone(), earlier[1].detach().clone()
+            self._earlier[layer] = earlier
             if not torch.is_grad_enabled():
                 _cut_off.add(cache)
         k, v = cache.update(k, v, layer)
@@ -111,8 +137,11 @@ class Step:
                 "earlier call put in the cache; use the other kind, or fill it under no_grad"
             )
         keys, values = self._earlier[layer]
+        stored: Any = cache.layers[layer]
+        if isinstance(stored, Ring):
+            slots = self._slots
+            return stored.write(keys.clone(), k, slots), stored.write(values.clone(), v, slots)
         if isinstance(cache, StaticCache):
-            stored: Any = cache.layers[layer]
             keys, values = stored.keys.detach(), stored.values.detach()
             return keys.index_copy(2, self._slots, k), values.index_copy(2, self._slots, v)
         if keys is None or keys.numel() == 0:
@@ -126,5 +155,5 @@ class CachedKeys:
     def __init__(self, step: Step, cache: Any) -> None:
         self._step, self._cache = step, cache
 
-    def attend(self, layer: int, heads: Heads, scale: float | None) -> Tensor:
-        return self._step.attend(*heads.finished(), scale, self._cache, layer)
+    def attend(self, layer: int, heads: Heads) -> Tensor:
+        return self._step.attend(heads, self._cache, layer)

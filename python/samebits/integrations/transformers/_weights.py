@@ -8,6 +8,7 @@ import torch
 from ..._torch_compat import unwrapped
 from ._layers import convert_linear, is_parallel_linear
 from ._override import Override
+from ._stock import decoder_of
 
 
 def _is_tied(model: Any) -> bool:
@@ -81,5 +82,5 @@ def adapt(model: Any, is_divided: bool) -> None:
         model.register_load_state_dict_post_hook(_tie_again)
     model.set_output_embeddings = Override(model, _set_head)
     if is_divided:
-        for owner in {model, model.base_model}:
+        for owner in {model, model.base_model, decoder_of(model)}:
             owner._init_weights = functools.partial(_initialize, owner._init_weights)

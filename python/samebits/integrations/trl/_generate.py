@@ -26,9 +26,8 @@ def recorded(model: Any, rows: int, temperature: float) -> Iterator[list[Tensor]
 
     seeds = torch.randint(1 << 62, (rows,))
     generate = functools.partial(model.generate, seeds=seeds, stopping_criteria=[see_tokens])
-    head = model.get_output_embeddings()
     with (
-        head.register_forward_hook(lambda _, __, result: logits.append(result[:, -1])),
+        model.register_forward_hook(lambda _, __, result: logits.append(result.logits[:, -1])),
         mock.patch.object(model, "generate", generate),
     ):
         yield steps

@@ -117,17 +117,19 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             )
         if not is_converted(model):
             convert(model, None, self._shards, None, None, self._quant)
-        elif is_divided(model):
+        config = model.config.get_text_config()
+        if is_divided(model):
             _refuse("the model is divided among ranks, and TRL's ranks each need a whole one")
-        elif self._shards not in (None, found := model.config.samebits_shards):
+        elif self._shards not in (None, found := config.samebits_shards):
             _refuse(f"the model was converted with shards={found}, but shards is {self._shards}")
-        elif self._quant not in (None, found := getattr(model.config, "samebits_quant", None)):
+        elif self._quant not in (None, found := getattr(config, "samebits_quant", None)):
             _refuse(f"the model was converted with quant={found!r}, but quant is {self._quant!r}")
-        self._quant = getattr(model.config, "samebits_quant", self._quant)
+        self._quant = getattr(config, "samebits_quant", self._quant)
+        self._longrope = getattr(config, "samebits_longrope", None)
         chosen = {getattr(module, "_compute_dtype", None) for module in model.modules()}
         for dtype in chosen - {None, self._compute_dtype}:
             _refuse(f"the model has compute_dtype={dtype}, but the trainer {self._compute_dtype}")
-        self._shards = model.config.samebits_shards
+        self._shards = config.samebits_shards
         starts_vllm = self.args.use_vllm and self.args.vllm_mode == "colocate"
         if starts_vllm and self._engine_shards != self._shards:
             _refuse(f"use_vllm needs SAMEBITS_SHARDS={self._shards} in the environment")
@@ -138,6 +140,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     def _start_vllm(self, engine: Any, **options: Any) -> Any:
         overrides: dict[str, Any] = {"samebits_shards": self._shards, "samebits_quant": self._quant}
+        overrides |= {"samebits_longrope": self._longrope} if self._longrope else {}
         overrides |= {"head_dtype": "float32"} if self._head_dtype else {}
         return engine(**options, dtype=self._compute_dtype, hf_overrides=overrides)
 

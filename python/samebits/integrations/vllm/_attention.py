@@ -8,10 +8,10 @@ from torch import Tensor
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention import backend
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from ...models._decoder import Heads, KeyStore
+from ...models._decoder import Attention, Heads, KeyStore
 from ...models._paged import PagedKeys
 
 
@@ -47,10 +47,11 @@ class CacheLayer(torch.nn.Module, AttentionLayerBase):  # type: ignore[misc]
 
     kv_cache: Tensor  # which vLLM sets
 
-    def __init__(self, config: Any, index: int, heads: int, head_size: int) -> None:
+    def __init__(self, config: Any, attention: Attention) -> None:
         super().__init__()
-        self.layer_name = f"model.layers.{index}.self_attn.attn"
-        self.num_kv_heads, self.head_size = heads, head_size
+        self.layer_name = f"model.layers.{attention.layer_idx}.self_attn.attn"
+        self.num_kv_heads, self.head_size = attention.cached_heads, attention.head_dim
+        self.sliding_window = attention.window
         config.compilation_config.static_forward_context[self.layer_name] = self
 
     def get_attn_backend(self) -> type:
@@ -64,7 +65,9 @@ class CacheLayer(torch.nn.Module, AttentionLayerBase):  # type: ignore[misc]
             head_size_v=self.head_size,
             dtype=vllm_config.model_config.dtype,
         )
-        return FullAttentionManager.layer_config(spec)
+        if self.sliding_window is None:
+            return FullAttentionManager.layer_config(spec)
+        return SlidingWindowManager.layer_config(spec, sliding_window=self.sliding_window)
 
     def pages(self) -> tuple[Tensor, Tensor]:
         """vLLM's are [pages, heads, page size, a key and a value]."""
@@ -76,20 +79,38 @@ class _NoKeys:
     """For the step in which vLLM measures how much memory is left for a cache. Nothing reads its
     results, so it only takes the memory that attention would."""
 
-    def attend(self, layer: int, heads: Heads, scale: float | None) -> Tensor:
+    def attend(self, layer: int, heads: Heads) -> Tensor:
         return torch.zeros_like(heads.finished()[0])
+
+
+class _Groups(dict[int, PagedKeys]):
+    """For each layer, the keys of its group. vLLM gives each group its own pages and table, so that
+    it can free those which a window has passed."""
+
+    def attend(self, layer: int, heads: Heads) -> Tensor:
+        return self[layer].attend(layer, heads)
+
+
+def _keys_of_group(step: Any, slots: Tensor, layers: Mapping[int, CacheLayer]) -> PagedKeys:
+    pages = {index: layer.pages() for index, layer in layers.items()}
+    # A narrower table lets attention plan for the keys that there are. In a graph it is whole.
+    page_size = next(iter(pages.values()))[0].shape[1]
+    table = step.block_table_tensor[: step.num_reqs, : -(-step.max_seq_len // page_size)]
+    return PagedKeys(
+        pages, slots[None], step.query_start_loc, step.seq_lens[: step.num_reqs], table
+    )
 
 
 def keys_of_step(layers: Mapping[int, CacheLayer]) -> KeyStore:
     context = get_forward_context()
     if context.attn_metadata is None:
         return _NoKeys()
-    # All layers see all keys, so they share one table.
-    name = next(iter(layers.values())).layer_name
-    step = context.attn_metadata[name]
-    pages = {index: layer.pages() for index, layer in layers.items()}
-    # A narrower table lets attention plan for the keys that there are. In a graph it is whole.
-    page_size = next(iter(pages.values()))[0].shape[1]
-    table = step.block_table_tensor[: step.num_reqs, : -(-step.max_seq_len // page_size)]
-    slots, lengths = context.slot_mapping[name][None], step.seq_lens[: step.num_reqs]
-    return PagedKeys(pages, slots, step.query_start_loc, lengths, table)
+    groups: dict[int, dict[int, CacheLayer]] = {}
+    for index, layer in layers.items():
+        groups.setdefault(id(context.attn_metadata[layer.layer_name]), {})[index] = layer
+    found = _Groups()
+    for members in groups.values():
+        name = next(iter(members.values())).layer_name
+        keys = _keys_of_group(context.attn_metadata[name], context.slot_mapping[name], members)
+        found.update(dict.fromkeys(members, keys))
+    return found

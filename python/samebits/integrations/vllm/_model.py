@@ -27,7 +27,7 @@ def _layout(config: Any) -> Layout:
         )
     with torch.device("cpu"):  # vLLM builds a model with its own device as the default
         group = Group(ranks.cpu_group, device=device) if ranks.world_size > 1 else None
-    return Layout(group, config.hf_config.samebits_shards, device, config.dtype)
+    return Layout(group, config.hf_text_config.samebits_shards, device, config.dtype)
 
 
 class SamebitsForCausalLM(ServedModel):
@@ -35,13 +35,13 @@ class SamebitsForCausalLM(ServedModel):
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         config, stages = vllm_config.model_config, get_pp_group()
-        described = copy.copy(config.hf_config)
+        described = copy.copy(config.hf_text_config)
         layers = get_pp_indices(
             described.num_hidden_layers, stages.rank_in_group, stages.world_size
         )
         # vLLM unties a head that the checkpoint has too. See `process_weights_after_loading`.
         self._may_untie = config.word_embeddings_untied_by_checkpoint
-        described.tie_word_embeddings |= self._may_untie
+        described.tie_word_embeddings = config.hf_config.tie_word_embeddings or self._may_untie
         plan = _fp8.plan_of(config)
         super().__init__(family_of(config), described, _layout(config), range(*layers), plan)
         if _fp8.published_settings(config) and vllm_config.load_config.load_format != "dummy":
@@ -50,7 +50,7 @@ class SamebitsForCausalLM(ServedModel):
         self._caches: dict[int, CacheLayer] = {}
         for layer in self.model.layers.values():
             own = layer.self_attn
-            own.attn = CacheLayer(vllm_config, own.layer_idx, own.cached_heads, own.head_dim)
+            own.attn = CacheLayer(vllm_config, own)
             self._caches[own.layer_idx] = own.attn
         if self._may_untie and self.is_last:
             self.lm_head.weight = torch.nn.Parameter(self.lm_head.weight.clone(), False)

@@ -33,7 +33,8 @@ def register(variable: str) -> None:
 
     _hooks.install(functools.partial(_settings.configure, shards))
     for family in FAMILIES.values():
-        ModelRegistry.register_model(f"{family.name}ForCausalLM", SamebitsForCausalLM)
+        for architecture in family.architectures.values():
+            ModelRegistry.register_model(architecture, SamebitsForCausalLM)
 
 
 def platform() -> str | None:

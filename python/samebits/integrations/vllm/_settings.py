@@ -15,7 +15,8 @@ from ...models._description import Family
 from ...models._families import FAMILIES
 from ...models._fp8._recipe import check_shards
 from ...models._layout import Layout
-from ...models._rope import Rope
+from ...models._multimodal import check_text_config
+from ...models._rope import rope_of
 from ...models._support import checked_layers
 from . import _fp8
 
@@ -125,27 +126,46 @@ def _speed_up_problems(config: Any) -> Iterator[str]:
 
 
 def family_of(model_config: Any) -> Family:
-    family = FAMILIES.get(model_config.hf_config.model_type)
-    if family is None or model_config.architecture != f"{family.name}ForCausalLM":
-        known = ", ".join(sorted(f"{f.name}ForCausalLM" for f in FAMILIES.values()))
+    family, kind = (
+        FAMILIES.get(model_config.hf_text_config.model_type),
+        model_config.hf_config.model_type,
+    )
+    if family is None or model_config.architecture != family.architectures.get(kind):
+        known = ", ".join(sorted(a for f in FAMILIES.values() for a in f.architectures.values()))
         raise ValueError(
             f"samebits: the architecture is {model_config.architecture} with model_type="
-            f"{model_config.hf_config.model_type!r}; expected one of {known}. Unset "
+            f"{kind!r}; expected one of {known}. Unset "
             "SAMEBITS_SHARDS to run it on stock vLLM"
         )
     return family
 
 
+def _text_config(model_config: Any, family: Family) -> Any:
+    """In a multimodal model's config, --hf-overrides puts samebits' settings beside it."""
+    outer, text = model_config.hf_config, model_config.hf_text_config
+    if text is not outer:
+        check_text_config("samebits", family, text)
+        for name in [name for name in vars(outer) if name.startswith("samebits_")]:
+            setattr(text, name, vars(outer).pop(name))
+    return text
+
+
 def _check_model(config: Any, shards: int) -> None:
-    described, ranks = config.model_config.hf_config, config.parallel_config.tensor_parallel_size
-    family = family_of(config.model_config)
+    family, ranks = family_of(config.model_config), config.parallel_config.tensor_parallel_size
+    described = _text_config(config.model_config, family)
     specs = checked_layers("samebits", family, described, Layout(None, shards))
     spec = specs[0]
     _fp8.take_over(config.model_config)
     if plan := _fp8.plan_of(config.model_config):
         check_shards("samebits", plan, specs, shards)
     shards_per_rank(spec.attention.heads, shards, ranks)
-    Rope("samebits", described, spec.attention.head_size, torch.device("meta"))
+    longest = rope_of("samebits", described, specs, torch.device("meta")).longest
+    if longest is not None and (length := config.model_config.max_model_len) > longest:
+        raise ValueError(
+            f"samebits: --max-model-len is {length}, but LongRoPE's short factors are for "
+            f"{longest} positions. Lower it, or give the trainer the long ones too, and pass "
+            """--hf-overrides '{"samebits_longrope": "long"}'"""
+        )
     if getattr(described, "is_causal", True) is False:
         raise ValueError("samebits: is_causal=False; expected a causal model")
     if (saved := getattr(described, "samebits_shards", None)) not in (None, shards):

@@ -7,7 +7,7 @@ from .._description import AttentionSpec, Family, LayerSpec, MlpSpec
 
 def _layer(config: Any, index: int) -> LayerSpec:
     bias = config.attention_bias
-    attention = AttentionSpec.of(config, index, qkv_bias=bias, output_bias=bias)
+    attention = AttentionSpec.of(config, index, window=None, qkv_bias=bias, output_bias=bias)
     return LayerSpec.of(config, attention, MlpSpec.of(config, bias=config.mlp_bias))
 
 

@@ -24,7 +24,8 @@ def has_whole_blocks(layer: LinearBase) -> bool:
     rows: Tensor = layer._own(torch.arange(layer.out_features, device="cpu"))
     ends_a_block = len(rows) % BLOCK == 0 or rows[-1] == layer.out_features - 1
     places = torch.arange(len(rows), device="cpu")
-    return bool(ends_a_block and torch.equal(rows % BLOCK, places % BLOCK))
+    firsts = rows[places - places % BLOCK] // BLOCK * BLOCK
+    return bool(ends_a_block and torch.equal(rows, firsts + places % BLOCK))
 
 
 def own_scheme(layer: LinearBase, scheme: str) -> str:

@@ -1,0 +1,27 @@
+"""transformers' own classes for a family, and where a model of theirs keeps its decoder."""
+
+import importlib
+from typing import Any
+
+from ..._torch_compat import unwrapped
+from ...models._description import Family
+
+
+def source_of(family: Family) -> str:
+    package = family.multimodal_type or family.model_type
+    return f"transformers.models.{package}.modeling_{package}"
+
+
+def class_name(family: Family, role: str) -> str:
+    """Such as "LlamaAttention", for the role "Attention"."""
+    return family.name + family.class_names.get(role, role)
+
+
+def stock_class(family: Family, role: str) -> Any:
+    return getattr(importlib.import_module(source_of(family)), class_name(family, role))
+
+
+def decoder_of(model: Any) -> Any:
+    """The module that has the layers, or None. A multimodal model's base has it as a child."""
+    base: Any = getattr(model, "base_model", None)
+    return unwrapped(base.language_model) if hasattr(base, "language_model") else base
