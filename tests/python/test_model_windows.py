@@ -59,6 +59,9 @@ def test_other_caches_and_masks_that_would_lose_keys_are_refused():
         model(ROW[:, :1], torch.ones(1, 1, 1, WINDOW, dtype=torch.bool), None, cache)
     with pytest.raises(RuntimeError, match="has dropped keys"):
         converted("mistral", sliding_window=None)(ROW[:, :1], None, None, cache)
+    cache.layers[0].__class__ = type("Custom", (type(cache.layers[0]),), {})
+    with pytest.raises(RuntimeError, match="has a Custom, and samebits cannot tell"):
+        model(ROW[:, :1], None, None, cache)
     model(ROW[:, :8], None, None, small := StaticCache(model.config, 8))
     with pytest.raises(RuntimeError, match="has dropped keys"):
         model(ROW[:, :1], None, None, small)

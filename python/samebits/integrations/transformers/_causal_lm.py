@@ -40,7 +40,7 @@ def _forward_like(stock: Any) -> Any:
             outputs["loss"] = self.loss_function(logits, labels, logits.shape[-1], **arguments)
         return CausalLMOutputWithPast(logits=logits, **outputs)
 
-    return functools.wraps(stock)(can_return_tuple(forward))  # type: ignore[no-untyped-call]
+    return functools.wraps(stock)(can_return_tuple(forward))
 
 
 @functools.cache

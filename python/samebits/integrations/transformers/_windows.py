@@ -5,7 +5,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
+from transformers.cache_utils import (
+    DynamicSlidingWindowLayer,
+    StaticLayer,
+    StaticSlidingWindowLayer,
+)
 
 from ...ops._attention import RealKeys
 from ...ops._attention_steps import Keys
@@ -60,6 +64,11 @@ def use_rings(cache: Any) -> None:
     for index, layer in enumerate(cache.layers):
         if type(layer) is StaticSlidingWindowLayer:
             cache.layers[index] = Ring(layer)
+        elif layer.is_sliding and type(layer) not in (Ring, DynamicSlidingWindowLayer):
+            raise RuntimeError(
+                f"forward: the cache has a {type(layer).__name__}, and samebits cannot tell which "
+                f"keys that drops; {_KEEP_ALL}"
+            )
 
 
 def held_keys(
