@@ -100,6 +100,7 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/fused/peer_bf16.cu
     src/cuda/fused/peer_fp16.cu
     src/cuda/sm90/attention/backward/main_kernel.cu
+    src/cuda/sm90/attention/backward/teams_kernel.cu
     src/cuda/sm90/attention/decode/kernel.cu
     src/cuda/sm90/attention/main_kernel.cu
     src/cuda/sm90/gemm/strided_fp8.cu

@@ -44,12 +44,16 @@ test: tests
 # Here a test that finds no GPU fails. Ranks that are processes spin on the GPU while they wait for
 # their turns at it, and would slow every other test, so they run apart.
 IN_PARALLEL := OMP_NUM_THREADS=2 $(WITH_PACKAGE) -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
+# These run again on the kernels of GPUs other than Hopper.
+PORTABLE_TESTS := $(wildcard tests/python/test_*attention*.py) $(patsubst %,tests/python/test_%.py,soak transformers)
 test-gpu memcheck: export SAMEBITS_REQUIRE_GPU := 1
 test-gpu: tests
 	$(BUILD)/bin/samebits_tests --gtest_brief=1 --gtest_filter='*/cuda' & \
 	  $(IN_PARALLEL) -m 'gpu and not processes' $(ARGS); status=$$?; wait $$! && exit $$status
 	$(IN_PARALLEL) -m 'gpu and processes' $(ARGS)
+	SAMEBITS_PORTABLE=1 $(IN_PARALLEL) -m 'gpu and not processes' $(PORTABLE_TESTS) $(ARGS)
 	$(WITH_PACKAGE) tests/soak/soak.py --seconds 15
+	SAMEBITS_PORTABLE=1 $(WITH_PACKAGE) tests/soak/soak.py --seconds 10
 
 # vLLM pins its own PyTorch, so it has its own environment, into which the wheel goes as a user's
 # would. With a GPU, the cases that need one run too.
@@ -65,6 +69,7 @@ $(ENGINES)/bin/uv:
 
 soak: tests
 	$(WITH_PACKAGE) tests/soak/soak.py $(ARGS)
+	SAMEBITS_PORTABLE=1 $(WITH_PACKAGE) tests/soak/soak.py --seconds 60 $(ARGS)
 
 # One test asks for more memory than there is, which would be reported.
 memcheck: tests
@@ -95,6 +100,7 @@ benchmark: tests
 	$(WITH_PACKAGE) benchmarks/cpu_linear.py
 	$(WITH_PACKAGE) benchmarks/shared_gpu_collectives.py
 	$(WITH_PACKAGE) benchmarks/shared_gpu_linear.py
+	$(WITH_PACKAGE) benchmarks/shared_gpu_fp8_sums.py
 	$(WITH_PACKAGE) -m torch.distributed.run --standalone --nproc-per-node 2 benchmarks/collectives.py
 
 cost-model: tests

@@ -29,7 +29,6 @@ endif()
 set(hopper_targets -gencode=arch=compute_90a,code=sm_90a)
 set(portable_targets ${hopper_targets})
 if(NOT SAMEBITS_HOPPER_ONLY)
-  # The PTX is for GPUs that came after Hopper.
-  list(APPEND portable_targets -gencode=arch=compute_80,code=sm_80
-                               -gencode=arch=compute_80,code=compute_80)
+  # All others run one PTX, which is compiled once. It is kept too, for GPUs that come later.
+  list(APPEND portable_targets "-gencode=arch=compute_80,code=[sm_80,sm_89,sm_100,sm_120,compute_80]")
 endif()

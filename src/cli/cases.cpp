@@ -126,6 +126,16 @@ class Evaluator {
     return {rows.data, rows.dtype, rows.device, {1, 1, rows.shape[0], rows.shape[1]}};
   }
 
+  AttentionOptions attention_variant(std::int64_t heads) {
+    const std::string_view variant = part_of(case_.op, 1);
+    AttentionOptions options;
+    if (!variant.empty()) options.window = case_.n / 2;
+    if (variant != "cap") return options;
+    options.softcap = 3;
+    options.sinks = place(seeded({heads}, kFp32, 5, 1));
+    return options;
+  }
+
   // The case's rows are the last m of n tokens.
   void attend(const ConstView& a) {
     const std::int64_t keys = case_.n - case_.m + how_.first_row.value_or(0) + rows_;
@@ -137,8 +147,10 @@ class Evaluator {
     const ConstView k = first_of(2);
     const ConstView v = first_of(3);
     const View out = as_one_head(result(a.shape, a.dtype));
-    if (!how_.device) return scalar::attention(out, q, k, v);
-    attention(out, q, k, v, {}, {.workspace = workspace(attention_workspace_bytes(q, k, v))});
+    AttentionOptions options = attention_variant(1);
+    if (!how_.device) return scalar::attention(out, q, k, v, options);
+    options.workspace = workspace(attention_workspace_bytes(q, k, v, options));
+    attention(out, q, k, v, {}, options);
   }
 
   // Each of the case's rows is a sequence of n tokens, with two heads of queries and one of keys.
@@ -154,16 +166,19 @@ class Evaluator {
     const ConstView gradient = heads(drawn(4, case_.k));
     const View out = scratch(q.shape, q.dtype);
     const View lse = result({rows_, case_.n, 2}, kFp32);
-    const AttentionGradients of{result(q.shape, q.dtype), result(k.shape, q.dtype),
-                                result(v.shape, q.dtype)};
+    AttentionGradients of{result(q.shape, q.dtype), result(k.shape, q.dtype),
+                          result(v.shape, q.dtype)};
     const AttentionPass pass{q, k, v, out, lse};
+    AttentionOptions options = attention_variant(2);
+    if (options.sinks) of.of_sinks = result(lse.shape, kFp32);
     if (!how_.device) {
-      scalar::attention(out, lse, q, k, v);
-      return scalar::attention_backward(of, gradient, pass);
+      scalar::attention(out, lse, q, k, v, options);
+      return scalar::attention_backward(of, gradient, pass, options);
     }
-    attention(out, lse, q, k, v, {}, {.workspace = workspace(attention_workspace_bytes(q, k, v))});
-    attention_backward(of, gradient, pass, {},
-                       {.workspace = workspace(attention_backward_workspace_bytes(pass))});
+    options.workspace = workspace(attention_workspace_bytes(q, k, v, options));
+    attention(out, lse, q, k, v, {}, options);
+    options.workspace = workspace(attention_backward_workspace_bytes(pass, options));
+    attention_backward(of, gradient, pass, {}, options);
   }
 
   // Row i is of token i / n.
@@ -410,8 +425,7 @@ bool Case::mixes_rows() const {
   return scheme_of(op, 1) == Scheme::kTensor || scheme_of(op, 1) == Scheme::kBlock;
 }
 
-bool Case::needs_hopper() const {
-  if (op.starts_with("attention")) return true;
+bool Case::is_fp8_product() const {
   return part_of(op, 0) == "linear" && scheme_of(op, 1).value_or(Scheme::kMxfp8) != Scheme::kMxfp8;
 }
 

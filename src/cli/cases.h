@@ -15,7 +15,8 @@ namespace samebits::cli {
 // Its inputs are a[m, k], of about 2^exponent; b[n, k], a weight, a residual or keys and values;
 // and a vector that is a bias, a norm's weight or frequencies. `op` may go on with schemes, as in
 // "relu2/group" for its result or "linear/group/block" for its operands. A norm with "_1p" after
-// its name has a zero-centered weight.
+// its name has a zero-centered weight. Attention may go on with "/window", or with "/cap" for a
+// window, a cap and sinks.
 struct Case {
   std::string_view op;
   DType dtype;
@@ -31,8 +32,8 @@ struct Case {
   bool is_fused() const;
   // Whether a result depends on several rows, as a shared scale or a weight's gradient does.
   bool mixes_rows() const;
-  // Whether it is attention or an FP8 product, which GPUs other than Hopper refuse.
-  bool needs_hopper() const;
+  // Whether it is a product of FP8 other than MXFP8, which not every GPU has.
+  bool is_fp8_product() const;
 };
 
 std::span<const Case> stored_cases();

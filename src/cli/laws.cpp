@@ -44,7 +44,7 @@ std::string digest_of_case(const Case& c, const Evaluation& how) {
 }
 
 bool can_run(const Case& c, Device device) {
-  return !c.needs_hopper() || device_info(device).has_fp8_products;
+  return !c.is_fp8_product() || device_info(device).has_fp8_products;
 }
 
 std::string layer_digest(const Layer& layer, const Placement& placement, int world_size) {
@@ -169,6 +169,7 @@ Verdict try_device_law(std::span<const Case> cases, Devices devices) {
   for (const Case& c : cases) {
     const std::string scalar = digest_of_case(c, {std::nullopt});
     for (const Device device : devices) {
+      if (!can_run(c, device)) continue;
       compare(verdict, digest_of_case(c, {device}), scalar, c.name(), {device});
     }
   }
@@ -178,8 +179,10 @@ Verdict try_device_law(std::span<const Case> cases, Devices devices) {
 Verdict try_release_law(std::span<const Case> cases, Devices devices) {
   Verdict verdict;
   for (const Device device : devices) {
-    for (const Case& c : cases)
+    for (const Case& c : cases) {
+      if (!can_run(c, device)) continue;
       compare(verdict, digest_of_case(c, {device}), c.digest, c.name(), {device});
+    }
     compare(verdict, layer_digest({}, {device}, 4), kLayerDigest, "the default layer", {device});
   }
   return verdict;

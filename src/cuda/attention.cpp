@@ -128,10 +128,13 @@ std::int64_t gradients_workspace_bytes(const AttentionProblem& problem) {
 
 void run(const Gpu& gpu, const AttentionGradientProblem& problem, std::byte* workspace,
          Stream stream) {
-  const bool on_hopper = gpu.is_hopper() && backward::suits_hopper(problem.forward);
-  const int held_rows = on_hopper ? backward::kBlockRows : portable::held_rows(problem.forward);
+  const AttentionProblem& p = problem.forward;
+  const bool in_teams = !gpu.is_hopper() || backward::needs_teams(p);
+  const int held_rows =
+      in_teams ? backward::team_rows_for(padded_head_size(p)) : backward::kBlockRows;
   const backward::Work work = backward::prepare(gpu, problem, held_rows, workspace, stream);
-  on_hopper ? backward::launch(gpu, work, stream) : portable::launch(gpu, work, stream);
+  if (!gpu.is_hopper()) return portable::launch(gpu, work, stream);
+  in_teams ? backward::launch_in_teams(gpu, work, stream) : backward::launch(gpu, work, stream);
 }
 
 }  // namespace samebits::gpu::attention

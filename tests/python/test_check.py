@@ -15,20 +15,34 @@ STORED = (ROOT / "src/cli/stored_cases.inc").read_text()
 CASES = [re.findall(r"-?[\w/]+", line) for line in STORED.splitlines() if line.startswith("{")]
 
 
-def attention_backward(a, tokens, drawn):
+def attention_variant(tokens, heads, name=None):
+    """The window, and the reference's other options."""
+    scores = {"softcap": 3.0, "sinks": (bell(5, heads) * 2.0).float()} if name == "cap" else {}
+    return tokens // 2 if name else tokens, scores
+
+
+def attend(q, k, v, end, window, scores):
+    first = max(end - window, 0)
+    return reference.attention_and_lse(q, k[first:end], v[first:end], skipped=first, **scores)
+
+
+def attention_backward(a, tokens, drawn, window, scores):
     """Each row of `a` is a sequence's two heads of queries."""
     size = a.shape[1] // tokens // 2
     q, gradient = (x.view(-1, 2, tokens, size).transpose(1, 2) for x in (a, drawn(4, a.shape[1])))
     k, v = (drawn(seed, tokens * size).view(-1, tokens, size) for seed in (2, 3))
     seen = range(1, tokens + 1)
     lse = [
-        reference.attention_and_lse(q[row, n - 1], k[row, :n], v[row, :n])[1]
+        attend(q[row, n - 1], k[row], v[row], n, window, scores)[1]
         for row in range(len(a))
         for n in seen
     ]
-    rows = [reference.attention_backward(*row, seen) for row in zip(gradient, q, k, v, strict=True)]
-    of_q, of_k, of_v = map(torch.stack, zip(*rows, strict=True))
-    return *lse, of_q.transpose(1, 2), of_k, of_v
+    rows = [
+        reference.attention_backward(*row, seen, window=window, **scores)
+        for row in zip(gradient, q, k, v, strict=True)
+    ]
+    of_q, *others = map(torch.stack, zip(*rows, strict=True))
+    return *lse, of_q.transpose(1, 2), *others
 
 
 def expected_digest(op, dtype, m, n, k, shards, exponent):
@@ -49,9 +63,12 @@ def expected_digest(op, dtype, m, n, k, shards, exponent):
         keys, values = (seeded(seed, (n, k), 0) for seed in (2, 3))
         ends = range(n - m + 1, n + 1)
         rows = zip(a.split(1), ends, strict=True)
-        return digest_of(*(reference.attention(q, keys[:end], values[:end]) for q, end in rows))
+        variant = attention_variant(n, 1, *schemes)
+        return digest_of(*(attend(q, keys, values, end, *variant)[0] for q, end in rows))
     if op == "attention_backward":
-        return digest_of(*attention_backward(a, n, lambda seed, width: seeded(seed, (m, width), 0)))
+        variant = attention_variant(n, 2, *schemes)
+        found = attention_backward(a, n, lambda seed, width: seeded(seed, (m, width), 0), *variant)
+        return digest_of(*found)
     if op.startswith("logprobs"):
         tokens = torch.arange(m) * n
         own, entropies = reference.logprobs(a, tokens, 0.7)
@@ -116,6 +133,17 @@ def test_check_prints_a_line_for_each_law(device):
     for number, (name, line) in enumerate(zip(names, result.stdout.splitlines(), strict=True), 1):
         assert re.match(rf"law {number} {name} +holds on {device}.*\([1-9]\d* comparisons\)$", line)
     assert f"({len(CASES) + 1} comparisons)" in line
+
+
+@pytest.mark.gpu
+def test_portable_kernels_give_the_stored_digests():
+    result = command("check", "--device", "cuda", env={"SAMEBITS_PORTABLE": "1"})
+    *laws, left_out = result.stdout.splitlines()
+    assert (result.returncode, [" holds on cuda" in law for law in laws]) == (0, [True] * 6)
+    fp8 = [op for op, *_ in CASES if op.startswith("linear/") and "mxfp8" not in op]
+    assert f"({len(CASES) - len(fp8) + 1} comparisons)" in laws[-1]
+    assert left_out == "not tried on cuda:0: FP8 products, which need a Hopper GPU"
+    assert_refused(command("info", env={"SAMEBITS_PORTABLE": "yes"}), "has to be 0 or 1")
 
 
 def test_check_refuses_a_gpu_that_is_not_there():

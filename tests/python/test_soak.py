@@ -7,7 +7,7 @@ import sys
 import pytest
 import soak
 import torch
-from soak_cases import Case, Draw, collectives, on_one_rank
+from soak_cases import IS_PORTABLE, Case, Draw, collectives, on_one_rank
 from support import ROOT
 
 import samebits as sb
@@ -15,7 +15,10 @@ import samebits as sb
 
 @pytest.mark.gpu
 def test_soak_runs_every_kernel():
-    sources = "".join(path.read_text() for path in (ROOT / "src/cuda").rglob("*.cu*"))
+    """`make test-gpu` runs this with SAMEBITS_PORTABLE=1 too."""
+    others = "/cuda/sm90/" if IS_PORTABLE else "/cuda/portable/attention/"
+    paths = (path for path in (ROOT / "src/cuda").rglob("*.cu*") if others not in str(path))
+    sources = "".join(path.read_text() for path in paths)
     kernels = set(re.findall(r"__global__ void(?: __\w+__\(.*\))?\s+(\w+)\(", sources))
     assert len(kernels) > 10
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -24,7 +27,8 @@ def test_soak_runs_every_kernel():
         sb.launch(lambda g: [c.run() for c in collectives(Draw(1, "cuda"), g)], 2, device="cuda")
         torch.cuda.synchronize()
     launched = " ".join({event.name for event in profile.events() if "samebits" in event.name})
-    assert {name for name in kernels | {"PeerPolicy"} if f"::{name}" not in launched} == set()
+    kernels |= {"MmaSyncProducts"} if IS_PORTABLE else {"PeerPolicy", "WgmmaProducts"}
+    assert {name for name in kernels if f"::{name}" not in launched} == set()
 
 
 def test_soak_passes_on_the_cpu():

@@ -1,6 +1,7 @@
 """Seeded random calls of every kernel. A new kernel needs a case here, or test_soak.py fails."""
 
 import math
+import os
 import random
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from samebits.ops._embedding import embedding
 OPS = torch.ops.samebits
 HALVES = [torch.bfloat16, torch.float16]
 SCHEMES = ["token", "tensor", "group", "block", "mxfp8"]
+IS_PORTABLE = os.environ.get("SAMEBITS_PORTABLE") == "1"  # which has no FP8 products
 
 
 class Case(NamedTuple):
@@ -89,7 +91,7 @@ def quantized_products(draw):
         ("group", "block"),
         (None, "token"),
         (None, "mxfp8"),
-    ] * 2:
+    ][3 * IS_PORTABLE :] * 2:
         shards = draw.choice([1, 2, 4])
         k = draw.size(128, 4096, 128 * shards)
         x, weight = draw.tensor(draw.size(1, 4096), k), draw.tensor(draw.size(8, 6000, 8), k)
@@ -97,7 +99,9 @@ def quantized_products(draw):
         out_dtype = draw.choice([None, torch.float32])
         yield case(sb.linear, x, sb.quantize(weight, of_weight), shards=shards, out_dtype=out_dtype)
     k = draw.size(2, 500) | 1
-    yield case(sb.linear, *(sb.quantize(draw.tensor(draw.size(2, 300), k), "token") for _ in "xw"))
+    scheme = "mxfp8" if IS_PORTABLE else "token"
+    k *= 32 if IS_PORTABLE else 1
+    yield case(sb.linear, *(sb.quantize(draw.tensor(draw.size(2, 300), k), scheme) for _ in "xw"))
 
 
 def rows(draw):
@@ -185,6 +189,31 @@ def attention(draw):
         yield case(rope_and_cache, *(x.transpose(1, 2) for x in prefill[:2]), weight)
 
 
+def attention_variants(draw):
+    for dim in draw.choice([48, 64, 96, 128]), draw.choice([128, 160, 256]), 256:
+        dtype, kv_heads = draw.choice(HALVES), draw.choice([1, 4])
+        heads, page = kv_heads * draw.choice([1, 2, 9]), draw.choice([5, 16, 128])
+        lengths = [draw.size(1, 2000) for _ in range(draw.randint(1, 4))]
+        offsets = draw.indices([sum(lengths[:row]) for row in range(len(lengths) + 1)])
+        pages = len(lengths) * -(-max(lengths) // page)
+        table = draw.indices(draw.sample(range(pages), pages)).view(len(lengths), -1)
+        options = {
+            "window": draw.choice([None, draw.size(1, 1500)]),
+            "softcap": draw.choice([None, 5.0]),
+            "keys_dropped": draw.indices([draw.choice([0, 16, 77]) for _ in lengths]),
+            "cu_seqlens_k": offsets,
+            "block_table": table // draw.choice([1, 3]),
+        }
+
+        def attention(q, k, v, sinks, **options):
+            return sb.attention(q, k, v, sinks=sinks, return_lse=True, **options)
+
+        q, sinks = draw.tensor(sum(lengths), heads, dim, dtype=dtype), draw.tensor(heads)
+        k, v = draw.tensor(2, pages, page, kv_heads, dim, dtype=dtype)
+        yield case(attention, q, k, v, sinks, cu_seqlens_q=offsets, **options, backward=True)
+        yield case(attention, q[: len(lengths), :, None], k, v, sinks, **options)
+
+
 def sampling(draw):
     for vocabulary in draw.size(8, 200_000, draw.choice([1, 8])), draw.size(40_000, 200_000, 8):
         count = draw.size(1, 64)
@@ -214,7 +243,7 @@ def sampling(draw):
 
 
 def on_one_rank(draw):
-    families = products, quantized_products, rows, attention, sampling
+    families = products, quantized_products, rows, attention, attention_variants, sampling
     return [c for family in families for c in family(draw)]
 
 
@@ -231,7 +260,7 @@ def collectives(draw, g):
         x = own(draw.size(1, 600), draw.size(32, 8192, 32))
         yield case(g.reduce_scatter_norm, x, quant=quant, gather=draw.random() < 0.5)
     for function in g.linear_all_reduce, g.linear_reduce_scatter:
-        for scheme in None, draw.choice(["block", "mxfp8"]):
+        for scheme in None, draw.choice(["block", "mxfp8"][IS_PORTABLE:]):
             k = draw.size(512, 2048, 512)
             x, weight = own(draw.size(1, 2048), k), own(draw.size(8, 4096, 8), k)
             weight = weight if scheme is None else sb.quantize(weight, scheme)

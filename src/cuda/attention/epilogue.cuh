@@ -93,8 +93,8 @@ class Epilogue {
     const AttentionProblem& p = work_.problem;
     const int first_row = item.first_row + first_row_;
     const auto result_of = [&](int half) {
-      return p.result(total_.of[half], seen[pair_row(half)],
-                      p.head_of(item.head, first_row + pair_row(half)));
+      return Config::result(p, total_.of[half], seen[pair_row(half)],
+                            p.head_of(item.head, first_row + pair_row(half)));
     };
     const arith::AttentionResult results[] = {result_of(0), result_of(1)};
     const int rows = uniform(min(item.rows - first_row_, kWarpRows));
@@ -123,7 +123,7 @@ class Epilogue {
       for (int done = 0; done < rows; done += 32 / kChunks) {
         const int row = done + lane() / kChunks;
         T* to = of_lane(own, row);
-        if (row >= rows || column >= p.head_size) continue;
+        if (row >= rows || column >= Config::head_size(p)) continue;
         Pack<T>::load_aligned(staged(row, chunk))
             .store(to + column * p.out.stride, p.out.stride, Pack<T>::kSize);
       }

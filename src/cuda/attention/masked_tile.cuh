@@ -15,7 +15,7 @@ SAMEBITS_DEVICE KeySpan seen_of_tile(const Work& work, const Assignment<kBlockRo
       .within(own.item.keys.first_key(work, tile), kTileKeys);
 }
 
-template <int kBlockRows>
+template <class Config, int kBlockRows>
 SAMEBITS_DEVICE void hide_unseen(Scores& scores, const Work& work,
                                  const Assignment<kBlockRows>& own, int warp, int tile) {
   const KeySpan seen[] = {seen_of_tile(work, own, warp, tile, 0),
@@ -25,11 +25,12 @@ SAMEBITS_DEVICE void hide_unseen(Scores& scores, const Work& work,
   for (int i = 0; i < kTileKeys / 2; ++i) {
     if (i / 4 * 8 + i % 2 >= ends[row_of(i)]) scores[i] = -INFINITY;
   }
-  if (!unlikely(__any_sync(~0U, (seen[0].first | seen[1].first) != 0))) return;
-  const int firsts[] = {seen[0].first - column_of(0), seen[1].first - column_of(0)};
+  if (unlikely(!Config::kIsPlain && __any_sync(~0U, (seen[0].first | seen[1].first) != 0))) {
+    const int firsts[] = {seen[0].first - column_of(0), seen[1].first - column_of(0)};
 #pragma unroll
-  for (int i = 0; i < kTileKeys / 2; ++i) {
-    if (i / 4 * 8 + i % 2 < firsts[row_of(i)]) scores[i] = -INFINITY;
+    for (int i = 0; i < kTileKeys / 2; ++i) {
+      if (i / 4 * 8 + i % 2 < firsts[row_of(i)]) scores[i] = -INFINITY;
+    }
   }
 }
 

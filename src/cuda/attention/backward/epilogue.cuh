@@ -28,7 +28,7 @@ SAMEBITS_DEVICE void transpose_in_quad(Pack<T>& pack) {
 
 // Of this thread's row `half`, over the four threads that share it.
 template <int kCount, int kValues>
-SAMEBITS_DEVICE arith::Spoilage spoilage_of(const float (&totals)[kCount][kValues], int half) {
+SAMEBITS_DEVICE arith::Spoilage spoilage_of(const float (*totals)[kValues], int half) {
   arith::Spoilage spoilage;
 #pragma unroll
   for (int i = 0; i < kCount * kValues; ++i) {
@@ -44,7 +44,7 @@ template <class T, Side kSide, int kFirst, int kCount, int kHeadSize>
 class RoundedRow {
  public:
   // Of its row `half`. Matrix 0 is multiplied by the scale.
-  SAMEBITS_DEVICE RoundedRow(const float (&totals)[kCount][kHeadSize / 2], int half,
+  SAMEBITS_DEVICE RoundedRow(const float (*totals)[kHeadSize / 2], int half,
                              arith::Spoilage spoilage, float scale) {
 #pragma unroll
     for (int i = 0; i < kCount * kPacks; ++i) {

@@ -67,6 +67,15 @@ struct Work {
   SAMEBITS_HD int table_width() const { return problem.forward.slots / problem.forward.page_size; }
 };
 
+// Of the main kernel in teams.cuh. A team is the warps that work on one of a tile's two matrices,
+// and each of them holds as many bands of 16 rows as its registers allow.
+inline constexpr int kTeamWarps = 4;
+inline constexpr int kTeamThreads = kTeamWarps * 32;
+SAMEBITS_HD constexpr int bands_for(int head_size) { return head_size <= 128 ? 2 : 1; }
+SAMEBITS_HD constexpr int team_rows_for(int head_size) {
+  return kTeamWarps * bands_for(head_size) * kWarpRows;
+}
+
 // Both take the Work. A block of the first orders a sequence, and one more block counts tiles.
 inline constexpr int kOrderThreads = 512;
 const void* ordering_kernel();

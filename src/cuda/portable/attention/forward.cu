@@ -3,15 +3,15 @@
 #include <cstdlib>
 
 #include "cuda/attention/epilogue.cuh"
+#include "cuda/attention/fragments.cuh"
 #include "cuda/attention/masked_tile.cuh"
 #include "cuda/portable/attention/launch.h"
 #include "cuda/portable/attention/panel_ring.cuh"
-#include "cuda/portable/attention/products.cuh"
 
 namespace samebits::gpu::attention::portable {
 namespace {
 
-template <class Config, int kWarps>
+template <class Config, int kWarps, bool kEarly = false>
 class Warp {
   using T = typename Config::Element;
   using Ring = PanelRing<Config, kWarps * 32>;
@@ -44,6 +44,14 @@ class Warp {
     const bool sees_any = keys.seen_by_any.end > 0;
     Ring ring(work_, own.item, memory_.ring, sees_any ? keys.end_tile : 0);
     const int end_tile = uniform(keys.end_tile);
+    if (!has_rows_) return only_copy(ring, sees_any ? end_tile : 0);
+    if (kEarly) {
+      wait_for_copies<1>();
+      __syncwarp();
+      const Fragments<Role::kDown, kWarpRows> q(memory_.q[warp_]);
+#pragma unroll
+      for (int step = 0; step < Config::kHeadSize / kStep; ++step) q_[step] = q(0, step);
+    }
 #pragma unroll 1
     for (int tile = uniform(keys.first_tile); tile < end_tile;) {
       const int segment = tile / kSegmentTiles;
@@ -53,13 +61,13 @@ class Warp {
       for (; tile < end; ++tile) {
         if (sees_any) add_tile(values, ring, tile);
       }
-      if (has_rows_) epilogue.add(values, softmax_.end_segment(), own, segment, end == end_tile);
+      epilogue.add(values, softmax_.end_segment(), own, segment, end == end_tile);
     }
   }
 
  private:
-  static constexpr int kPanelSteps = kPanelColumns / kStep;
   static constexpr int kTileSteps = kTileKeys / kStep;
+  static constexpr int kCopyParts = 4;  // in the first half of a panel's products
 
   // Rows beyond the last repeat it.
   SAMEBITS_DEVICE void load_queries() {
@@ -71,55 +79,68 @@ class Warp {
 #pragma unroll 1
     for (int row = lane() / kRowThreads; row < kWarpRows; row += 32 / kRowThreads) {
       const int number = item.first_row + min(first + row, item.rows - 1);
-      copy_row(memory_.q[warp_], row, p.query<const T>(p.q, item.sequence, item.head, number),
-               p.q.stride, p.head_size);
+      const T* q = p.query<const T>(p.q, item.sequence, item.head, number);
+      copy_row(memory_.q[warp_], row, q, p.q.stride, p.head_size, is_direct(q, p.q.stride));
     }
   }
 
-  // A warp that has no rows only helps to copy.
+  SAMEBITS_DEVICE void only_copy(Ring& ring, int end_tile) const {
+    const KeyRange& keys = memory_.own.item.keys;
+#pragma unroll 1
+    for (int tile = keys.first_tile; tile < end_tile; ++tile) {
+#pragma unroll 1
+      for (int panel = 0; panel < 2 * Ring::kPanels; ++panel) {
+        ring.next(tile, panel, keys.needs_mask(tile)).template start_copies<1>(0);
+      }
+    }
+  }
+
   SAMEBITS_DEVICE void add_tile(Values& values, Ring& ring, int tile) {
     const AttentionProblem& p = work_.problem;
     const bool needs_mask = memory_.own.item.keys.needs_mask(tile);
     Scores scores = {};
 #pragma unroll
     for (int panel = 0; panel < Ring::kPanels; ++panel) {
-      auto& k = ring.next(tile, panel, needs_mask);
-      if (has_rows_) add_scores(scores, k, panel);
+      add_scores(scores, ring.next(tile, panel, needs_mask), panel);
     }
+    if (unlikely(p.has_cap())) OnlineSoftmax::cap(scores, p.scale_over_cap);
+    if (unlikely(needs_mask)) hide_unseen<Config>(scores, work_, memory_.own, warp_, tile);
+    softmax_.raise_top(scores);
+    softmax_.rescale(values);
+    softmax_.rescale_sums();
     Fragment weights[kTileSteps];
-    if (has_rows_) {
-      if (unlikely(p.has_cap())) OnlineSoftmax::cap(scores, p.scale_over_cap);
-      if (unlikely(needs_mask)) hide_unseen(scores, work_, memory_.own, warp_, tile);
-      softmax_.raise_top(scores);
-      softmax_.rescale(values);
-      softmax_.rescale_sums();
-    }
 #pragma unroll
     for (int panel = 0; panel < Ring::kPanels; ++panel) {
-      auto& v = ring.next(tile, Ring::kPanels + panel, needs_mask);
-      if (!has_rows_) continue;
+      const auto arrival = ring.next(tile, Ring::kPanels + panel, needs_mask);
+      const Fragments<Role::kWeighed, kTileKeys> v(arrival.panel);
 #pragma unroll
       for (int step = 0; step < kTileSteps; ++step) {
         if (panel == 0) softmax_.weigh<T>(weights[step].pairs, scores, 4 * step);
 #pragma unroll
         for (int i = 0; i < kPanelSteps; ++i) {
-          add_weighted_sums<T>(values + (panel * kPanelSteps + i) * 8, weights[step],
-                               Fragment::across(v, step * kStep, i));
+          add_step<T>(values + (panel * kPanelSteps + i) * 8, weights[step], v(step * kStep, i));
         }
+        if (step < kCopyParts) arrival.template start_copies<kCopyParts>(step);
       }
     }
-    if (has_rows_ && unlikely(needs_mask)) {
+    if (unlikely(needs_mask)) {
       restore_non_finite<T>(values, ring.spoiled(tile), work_, memory_.own, warp_, tile);
     }
   }
 
-  SAMEBITS_DEVICE void add_scores(Scores& scores, typename Ring::Panel& k, int panel) const {
+  SAMEBITS_DEVICE void add_scores(Scores& scores, const typename Ring::Arrival& arrival,
+                                  int panel) const {
+    const Fragments<Role::kDown, kWarpRows> q(memory_.q[warp_]);
+    const Fragments<Role::kAcross, kTileKeys> k(arrival.panel);
 #pragma unroll
     for (int step = 0; step < kPanelSteps; ++step) {
-      const auto q = Fragment::of(memory_.q[warp_], 0, panel * kPanelSteps + step);
+      const Fragment own =
+          kEarly ? q_[panel * kPanelSteps + step] : q(0, panel * kPanelSteps + step);
 #pragma unroll
       for (int i = 0; i < kTileSteps; ++i) {
-        add_dot_products<T>(scores + 8 * i, q, Fragment::of(k, i * kStep, step));
+        add_step<T>(scores + 8 * i, own, k(i * kStep, step));
+        const int part = (step * kTileSteps + i) / 4;
+        if (i % 4 == 3 && part < kCopyParts) arrival.template start_copies<kCopyParts>(part);
       }
     }
   }
@@ -129,12 +150,13 @@ class Warp {
   int warp_;
   bool has_rows_;
   OnlineSoftmax softmax_;
+  Fragment q_[Config::kHeadSize / kStep];
 };
 
-template <class Config, int kWarps, int kBlocks>
+template <class Config, int kWarps, int kBlocks, bool kEarly>
 __global__ void __launch_bounds__(kWarps * 32, kBlocks)
     attend_portably(const __grid_constant__ Work work) {
-  using Own = Warp<Config, kWarps>;
+  using Own = Warp<Config, kWarps, kEarly>;
   extern __shared__ __align__(1024) std::byte bytes[];
   auto& memory = *reinterpret_cast<typename Own::Memory*>(bytes);
   if (threadIdx.x < 32) {
@@ -147,28 +169,29 @@ __global__ void __launch_bounds__(kWarps * 32, kBlocks)
 
 int knob() { return getenv("SB_V") ? atoi(getenv("SB_V")) : 0; }
 
-template <class Config, int kWarps, int kBlocks>
+template <class Config, int kWarps, int kBlocks, bool kEarly>
 Kernel kernel_of() {
   constexpr int kSharedBytes = sizeof(typename Warp<Config, kWarps>::Memory);
-  return {reinterpret_cast<const void*>(attend_portably<Config, kWarps, kBlocks>), kSharedBytes};
+  return {reinterpret_cast<const void*>(attend_portably<Config, kWarps, kBlocks, kEarly>),
+          kSharedBytes};
 }
 
 }  // namespace
 
 int block_rows(const AttentionProblem& p) {
-  return (knob() == 2 && p.dtype == DType::kBFloat16 ? 8 : 4) * kWarpRows;
+  return (knob() == 2 && padded_head_size(p) == 128 ? 8 : 4) * kWarpRows;
 }
 
 void launch(const Gpu& gpu, const Work& work, Stream stream) {
   const Kernel kernel = with_config(work.problem, []<class Config>(Config) {
     static_assert(sizeof(typename Warp<Config, 4>::Memory) <= kSharedMemory);
-    if constexpr (std::is_same_v<typename Config::Element, arith::BFloat16>) {
-      if constexpr (Config::kHeadSize < 256) {
-        if (knob() == 1) return kernel_of<Config, 4, 3>();
-      }
-      if (knob() == 2) return kernel_of<Config, 8, Config::kHeadSize == 64 ? 2 : 1>();
+    if constexpr (std::is_same_v<typename Config::Element, arith::BFloat16> &&
+                  Config::kHeadSize == 128) {
+      if (knob() == 1) return kernel_of<Config, 4, 3, false>();
+      if (knob() == 2) return kernel_of<Config, 8, 1, true>();
+      if (knob() == 3) return kernel_of<Config, 4, 2, true>();
     }
-    return kernel_of<Config, 4, 2>();
+    return kernel_of<Config, 4, Config::kHeadSize == 64 ? 3 : 2, false>();
   });
   launch_kernel(gpu, "attention",
                 {.kernel = kernel.function,

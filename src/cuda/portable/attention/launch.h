@@ -10,9 +10,8 @@ namespace samebits::gpu::attention::portable {
 // The most that a block may have on compute capability 8.6, 8.9 and 12.0.
 inline constexpr int kSharedMemory = 99 << 10;
 
-// How many rows a thread block takes at a time, in the forward pass and in the backward.
+// How many rows a thread block takes at a time, in the forward pass.
 int block_rows(const AttentionProblem& problem);
-int held_rows(const AttentionProblem& problem);
 
 void launch(const Gpu& gpu, const Work& work, Stream stream);
 void launch(const Gpu& gpu, const backward::Work& work, Stream stream);

@@ -2,9 +2,9 @@
 // of wide heads would not fit.
 #pragma once
 
+#include "cuda/attention/copies.cuh"
 #include "cuda/attention/spoiled_keys.cuh"
 #include "cuda/attention/work_item.cuh"
-#include "cuda/portable/attention/copies.cuh"
 
 namespace samebits::gpu::attention::portable {
 
@@ -12,6 +12,8 @@ namespace samebits::gpu::attention::portable {
 template <class Config, int kThreads>
 class PanelRing {
   using T = typename Config::Element;
+  static constexpr int kRowsAtOnce = kThreads / kRowThreads;
+  static constexpr int kCopies = kTileKeys / kRowsAtOnce;
 
  public:
   using Panel = Tile<kPanelColumns>;
@@ -26,31 +28,55 @@ class PanelRing {
     SpoiledKeys spoiled[2];
   };
 
+  // A panel that has come, and this thread's share of copying a later one. That is left to the
+  // caller, to spread among its products.
+  struct Arrival {
+    Panel& panel;
+    std::byte* to;
+    const T* const* vectors;
+    int column;
+    bool is_direct;  // or else nothing is left to copy
+    bool is_in_head;
+
+    // The parts are started in their order.
+    template <int kParts>
+    SAMEBITS_DEVICE void start_copies(int part) const {
+#pragma unroll
+      for (int i = part * kCopies / kParts; i < (part + 1) * kCopies / kParts; ++i) {
+        start_copy_if(is_direct, to + i * kRowsAtOnce * kPanelRowBytes,
+                      vectors[i * kRowsAtOnce] + column, is_in_head);
+      }
+      if (part == kParts - 1) commit_copies();
+    }
+  };
+
   // The first panels follow whatever copies this thread has started.
   SAMEBITS_DEVICE PanelRing(const Work& work, const WorkItem& item, Memory& memory, int end_tile)
       : work_(work), item_(item), memory_(memory), end_tile_(end_tile) {
     const int first = item.keys.first_tile;
     if (threadIdx.x < 2) memory.spoiled[threadIdx.x] = {};
-    look_up(first);
     look_up(first + 1);
+    look_up(first);
     __syncthreads();
 #pragma unroll
-    for (int panel = 0; panel < kSlots - 1; ++panel) load(first, panel, panel);
+    for (int panel = 0; panel < kSlots - 1; ++panel) {
+      prepare(first, panel, panel).template start_copies<1>(0);
+    }
   }
 
   // Waits for the next panel, which is this one. The one before it is then given up.
-  SAMEBITS_DEVICE Panel& next(int tile, int panel, bool needs_mask) {
-    Panel& own = memory_.slots[slot_];
+  SAMEBITS_DEVICE Arrival next(int tile, int panel, bool needs_mask) {
     wait_for_copies<kSlots - 2>();
-    if (panel >= kPanels && unlikely(needs_mask)) clean(own, tile);
-    __syncthreads();
+    if (panel >= kPanels && unlikely(needs_mask)) clean(memory_.slots[slot_], tile);
+    meet();
     if (panel == 0 && threadIdx.x == 0) memory_.spoiled[(tile + 1) & 1] = {};
-    const int ahead = panel + kSlots - 1;
-    load(tile + ahead / (2 * kPanels), ahead % (2 * kPanels), slot_ == 0 ? kSlots - 1 : slot_ - 1);
-    slot_ = slot_ == kSlots - 1 ? 0 : slot_ + 1;
     // The tile's last copy has been started before the barrier, by every thread.
     if (panel == 2 * kPanels - 1) look_up(tile + 2);
-    return own;
+    const int ahead = panel + kSlots - 1;
+    const Arrival arrival = prepare(tile + ahead / (2 * kPanels), ahead % (2 * kPanels),
+                                    slot_ == 0 ? kSlots - 1 : slot_ - 1);
+    slot_ = slot_ == kSlots - 1 ? 0 : slot_ + 1;
+    return arrival;
   }
 
   // Of the tile whose last panel has come.
@@ -58,8 +84,6 @@ class PanelRing {
 
  private:
   static_assert(kThreads >= kTileKeys && kSlots - 1 <= 2);
-  static constexpr int kRowsAtOnce = kThreads / kRowThreads;
-  static constexpr int kCopies = kTileKeys / kRowsAtOnce;
 
   SAMEBITS_DEVICE static int row(int copy) {
     return threadIdx.x / kRowThreads + copy * kRowsAtOnce;
@@ -83,28 +107,24 @@ class PanelRing {
     if (lane() == 0) memory_.is_slow[tile & 1][threadIdx.x / 32] = is_slow;
   }
 
-  SAMEBITS_DEVICE void load(int tile, int panel, int slot) {
-    if (tile < end_tile_) {
-      const AttentionProblem& p = work_.problem;
-      Panel& to = memory_.slots[slot];
-      const T* const* vectors = memory_.vectors[tile & 1][panel / kPanels];
-      const int column =
-          panel % kPanels * kPanelColumns + threadIdx.x % kRowThreads * Pack<T>::kSize;
-      if (unlikely(*reinterpret_cast<const std::uint32_t*>(memory_.is_slow[tile & 1]) != 0)) {
-        const std::int64_t stride = panel < kPanels ? p.k.stride : p.v.stride;
+  // For that panel to go to `slot`. What cp.async cannot take is copied now.
+  SAMEBITS_DEVICE Arrival prepare(int tile, int panel, int slot) {
+    const AttentionProblem& p = work_.problem;
+    if (panel == 0) {
+      is_slow_ = tile < end_tile_ && *reinterpret_cast<const int*>(memory_.is_slow[tile & 1]) != 0;
+    }
+    Panel& to = memory_.slots[slot];
+    const T* const* vectors = memory_.vectors[tile & 1][panel / kPanels];
+    const int column = panel % kPanels * kPanelColumns + threadIdx.x % kRowThreads * Pack<T>::kSize;
+    if (unlikely(is_slow_)) {
+      const std::int64_t stride = panel < kPanels ? p.k.stride : p.v.stride;
 #pragma unroll 1
-        for (int i = 0; i < kCopies; ++i) {
-          copy_values(chunk(to, i), vectors[row(i)], column, stride, p.head_size);
-        }
-      } else {
-        const T* from[kCopies];
-#pragma unroll
-        for (int i = 0; i < kCopies; ++i) from[i] = vectors[row(i)] + column;
-#pragma unroll
-        for (int i = 0; i < kCopies; ++i) start_copy(chunk(to, i), from[i], column < p.head_size);
+      for (int i = 0; i < kCopies; ++i) {
+        copy_values(chunk(to, i), vectors[row(i)], column, stride, p.head_size);
       }
     }
-    commit_copies();
+    return {memory_.slots[slot_],          chunk(to, 0),        vectors + row(0), column,
+            tile < end_tile_ && !is_slow_, column < p.head_size};
   }
 
   // A thread may read what it has copied itself without a barrier.
@@ -120,6 +140,7 @@ class PanelRing {
   Memory& memory_;
   int end_tile_;
   int slot_ = 0;
+  bool is_slow_ = false;  // of the tile that is being copied
 };
 
 }  // namespace samebits::gpu::attention::portable

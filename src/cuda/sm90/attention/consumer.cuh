@@ -34,13 +34,13 @@ class Consumer {
       shared_.item_ring.wait_until_full(item);
       const Own& own = shared_.assignment(item);
       const int end_tile = uniform(own.item.keys.end_tile);
-      const int first_unmasked = uniform(own.item.keys.first_unmasked);
+      const int first_unmasked = Config::first(uniform(own.item.keys.first_unmasked));
       const int end_unmasked = uniform(own.item.keys.end_unmasked);
       if (end_tile == 0) return;
       q_ring.wait_until_full(item);
       cutlass::arch::fence_view_async_shared();  // wgmma does not read as the producer wrote
 #pragma unroll 1
-      for (int tile = uniform(own.item.keys.first_tile); tile < end_tile;) {
+      for (int tile = Config::first(uniform(own.item.keys.first_tile)); tile < end_tile;) {
         const int first = tile;
         const int end = min((first | (kSegmentTiles - 1)) + 1, end_tile);
         Values values;
@@ -50,9 +50,9 @@ class Consumer {
           Scores scores;
           score(scores);
           if (unlikely(tile + 1 == end_tile)) q_ring.release(item);
-          if (unlikely(p.has_cap())) OnlineSoftmax::cap(scores, p.scale_over_cap);
+          if (unlikely(Config::has_cap(p))) OnlineSoftmax::cap(scores, p.scale_over_cap);
           const bool needs_mask = tile < first_unmasked || tile >= end_unmasked;
-          if (unlikely(needs_mask)) hide_unseen(scores, params_, own, warp_, tile);
+          if (unlikely(needs_mask)) hide_unseen<Config>(scores, params_, own, warp_, tile);
           softmax_.raise_top(scores);
           if (tile > first) softmax_.rescale(values);
           add_values(values, scores, tile > first);
@@ -72,13 +72,6 @@ class Consumer {
  private:
   using Values = typename Results::Values;
   static constexpr int kGroups = 2;
-
-  // Has the compiler take registers as they are, for a product that will ignore them.
-  template <int kCount>
-  SAMEBITS_DEVICE static void leave_unset(float (&registers)[kCount]) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) asm volatile("" : "=f"(registers[i]));
-  }
 
   SAMEBITS_DEVICE void score(Scores& scores) const {
     const int first_row = warp_ / kConsumerWarps * kConsumerRows;

@@ -64,7 +64,7 @@ __global__ void clear(int* counter) {
 const void* clearing_kernel() { return reinterpret_cast<const void*>(clear); }
 
 Kernel main_kernel(const AttentionProblem& problem) {
-  return with_config(problem, []<class Config>(Config) {
+  return with_plainest_config(problem, []<class Config>(Config) {
     constexpr int kSharedBytes = sizeof(Shared<Config::kHeadSize>);
     static_assert(kSharedBytes <= 227 << 10);
     return Kernel{reinterpret_cast<const void*>(attend<Config>), kSharedBytes};

@@ -38,7 +38,7 @@ class Producer {
 #pragma unroll 1
       for (;; tile += is_v_ ? kTurns : 1) {
         if (tile == after_queries && consumer_ < params_.consumers) {
-          load_queries<T>(params_.problem, shared_, entry, consumer_);
+          load_queries<Config>(params_.problem, shared_, entry, consumer_);
         }
         if (tile >= tiles) break;
         load_tile(item, tile);
@@ -57,9 +57,10 @@ class Producer {
     auto& ring = is_v_ ? shared_.v_ring : shared_.k_ring;
     const unsigned entry = tiles_ + index;
     Tile<kHeadSize>& tile = (is_v_ ? shared_.v : shared_.k)[ring.slot(entry)];
-    const int first_key = item.keys.first_key(params_, item.keys.first_tile + index);
-    const KeySpan present = item.keys.seen_by_any.within(first_key, kTileKeys);
-    const bool needs_cleaning = is_v_ && item.keys.needs_mask(item.keys.first_tile + index);
+    const int number = Config::first(item.keys.first_tile) + index;
+    const int first_key = item.keys.first_key(params_, number);
+    const KeySpan present = Config::span(item.keys.seen_by_any.within(first_key, kTileKeys));
+    const bool needs_cleaning = is_v_ && item.keys.needs_mask(number);
     const Runs runs(params_.maps, p, item.sequence, item.head, first_key, present);
     ring.sleep_until_empty(entry);
     if (runs.exist()) {
@@ -77,7 +78,7 @@ class Producer {
     }
     if (needs_cleaning) {
       clean<T>(tile, shared_.spoiled[ring.slot(entry)], present,
-               item.keys.seen_by_all.within(first_key, kTileKeys));
+               Config::span(item.keys.seen_by_all.within(first_key, kTileKeys)));
     }
     cutlass::arch::fence_view_async_shared();  // wgmma does not read as these threads wrote
     ring.publish(entry);

@@ -7,6 +7,13 @@
 
 namespace samebits::gpu::attention {
 
+// Has the compiler take registers as they are, for a product that will ignore them.
+template <int kCount>
+SAMEBITS_DEVICE void leave_unset(float (&registers)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "=f"(registers[i]));
+}
+
 // Of each row from `down` on, in a tile of kDownRows, with each row from `across` on.
 template <class T, int kHeadSize, int kDownRows = kTileKeys, int kCount>
 SAMEBITS_DEVICE void start_dot_products(float (&results)[kCount], const std::byte* down,
@@ -27,15 +34,20 @@ SAMEBITS_DEVICE void start_dot_products(float (&results)[kCount], const std::byt
   }
 }
 
-// Of the rows from `first` on. The weights are in pairs, where the first product left its results.
-template <class T, int kCount, int kPairs>
+// The instruction whose left operand is in registers.
+template <class T, int kWidth, gmma::Major kMajor>
+using FromRegisters =
+    std::conditional_t<std::is_same_v<T, arith::BFloat16>,
+                       typename Instructions<kWidth>::template BFloat16FromRegisters<kMajor>,
+                       typename Instructions<kWidth>::template Float16FromRegisters<kMajor>>;
+
+// Of the rows from `first` on, in a tile of kRows. The weights are in pairs, where the first
+// product left its results.
+template <class T, int kRows = kTileKeys, int kCount, int kPairs>
 SAMEBITS_DEVICE void start_weighted_sums(float (&sums)[kCount], std::uint32_t (&weights)[kPairs],
                                          const std::byte* first, bool resume) {
-  using Of = Instructions<2 * kCount>;
-  using Step = std::conditional_t<std::is_same_v<T, arith::BFloat16>,
-                                  typename Of::template BFloat16FromRegisters<gmma::Major::MN>,
-                                  typename Of::template Float16FromRegisters<gmma::Major::MN>>;
-  const Descriptor<kBlockRowBytes> rows(first, kPanelBytes);
+  using Step = FromRegisters<T, 2 * kCount, gmma::Major::MN>;
+  const Descriptor<kBlockRowBytes> rows(first, kRows * kBlockRowBytes);
 #pragma unroll
   for (int step = 0; step < kPairs / 4; ++step) {
     start_step<Step>(sums, step > 0 || resume, weights[4 * step], weights[4 * step + 1],

@@ -41,8 +41,8 @@ class Consumer {
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        RoundedRow<T, kSide, 0, kResults, kHeadSize>(totals_, half, spoilage_of(totals_, half),
-                                                     p_.scale())
+        RoundedRow<T, kSide, 0, kResults, kHeadSize>(
+            totals_, half, spoilage_of<kResults>(totals_, half), p_.scale())
             .add_to(assignment.destinations[held_row(half)], p_.head_size);
       }
     }
@@ -125,7 +125,12 @@ class Consumer {
       const KeySpan seen = queries(piece).seen[query(piece, i)];
       if (!seen.has(first_key + key(piece, i))) weights[i] = gradients[i] = 0.0F;
     }
-    if (kSide == kKeys || !unlikely(__any_sync(~0U, keys(piece).spoiled.any()))) return;
+    if constexpr (kSide == kQueries) spoil(gradients, piece);
+  }
+
+  SAMEBITS_DEVICE void spoil(Values& gradients, const Piece& piece) const {
+    if (!unlikely(__any_sync(~0U, keys(piece).spoiled.any()))) return;
+    const int first_key = keys(piece).first_key;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const KeySpan seen = queries(piece).seen[held_row(half)].within(first_key, kTileKeys);

@@ -6,12 +6,13 @@
 
 namespace samebits::gpu::attention::backward {
 
-// The portable kernels take the others, with the same bits. A consumer has no registers to spare
-// for wider heads, or for a cap's derivative.
-inline bool suits_hopper(const AttentionProblem& p) {
-  return p.head_size <= kWidestHead && !p.has_cap();
+// A consumer that holds both matrices has no registers to spare for wider heads, or for a cap's
+// derivative.
+inline bool needs_teams(const AttentionProblem& p) {
+  return p.head_size > kWidestHead || p.has_cap();
 }
 
+void launch_in_teams(const Gpu& gpu, const Work& work, Stream stream);
 void launch(const Gpu& gpu, const Work& work, Stream stream);
 
 }  // namespace samebits::gpu::attention::backward

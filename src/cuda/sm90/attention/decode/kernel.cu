@@ -49,11 +49,11 @@ SAMEBITS_DEVICE void store(const Params& params, const Sums<Config, kBands>& sum
       }
       continue;
     }
-    const arith::AttentionResult result = p.result(weights, token.parts.seen, head);
+    const arith::AttentionResult result = Config::result(p, weights, token.parts.seen, head);
     T* out = p.of_token<T>(p.out, token.index, head);
 #pragma unroll
     for (int pair = 0; pair < sums.kPairs; ++pair) {
-      if (sums.column(warp, pair) >= p.head_size) break;
+      if (sums.column(warp, pair) >= Config::head_size(p)) break;
       const float* values = sums.values[pair] + 2 * band;
       Pack<T, 2>{{arith::narrow_pair<T>(result(values[0]), result(values[1]))}}.store(
           out + sums.column(warp, pair) * p.out.stride, p.out.stride, 2);
@@ -82,7 +82,7 @@ SAMEBITS_DEVICE void attend_to_items(const Params& params,
   using T = typename Config::Element;
   const AttentionProblem& p = params.problem;
   const int warp = uniform(static_cast<int>(threadIdx.x) / 32);
-  WorkList list(params);
+  WorkList<Config> list(params);
   unsigned entries = 0;  // that have been through the ring
   for (unsigned item = blockIdx.x; list.reach(item / p.kv_heads); item += gridDim.x) {
     const int part = item / p.kv_heads;
@@ -93,12 +93,12 @@ SAMEBITS_DEVICE void attend_to_items(const Params& params,
         memory, warp, p, p.of_token<const T>(p.q, token.index, kv_head * p.group));
     const Sequence sequence{.index = token.sequence, .first_slot = token.first_slot};
     Sums<Config, kBands> total;
-    const KeySpan seen{token.first_key, token.parts.seen};
+    const KeySpan seen{Config::first(token.first_key), token.parts.seen};
     const int first = (seen.first & -kSegmentKeys) + segment * kSegmentKeys;
     // With as many parts as segments, this runs once.
     for (int start = first; start < seen.end; start += token.parts.count * kSegmentKeys) {
       const int key = max(start, seen.first & -kTileKeys);
-      const KeySpan present = seen.within(key, start + kSegmentKeys - key);
+      const KeySpan present = Config::span(seen.within(key, start + kSegmentKeys - key));
       if (present.size() == 0) break;
       TileRing<Config> ring(params, memory.ring, warp, entries, {sequence, kv_head, key, present});
       if (is_rehearsal) return ring.prefetch();
@@ -150,7 +150,7 @@ Kernel kernel_of() {
 }  // namespace
 
 Kernel kernel(const AttentionProblem& problem) {
-  return with_config(problem, [&]<class Config>(Config) {
+  return with_plainest_config(problem, [&]<class Config>(Config) {
     return problem.group <= kLargestGroup / 2 ? kernel_of<Config, 1>() : kernel_of<Config, 2>();
   });
 }

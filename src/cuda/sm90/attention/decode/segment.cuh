@@ -42,7 +42,10 @@ class Segments {
 
   // Rows past the group repeat its last.
   SAMEBITS_DEVICE Segments(Memory& memory, int warp, const AttentionProblem& p, const T* first_q)
-      : memory_(memory), warp_(warp), rate_(p.rate), scale_over_cap_(p.scale_over_cap) {
+      : memory_(memory),
+        warp_(warp),
+        rate_(p.rate),
+        scale_over_cap_(Config::has_cap(p) ? p.scale_over_cap : 0.0F) {
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       const auto* pairs = reinterpret_cast<const std::uint32_t*>(
@@ -50,7 +53,7 @@ class Segments {
 #pragma unroll
       for (int i = 0; i < 2 * kScoreSteps; ++i) {
         q_[i / 2][i % 2 * 2 + band] =
-            i / 2 * kHeadStep < p.head_size ? pairs[4 * i + lane() % 4] : 0;
+            i / 2 * kHeadStep < Config::head_size(p) ? pairs[4 * i + lane() % 4] : 0;
       }
     }
   }
@@ -116,7 +119,9 @@ class Segments {
     const int own = first_of_tile + warp_ * kWarpKeys + lane() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (!seen.has(own + i / 4 * 8 + i % 2)) scores[i / 4][i % 4] = -INFINITY;
+      const int key = i / 4 * 8 + i % 2;
+      const bool is_early = !Config::kIsPlain && key < seen.first - own;
+      if (is_early || key >= seen.end - own) scores[i / 4][i % 4] = -INFINITY;
     }
   }
 

@@ -126,7 +126,7 @@ class TileRing {
       const T* vector = of_lane(own, row);
       start_copy(memory_.slots[slot(entry)].chunk(warp_ * kWarpKeys + row, chunk),
                  vector + chunk * Pack<T>::kSize,
-                 vector != nullptr && chunk * Pack<T>::kSize < p.head_size);
+                 vector != nullptr && chunk * Pack<T>::kSize < Config::head_size(p));
     }
   }
 

@@ -19,6 +19,7 @@ struct Token {
 };
 
 // Each warp walks the list for itself, and a lane holds one of 32 tokens.
+template <class Config>
 class WorkList {
  public:
   SAMEBITS_DEVICE explicit WorkList(const Params& params) : params_(params) {}
@@ -39,7 +40,7 @@ class WorkList {
     return {held(own_.index),
             held(own_.sequence),
             held(own_.first_slot),
-            held(own_.first_key),
+            Config::first(held(own_.first_key)),
             {held(own_.parts.first), held(own_.parts.count), held(own_.parts.seen)}};
   }
 
@@ -84,7 +85,7 @@ class WorkList {
     const Sequence s = sequence_of(token);
     // In a rehearsal the offsets can change between two reads, and leave the token outside `s`.
     const int seen = min(p.seen(s, p.is_packed() ? token - s.first_query : 0), s.keys);
-    const int first_key = seen > 0 ? p.span(s, seen).first : 0;
+    const int first_key = Config::first(seen > 0 ? p.span(s, seen).first : 0);
     // A token that sees no key still has a result.
     const int segments =
         exists ? max(ceil_div(seen, kSegmentKeys) - first_key / kSegmentKeys, 1) : 0;

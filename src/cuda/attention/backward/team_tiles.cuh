@@ -1,30 +1,17 @@
-// The shared memory of the backward pass, and how a thread block fills it.
+// The shared memory of teams.cuh, and how a thread block fills it.
 #pragma once
 
 #include "cuda/attention/backward/destinations.cuh"
+#include "cuda/attention/copies.cuh"
 #include "cuda/attention/spoiled_keys.cuh"
-#include "cuda/portable/attention/copies.cuh"
 
-namespace samebits::gpu::attention::portable {
+namespace samebits::gpu::attention::backward {
 
-using backward::kKeys;
-using backward::kMatrices;
-using backward::kQueries;
-using backward::QueryRow;
-using backward::Side;
-
-// A team is the warps that work on one of the two matrices.
-inline constexpr int kTeamWarps = 4;
-inline constexpr int kTeamThreads = kTeamWarps * 32;
-
-// A warp holds this many bands of 16 rows, and takes as many of the streamed rows at a time.
-SAMEBITS_HD constexpr int bands_for(int head_size) { return head_size <= 128 ? 2 : 1; }
-
-template <int kHeadSize>
-struct BackwardMemory {
+template <int kHeadSize, int kStreamedRows>
+struct TeamMemory {
   static constexpr int kBands = bands_for(kHeadSize);
-  static constexpr int kStreamed = kBands * kWarpRows;
-  static constexpr int kHeld = kTeamWarps * kStreamed;
+  static constexpr int kHeld = team_rows_for(kHeadSize);
+  static constexpr int kStreamed = kStreamedRows;  // at a time
   // One for each team to work on, and the others on their way.
   static constexpr int kSlots = 4;
 
@@ -41,24 +28,22 @@ struct BackwardMemory {
   };
   QueryRow queries[kSlots * kStreamed];  // those of the slots, or all that are held
   SpoiledKeys spoiled[kSlots];
-  backward::WorkItem item;
+  WorkItem item;
 
-  static_assert(kSlots * kStreamed == kHeld);
+  static_assert(kSlots * kStreamed >= kHeld && kStreamed <= 32);
 };
 
 // One team calls these.
-template <class Config, Side kSide>
+template <class Config, class Memory, Side kSide>
 class TileLoader {
   using T = typename Config::Element;
   static constexpr int kHeadSize = Config::kHeadSize;
-  using Memory = BackwardMemory<kHeadSize>;
 
  public:
-  SAMEBITS_DEVICE TileLoader(const backward::Work& work, Memory& memory)
-      : work_(work), memory_(memory) {}
+  SAMEBITS_DEVICE TileLoader(const Work& work, Memory& memory) : work_(work), memory_(memory) {}
 
   SAMEBITS_DEVICE void load_held() const {
-    const backward::WorkItem& item = memory_.item;
+    const WorkItem& item = memory_.item;
     const KeySpan rows{item.first_held + item.held.first, item.first_held + item.held.end};
     if constexpr (kSide == kKeys) {
       load_keys(memory_.held, item.first_held, rows);
@@ -105,14 +90,28 @@ class TileLoader {
   SAMEBITS_DEVICE void load_keys(Tile<kHeadSize, kRows> (&tiles)[kMatrices], int first,
                                  KeySpan present) const {
     const AttentionProblem& p = work_.problem.forward;
-    const backward::WorkItem& item = memory_.item;
+    const WorkItem& item = memory_.item;
+    // A row's threads each look up another of the vectors that they will copy together.
+    constexpr int kVectors = lesser(kMatrices * kRows / kRowsAtOnce, kRowThreads);
+    const int own = thread() % kVectors;
+    const Heads<const void>& of = own % kMatrices == 0 ? p.k : p.v;
 #pragma unroll 1
-    for (int row = thread() / kRowThreads; row < kRows; row += kRowsAtOnce) {
-      const int key = min(max(first + row, present.first), present.end - 1);
-      const T* k = p.key<T>(p.k, item.sequence, item.head, key);
-      const T* v = p.key<T>(p.v, item.sequence, item.head, key);
-      copy_row(tiles[0], row, k, p.k.stride, p.head_size);
-      copy_row(tiles[1], row, v, p.v.stride, p.head_size);
+    for (int row = thread() / kRowThreads; row < kRows; row += kVectors / kMatrices * kRowsAtOnce) {
+      const int key = first + row + own / kMatrices * kRowsAtOnce;
+      const T* found =
+          p.key<T>(of, item.sequence, item.head, min(max(key, present.first), present.end - 1));
+      const auto copy = [&](int i, bool is_direct) {
+        const T* vector = of_lane(found, (lane() & -kRowThreads) + i);
+        copy_row(tiles[i % kMatrices], row + i / kMatrices * kRowsAtOnce, vector,
+                 i % kMatrices == 0 ? p.k.stride : p.v.stride, p.head_size, is_direct);
+      };
+      if (unlikely(!__all_sync(~0U, is_direct(found, of.stride)))) {
+#pragma unroll 1
+        for (int i = 0; i < kVectors; ++i) copy(i, false);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kVectors; ++i) copy(i, true);
+      }
     }
   }
 
@@ -141,8 +140,8 @@ class TileLoader {
     }
   }
 
-  const backward::Work& work_;
+  const Work& work_;
   Memory& memory_;
 };
 
-}  // namespace samebits::gpu::attention::portable
+}  // namespace samebits::gpu::attention::backward

@@ -5,9 +5,21 @@
 #include "cuda/common/pack.cuh"
 #include "cuda/common/warp.cuh"
 
-namespace samebits::gpu::attention::portable {
+namespace samebits::gpu::attention {
 
 inline constexpr int kRowThreads = kPanelRowBytes / 16;
+
+// __syncthreads, for warps that reach it in different code.
+SAMEBITS_DEVICE void meet() { asm volatile("bar.sync 0;" ::: "memory"); }
+
+// start_copy, if it `happens`. A branch would keep it from mingling with the products.
+SAMEBITS_DEVICE void start_copy_if(bool happens, const void* to, const void* from, bool wanted) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::
+          "r"(static_cast<std::uint32_t>(__cvta_generic_to_shared(to))),
+      "l"(from), "r"(wanted ? 16 : 0), "r"(static_cast<int>(happens))
+      : "memory");
+}
 
 SAMEBITS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -37,13 +49,13 @@ SAMEBITS_DEVICE bool is_direct(const void* vector, std::int64_t stride) {
 // Starts this thread's share of one row of a tile. Columns past the head become zeros.
 template <class T, int kHeadSize, int kRows>
 SAMEBITS_DEVICE void copy_row(Tile<kHeadSize, kRows>& tile, int row, const T* vector,
-                              std::int64_t stride, int head_size) {
+                              std::int64_t stride, int head_size, bool is_direct) {
   const int chunk = threadIdx.x % kRowThreads;
 #pragma unroll
   for (int panel = 0; panel < Tile<kHeadSize>::kPanels; ++panel) {
     std::byte* to = tile.chunk(row, chunk) + panel * Tile<kHeadSize, kRows>::kPanelBytes;
     const int column = panel * kPanelColumns + chunk * Pack<T>::kSize;
-    if (is_direct(vector, stride)) {
+    if (is_direct) {
       start_copy(to, vector + column, column < head_size);
     } else {
       copy_values(to, vector, column, stride, head_size);
@@ -51,4 +63,4 @@ SAMEBITS_DEVICE void copy_row(Tile<kHeadSize, kRows>& tile, int row, const T* ve
   }
 }
 
-}  // namespace samebits::gpu::attention::portable
+}  // namespace samebits::gpu::attention
