@@ -5,10 +5,6 @@
 #include "core/format.h"
 #include "cpp/support.h"
 
-#ifdef SAMEBITS_WITH_CUDA
-#include "cuda/attention/config.h"
-#endif
-
 namespace samebits::test {
 namespace {
 
@@ -177,17 +173,6 @@ TEST_P(AttentionArguments, AreRefusedByName) {
 }
 
 SAMEBITS_RUN_ON(AttentionArguments, both_devices());
-
-#ifdef SAMEBITS_WITH_CUDA
-TEST(AttentionKernels, ExistOnlyForTheirHeadSizes) {
-  for (const int size : {32, 96, 256}) {
-    AttentionProblem problem;
-    problem.head_size = size;
-    EXPECT_TRUE(refuses([&] { gpu::attention::main_kernel(problem); }, "head size"));
-    EXPECT_TRUE(refuses([&] { gpu::attention::merge_kernel(problem); }, "head size"));
-  }
-}
-#endif
 
 }  // namespace
 }  // namespace samebits::test

@@ -8,6 +8,7 @@ from support import same, to, values
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import samebits as sb
+from samebits.ops._attention import keys_of_mask
 
 # The kernel takes the first, and the others go in steps.
 every_route = pytest.mark.parametrize(
@@ -102,6 +103,13 @@ def test_query_in_a_window_is_the_same_decoded_from_a_cache_that_drops_keys(devi
             own, kept = q[:, i : i + 1], slice(max(i - 20, 0), i + 1)
             assert same(sdpa(own, k[:, kept], v[:, kept], **options), batch[1, :, i : i + 1])
             assert same(sdpa(own, k, v, window[i, :200], **options), batch[1, :, i : i + 1])
+
+
+@pytest.mark.gpu
+def test_additive_mask_is_read_in_a_kernel_that_inductor_makes():
+    mask = torch.where(HOLES, 0, -torch.inf).cuda()
+    read = torch.compile(lambda mask: keys_of_mask("test", mask, 2, 9, 20).keys_seen)
+    assert torch.equal(read(mask).cpu(), HOLES[:, 0].sum(-1))
 
 
 def test_mode_refuses_what_it_cannot_express(device):

@@ -57,7 +57,7 @@ class _EachAlone(torch.autograd.Function):
         return result[:, :, 0].unflatten(0, (batch, queries)).transpose(1, 2).contiguous()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, first, end = ctx.saved_tensors
         places = torch.arange(inputs[1].shape[2], device=first.device)

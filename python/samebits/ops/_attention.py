@@ -206,7 +206,7 @@ class MaskRuns(NamedTuple):
         sees = sees.expand(*sees.shape[:-1], slots)
         is_real = sees[:, 0].any(1)
         real = RealKeys.of(is_real)
-        first_slot = sees[:, 0].view(torch.uint8).argmax(-1)
+        first_slot = sees[:, 0].to(torch.uint8).argmax(-1)
         first = (real.counts - is_real.long()).gather(1, first_slot)
         end = first + sees[:, 0].sum(-1)
         counts = real.counts[:, None]

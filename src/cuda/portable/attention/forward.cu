@@ -1,7 +1,5 @@
 // A thread block takes one work item. Each warp takes 16 of its rows through the keys, and all
 // share the copying.
-#include <cstdlib>
-
 #include "cuda/attention/epilogue.cuh"
 #include "cuda/attention/fragments.cuh"
 #include "cuda/attention/masked_tile.cuh"
@@ -11,7 +9,7 @@
 namespace samebits::gpu::attention::portable {
 namespace {
 
-template <class Config, int kWarps, bool kEarly = false>
+template <class Config, int kWarps>
 class Warp {
   using T = typename Config::Element;
   using Ring = PanelRing<Config, kWarps * 32>;
@@ -45,13 +43,7 @@ class Warp {
     Ring ring(work_, own.item, memory_.ring, sees_any ? keys.end_tile : 0);
     const int end_tile = uniform(keys.end_tile);
     if (!has_rows_) return only_copy(ring, sees_any ? end_tile : 0);
-    if (kEarly) {
-      wait_for_copies<1>();
-      __syncwarp();
-      const Fragments<Role::kDown, kWarpRows> q(memory_.q[warp_]);
-#pragma unroll
-      for (int step = 0; step < Config::kHeadSize / kStep; ++step) q_[step] = q(0, step);
-    }
+    if (sees_any) hold_queries();
 #pragma unroll 1
     for (int tile = uniform(keys.first_tile); tile < end_tile;) {
       const int segment = tile / kSegmentTiles;
@@ -66,6 +58,8 @@ class Warp {
   }
 
  private:
+  // In registers. Wider heads leave none, and narrower ones would leave room for fewer blocks.
+  static constexpr bool kHoldsQueries = Config::kHeadSize == 128;
   static constexpr int kTileSteps = kTileKeys / kStep;
   static constexpr int kCopyParts = 4;  // in the first half of a panel's products
 
@@ -81,6 +75,17 @@ class Warp {
       const int number = item.first_row + min(first + row, item.rows - 1);
       const T* q = p.query<const T>(p.q, item.sequence, item.head, number);
       copy_row(memory_.q[warp_], row, q, p.q.stride, p.head_size, is_direct(q, p.q.stride));
+    }
+  }
+
+  // They were copied with the first panel.
+  SAMEBITS_DEVICE void hold_queries() {
+    if constexpr (kHoldsQueries) {
+      wait_for_copies<Ring::kSlots - 2>();
+      __syncwarp();
+      const Fragments<Role::kDown, kWarpRows> q(memory_.q[warp_]);
+#pragma unroll
+      for (int step = 0; step < Config::kHeadSize / kStep; ++step) q_[step] = q(0, step);
     }
   }
 
@@ -135,7 +140,7 @@ class Warp {
 #pragma unroll
     for (int step = 0; step < kPanelSteps; ++step) {
       const Fragment own =
-          kEarly ? q_[panel * kPanelSteps + step] : q(0, panel * kPanelSteps + step);
+          kHoldsQueries ? q_[panel * kPanelSteps + step] : q(0, panel * kPanelSteps + step);
 #pragma unroll
       for (int i = 0; i < kTileSteps; ++i) {
         add_step<T>(scores + 8 * i, own, k(i * kStep, step));
@@ -153,10 +158,10 @@ class Warp {
   Fragment q_[Config::kHeadSize / kStep];
 };
 
-template <class Config, int kWarps, int kBlocks, bool kEarly>
-__global__ void __launch_bounds__(kWarps * 32, kBlocks)
+template <class Config, int kWarps>
+__global__ void __launch_bounds__(kWarps * 32, Config::kHeadSize == 64 ? 3 : 1)
     attend_portably(const __grid_constant__ Work work) {
-  using Own = Warp<Config, kWarps, kEarly>;
+  using Own = Warp<Config, kWarps>;
   extern __shared__ __align__(1024) std::byte bytes[];
   auto& memory = *reinterpret_cast<typename Own::Memory*>(bytes);
   if (threadIdx.x < 32) {
@@ -167,36 +172,36 @@ __global__ void __launch_bounds__(kWarps * 32, kBlocks)
   if (memory.own.item.keys.tiles() > 0) Own(work, memory).run();
 }
 
-int knob() { return getenv("SB_V") ? atoi(getenv("SB_V")) : 0; }
-
-template <class Config, int kWarps, int kBlocks, bool kEarly>
+template <class Config, int kWarps>
 Kernel kernel_of() {
   constexpr int kSharedBytes = sizeof(typename Warp<Config, kWarps>::Memory);
-  return {reinterpret_cast<const void*>(attend_portably<Config, kWarps, kBlocks, kEarly>),
-          kSharedBytes};
+  static_assert(kSharedBytes <= kSharedMemory);
+  return {reinterpret_cast<const void*>(attend_portably<Config, kWarps>), kSharedBytes};
+}
+
+// More warps share the copying, but then one block fills a multiprocessor's registers, and decode
+// has too few bytes on their way. Other head sizes have no room for them, or gain nothing.
+int warps_for(const AttentionProblem& p) {
+  const bool has_many_rows = p.tokens() * p.group / greater(p.batch, 1) > 4 * kWarpRows;
+  return padded_head_size(p) == 128 && has_many_rows ? 8 : 4;
 }
 
 }  // namespace
 
-int block_rows(const AttentionProblem& p) {
-  return (knob() == 2 && padded_head_size(p) == 128 ? 8 : 4) * kWarpRows;
-}
+int block_rows(const AttentionProblem& problem) { return warps_for(problem) * kWarpRows; }
 
 void launch(const Gpu& gpu, const Work& work, Stream stream) {
-  const Kernel kernel = with_config(work.problem, []<class Config>(Config) {
-    static_assert(sizeof(typename Warp<Config, 4>::Memory) <= kSharedMemory);
-    if constexpr (std::is_same_v<typename Config::Element, arith::BFloat16> &&
-                  Config::kHeadSize == 128) {
-      if (knob() == 1) return kernel_of<Config, 4, 3, false>();
-      if (knob() == 2) return kernel_of<Config, 8, 1, true>();
-      if (knob() == 3) return kernel_of<Config, 4, 2, true>();
+  const int warps = warps_for(work.problem);
+  const Kernel kernel = with_config(work.problem, [&]<class Config>(Config) {
+    if constexpr (Config::kHeadSize == 128) {
+      if (warps == 8) return kernel_of<Config, 8>();
     }
-    return kernel_of<Config, 4, Config::kHeadSize == 64 ? 3 : 2, false>();
+    return kernel_of<Config, 4>();
   });
   launch_kernel(gpu, "attention",
                 {.kernel = kernel.function,
                  .blocks = std::int64_t{work.items_per_split} * work.splits,
-                 .threads = block_rows(work.problem) * 2U,
+                 .threads = static_cast<unsigned>(warps) * 32,
                  .shared_bytes = kernel.shared_bytes},
                 stream, work);
 }

@@ -23,8 +23,8 @@ class PanelRing {
   // All but the slots are for two tiles in turn.
   struct Memory {
     Panel slots[kSlots];
-    const T* vectors[2][2][kTileKeys];           // of k and of v
-    alignas(4) bool is_slow[2][kTileKeys / 32];  // whether cp.async cannot take one of those
+    const T* vectors[2][2][kTileKeys];              // of k and of v
+    alignas(8) bool is_slow[2][2][kTileKeys / 32];  // whether cp.async cannot take one of those
     SpoiledKeys spoiled[2];
   };
 
@@ -52,7 +52,12 @@ class PanelRing {
 
   // The first panels follow whatever copies this thread has started.
   SAMEBITS_DEVICE PanelRing(const Work& work, const WorkItem& item, Memory& memory, int end_tile)
-      : work_(work), item_(item), memory_(memory), end_tile_(end_tile) {
+      : work_(work),
+        item_(item),
+        memory_(memory),
+        end_tile_(end_tile),
+        end_of_even_tiles_(
+            work.problem.table.exists() || work.splits > 1 ? 0 : item.keys.end_unmasked) {
     const int first = item.keys.first_tile;
     if (threadIdx.x < 2) memory.spoiled[threadIdx.x] = {};
     look_up(first + 1);
@@ -71,7 +76,9 @@ class PanelRing {
     meet();
     if (panel == 0 && threadIdx.x == 0) memory_.spoiled[(tile + 1) & 1] = {};
     // The tile's last copy has been started before the barrier, by every thread.
-    if (panel == 2 * kPanels - 1) look_up(tile + 2);
+    if (panel == 2 * kPanels - 1) {
+      !needs_mask&& tile + 2 < end_of_even_tiles_ ? move_on(tile) : look_up(tile + 2);
+    }
     const int ahead = panel + kSlots - 1;
     const Arrival arrival = prepare(tile + ahead / (2 * kPanels), ahead % (2 * kPanels),
                                     slot_ == 0 ? kSlots - 1 : slot_ - 1);
@@ -83,7 +90,7 @@ class PanelRing {
   SAMEBITS_DEVICE const SpoiledKeys& spoiled(int tile) const { return memory_.spoiled[tile & 1]; }
 
  private:
-  static_assert(kThreads >= kTileKeys && kSlots - 1 <= 2);
+  static_assert((kThreads == kTileKeys || kThreads == 2 * kTileKeys) && kSlots - 1 <= 2);
 
   SAMEBITS_DEVICE static int row(int copy) {
     return threadIdx.x / kRowThreads + copy * kRowsAtOnce;
@@ -94,24 +101,42 @@ class PanelRing {
 
   // A key that no row sees is stood in for by the nearest that one does.
   SAMEBITS_DEVICE void look_up(int tile) {
-    if (tile >= end_tile_ || threadIdx.x >= kTileKeys) return;
+    if (tile >= end_tile_) return;
     const AttentionProblem& p = work_.problem;
     const KeySpan present = item_.keys.seen_by_any;
-    const int wanted = item_.keys.first_key(work_, tile) + static_cast<int>(threadIdx.x);
-    const int key = min(max(wanted, present.first), present.end - 1);
-    const T* k = p.key<T>(p.k, item_.sequence, item_.head, key);
-    const T* v = p.key<T>(p.v, item_.sequence, item_.head, key);
-    memory_.vectors[tile & 1][0][threadIdx.x] = k;
-    memory_.vectors[tile & 1][1][threadIdx.x] = v;
-    const bool is_slow = __any_sync(~0U, !is_direct(k, p.k.stride) || !is_direct(v, p.v.stride));
-    if (lane() == 0) memory_.is_slow[tile & 1][threadIdx.x / 32] = is_slow;
+    const int own = threadIdx.x % kTileKeys;
+    const int key =
+        min(max(item_.keys.first_key(work_, tile) + own, present.first), present.end - 1);
+    for_own_matrices([&](int matrix, const Heads<const void>& of) {
+      const T* vector = p.key<T>(of, item_.sequence, item_.head, key);
+      memory_.vectors[tile & 1][matrix][own] = vector;
+      const bool is_slow = __any_sync(~0U, !is_direct(vector, of.stride));
+      if (lane() == 0) memory_.is_slow[tile & 1][matrix][own / 32] = is_slow;
+    });
+  }
+
+  // The quick way from a tile's vectors to those of the next but one.
+  SAMEBITS_DEVICE void move_on(int tile) {
+    for_own_matrices([&](int matrix, const Heads<const void>& of) {
+      memory_.vectors[tile & 1][matrix][threadIdx.x % kTileKeys] += 2 * kTileKeys * of.token_stride;
+    });
+  }
+
+  template <class Visit>
+  SAMEBITS_DEVICE void for_own_matrices(Visit visit) const {
+#pragma unroll
+    for (int done = 0; done < 2; done += kThreads / kTileKeys) {
+      const int matrix = kThreads == kTileKeys ? done : threadIdx.x / kTileKeys;
+      visit(matrix, matrix == 0 ? work_.problem.k : work_.problem.v);
+    }
   }
 
   // For that panel to go to `slot`. What cp.async cannot take is copied now.
   SAMEBITS_DEVICE Arrival prepare(int tile, int panel, int slot) {
     const AttentionProblem& p = work_.problem;
     if (panel == 0) {
-      is_slow_ = tile < end_tile_ && *reinterpret_cast<const int*>(memory_.is_slow[tile & 1]) != 0;
+      is_slow_ = tile < end_tile_ &&
+                 *reinterpret_cast<const std::uint64_t*>(memory_.is_slow[tile & 1]) != 0;
     }
     Panel& to = memory_.slots[slot];
     const T* const* vectors = memory_.vectors[tile & 1][panel / kPanels];
@@ -139,6 +164,7 @@ class PanelRing {
   const WorkItem& item_;
   Memory& memory_;
   int end_tile_;
+  int end_of_even_tiles_;  // whose keys lie evenly spaced, if they need no mask
   int slot_ = 0;
   bool is_slow_ = false;  // of the tile that is being copied
 };
