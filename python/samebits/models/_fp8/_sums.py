@@ -20,9 +20,10 @@ from ._parts import divides_inputs
 from ._stored import Stored
 
 #: With fewer tokens, the GEMM's own all-reduce is the quickest: it has one exchange, and not two.
-FEWEST_SCATTERED = 256
-#: With this many, hiding the reduce-scatter in the GEMM is worth a norm and gathers of their own.
-FEWEST_OVERLAPPED = 1024
+FEWEST_SCATTERED = 1024
+#: With this many ranks, hiding the reduce-scatter in the GEMM is worth a norm and gathers of their
+#: own.
+FEWEST_OVERLAPPING = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +45,7 @@ class PendingSum:
             return whole[:tokens]
 
         weight, bias = layer._operand(), layer.bias
-        if tokens < FEWEST_OVERLAPPED:
+        if group.world_size < FEWEST_OVERLAPPING:
             own_shards = layer.shards // group.world_size
             partial = linear(x, weight, bias if group.rank == 0 else None, shards=own_shards)
             y, residual = group.reduce_scatter_norm(
