@@ -37,7 +37,7 @@ def logits(model):
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_checkpoint_runs_as_published_on_any_device_and_world(device, kind, tmp_path, monkeypatch):
     monkeypatch.setattr(_sums, "FEWEST_SCATTERED", 1)
-    monkeypatch.setattr(_sums, "FEWEST_OVERLAPPED", 2)
+    monkeypatch.setattr(_sums, "FEWEST_OVERLAPPING", 2)
     plain = wide()
     state = publish(plain, tmp_path, **CHECKPOINTS[kind])
     model = sb.transformers.convert(loaded(tmp_path), shards=4)

@@ -77,14 +77,14 @@ def test_served_model_has_the_bits_of_the_converted_one(device, family, quant, w
 
 
 @pytest.mark.parametrize(
-    ("fewest_overlapped", "route"), [(8, "reduce_scatter_norm"), (7, "linear_reduce_scatter")]
+    ("fewest_ranks", "route"), [(4, "reduce_scatter_norm"), (2, "linear_reduce_scatter")]
 )
 @pytest.mark.parametrize("quant", ["block", "token"])
-def test_scattered_norms_keep_the_bits(device, quant, fewest_overlapped, route, monkeypatch):
+def test_scattered_norms_keep_the_bits(device, quant, fewest_ranks, route, monkeypatch):
     calls, method = [], getattr(sb.Group, route)
     monkeypatch.setattr(sb.Group, route, lambda *a, **k: calls.append(0) or method(*a, **k))
     monkeypatch.setattr(_sums, "FEWEST_SCATTERED", 2)
-    monkeypatch.setattr(_sums, "FEWEST_OVERLAPPED", fewest_overlapped)
+    monkeypatch.setattr(_sums, "FEWEST_OVERLAPPING", fewest_ranks)
     model, plan = wide(num_hidden_layers=3), named_plan("test", quant)
     results = launch(lambda g: served_logits(g, model, plan, model.state_dict()), 2, device)
     unfused = quantized(model, quant)(ROW[None]).logits[0]

@@ -54,10 +54,10 @@ class _EachAlone(torch.autograd.Function):
         rows = torch.arange(batch, device=q.device).repeat_interleave(queries)
         alone = q.transpose(1, 2).flatten(0, 1)[:, :, None]
         result: Tensor = route(alone, k, v, rows, first.flatten(), end.flatten(), ctx.scale)
-        return result[:, :, 0].unflatten(0, (batch, queries)).transpose(1, 2).contiguous()
+        return result.reshape(batch, queries, q.shape[1], -1).transpose(1, 2).contiguous()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, first, end = ctx.saved_tensors
         places = torch.arange(inputs[1].shape[2], device=first.device)

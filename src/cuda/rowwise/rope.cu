@@ -111,14 +111,19 @@ SAMEBITS_DEVICE Pack<T, kPairs> normalized(Pack<T, kPairs> half, float inverse,
   return half;
 }
 
+// A plain norm is of heads that turn whole and are a power of two long, and is not zero-centered.
+// The code for the others would cost it a tenth of a decode step's call.
+enum class HeadNorm : std::uint8_t { kNone, kPlain, kAny };
+
 // load(i, share) reads a share of the thread's head i.
-template <class T, class Load>
+template <HeadNorm kNorm, class T, class Load>
 SAMEBITS_DEVICE void normalize(Halves<T> (&heads)[kHeads], const RopeProblem& p,
                                const RopeProblem::Operand& of, const Share& share, Load load) {
   const int lanes = static_cast<int>(threads_per_head(p));
   Halves<T> weight{};
   if (of.weight != nullptr) weight = share.load(static_cast<const T*>(of.weight), of.weight_stride);
-  const bool holds_subtrees = p.pairs == lanes * kPairs;
+  const bool holds_subtrees = kNorm == HeadNorm::kPlain || p.pairs == lanes * kPairs;
+  const bool zero_centered = kNorm == HeadNorm::kAny && p.zero_centered;
   const Share subtrees = Share::of_subtrees(p, threadIdx.x & (lanes - 1), lanes);
   // Neighbouring lanes each work out one head's inverse, and then trade them.
   float own_squares = 0.0F;
@@ -133,8 +138,8 @@ SAMEBITS_DEVICE void normalize(Halves<T> (&heads)[kHeads], const RopeProblem& p,
   for (int i = 0; i < kHeads; ++i) {
     const float inverse = __shfl_sync(~0U, own_inverse, i, kHeads);
     if (of.weight == nullptr) continue;
-    heads[i] = {normalized(heads[i].x, inverse, weight.x, p.zero_centered),
-                normalized(heads[i].y, inverse, weight.y, p.zero_centered)};
+    heads[i] = {normalized(heads[i].x, inverse, weight.x, zero_centered),
+                normalized(heads[i].y, inverse, weight.y, zero_centered)};
   }
 }
 
@@ -157,7 +162,7 @@ SAMEBITS_DEVICE void turn(Halves<T> (&heads)[kHeads], std::int64_t position,
   }
 }
 
-template <class T, bool kNormalizes>
+template <class T, HeadNorm kNorm>
 __global__ void __launch_bounds__(kThreads) rotate(const __grid_constant__ RopeProblem p) {
   const std::int64_t thread = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const std::int64_t row = thread / threads_per_token(p) / p.tokens;
@@ -188,7 +193,7 @@ __global__ void __launch_bounds__(kThreads) rotate(const __grid_constant__ RopeP
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) heads[i] = load(i, share);
   T* to = p.destination<T>(of, row, token);
-  if constexpr (kNormalizes) normalize(heads, p, of, share, load);
+  if constexpr (kNorm != HeadNorm::kNone) normalize<kNorm>(heads, p, of, share, load);
   if (turns) turn(heads, position, frequencies, p.factor);
   if (to == nullptr) return;
 #pragma unroll
@@ -203,7 +208,11 @@ __global__ void __launch_bounds__(kThreads) rotate(const __grid_constant__ RopeP
 void rope(const Gpu& gpu, const RopeProblem& problem, Stream stream) {
   const std::int64_t threads = problem.batch * problem.tokens * threads_per_token(problem);
   with_float(problem.dtype, [&]<class T>(T) {
-    const auto kernel = problem.q.weight != nullptr ? rotate<T, true> : rotate<T, false>;
+    const bool is_plain =
+        !problem.zero_centered && problem.pairs == threads_per_head(problem) * kPairs;
+    const auto kernel = problem.q.weight == nullptr ? rotate<T, HeadNorm::kNone>
+                        : is_plain                  ? rotate<T, HeadNorm::kPlain>
+                                                    : rotate<T, HeadNorm::kAny>;
     launch_kernel(gpu, "rope",
                   {.kernel = reinterpret_cast<const void*>(kernel),
                    .blocks = ceil_div(threads, kThreads),

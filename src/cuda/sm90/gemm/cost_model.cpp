@@ -16,6 +16,10 @@ constexpr double kKeptInL2 = 36e6;  // bytes
 constexpr double kPerNMajorBox = 16;
 constexpr double kNarrowBoxLoss = 0.18;
 
+// For FP8 tiles of several panels, with few rows. Timed alone they lose nothing, but among a
+// decoder layer's other kernels they lose microseconds.
+constexpr double kSeveralPanels = 4000;
+
 constexpr double kWidestChunk = 64;  // columns
 // A swapped tile is stored in boxes of a warp's rows, whatever its chunks.
 constexpr double kSwappedNarrowness = kWidestChunk / kWarpRows;
@@ -109,7 +113,10 @@ double wgmma_cycles(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& 
 
 double estimate_cycles(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan) {
   if (plan.kernel == GemmPlan::Kernel::kWgmma) {
-    return wgmma_cycles(gpu, problem, plan, costs_of(problem, plan));
+    const Costs& costs = costs_of(problem, plan);
+    const bool has_panels = &costs == &kFp8ByPanelCosts && plan.width > panel_columns(plan.width);
+    return wgmma_cycles(gpu, problem, plan, costs) +
+           (has_panels && problem.m <= kWarpRows ? kSeveralPanels : 0);
   }
   // These only have to be told apart, and to lose to wgmma.
   constexpr double kBehindWgmma = 1e15;

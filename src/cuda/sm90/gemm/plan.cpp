@@ -96,7 +96,7 @@ bool complete(const Gpu& gpu, const GemmProblem& p, GemmPlan& plan) {
     if (shared_bytes(shared_layout(p, plan), plan) <= gpu.shared_memory) break;
   }
   // More would get in the way of the previous kernel's own loads.
-  const int prefetched = plan.swapped ? 2 : 4;
+  const int prefetched = plan.swapped || tile.format == OperandFormat::kFp8 ? 2 : 4;
   plan.prefetched_stages = static_cast<int>(std::min<std::int64_t>(
       std::min(plan.stages / 2, prefetched), p.shards / plan.split * stages_per_shard(p, tile)));
   if (tile.format == OperandFormat::kMxfp8Columns) plan.prefetched_stages = 0;  // its loader's job
