@@ -178,6 +178,14 @@ def test_longrope_never_switches_its_factors():
     assert_one_pass_agrees(model, ROWS[1:], generated(model, ROWS[1:]))
 
 
+@pytest.mark.parametrize(("name", "value"), [("samebits_longrope", "long"), ("sliding_window", 4)])
+def test_setting_that_is_changed_after_converting_is_refused(name, value):
+    model = sb.transformers.convert(with_longrope())
+    setattr(model.config, name, value)
+    with pytest.raises(RuntimeError, match=f"{name}={value!r}.*set it before converting"):
+        model(ROWS[2][None])
+
+
 def test_dropout_of_the_residual_is_refused_in_training():
     with pytest.raises(RuntimeError, match=r"resid_pdrop=0\.1 in training"):
         converted("phi3", resid_pdrop=0.1).train()(ROW)

@@ -131,6 +131,40 @@ def test_model_that_is_not_its_checkpoint_is_refused_and_left(tmp_path):
     assert same(logits(model), before)
 
 
+def test_checkpoint_that_cannot_be_found_again_does_not_run_in_bf16(tmp_path):
+    wide().save_pretrained(tmp_path)
+    (tmp_path / "fp8").mkdir()
+    publish(wide(), tmp_path / "fp8")
+    with pytest.raises(RuntimeError, match=r"not its FP8 checkpoint.*snapshot_download"):
+        sb.transformers.convert(loaded(tmp_path, subfolder="fp8"), shards=4)
+
+
+def test_plain_model_is_not_taken_for_the_checkpoint_that_has_replaced_its_files(tmp_path):
+    wide().save_pretrained(tmp_path / "model")
+    model = loaded(tmp_path / "model")
+    (tmp_path / "model").rename(tmp_path / "old")
+    (tmp_path / "model").mkdir()
+    publish(wide(seed=1), tmp_path / "model")
+    expected = logits(sb.transformers.convert(wide(), shards=4))
+    assert same(logits(sb.transformers.convert(model, shards=4)), expected)
+
+
+def test_checkpoint_whose_scales_transformers_ignores_is_refused():
+    with pytest.raises(RuntimeError, match="rename that key to quantization_config"):
+        sb.transformers.convert(wide(compression_config={"quant_method": "compressed-tensors"}))
+
+
+def test_multimodal_model_is_saved_with_its_encoder_in_16_bits(tmp_path, monkeypatch):
+    model = quantized(wide("gemma3"))
+    model.save_pretrained(tmp_path)
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    again = loaded(tmp_path)
+    saved, found = (x.model.vision_tower.state_dict() for x in (model, again))
+    assert saved.keys() == found.keys()
+    assert all(same(saved[name], found[name]) for name in saved)
+    assert same(logits(sb.transformers.convert(again)), logits(model))
+
+
 FLOATS = {"type": "float", "num_bits": 8}
 
 

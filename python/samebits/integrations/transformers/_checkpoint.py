@@ -23,47 +23,55 @@ from ._refusals import refuse
 
 # Both sides of a comparison may have rounded a scale, and then a product, to bf16.
 _ROUNDING = 2**-6
+_FROM_ITS_FOLDER = (
+    "With a revision, a subfolder or a cache_dir, give from_pretrained the checkpoint's own "
+    "folder, which huggingface_hub.snapshot_download returns"
+)
 
 
 def _file(config: Any, name: str) -> Path | None:
-    """Of the folder or the cached repository that the model came from."""
+    """Of the folder or the cached repository that the model came from. transformers does not
+    record a `revision`, a `subfolder` or a `cache_dir`."""
     if not config.name_or_path:
         return None
-    revision = getattr(config, "_commit_hash", None)
     try:
-        path = cached_file(config.name_or_path, name, revision=revision, local_files_only=True)
+        path = cached_file(config.name_or_path, name, local_files_only=True)
     except (OSError, ValueError):
         return None
     return Path(path) if path else None
 
 
-def _settings_in_file(config: Any) -> dict[str, Any] | None:
-    if (path := _file(config, "config.json")) is None:
-        return None
-    return json.loads(path.read_text()).get("quantization_config") or {}
+def _settings_in_file(config: Any) -> dict[str, Any]:
+    path = _file(config, "config.json")
+    return (json.loads(path.read_text()).get("quantization_config") if path else None) or {}
 
 
 def was_quantized(model: Any) -> bool:
-    """Whether it is quantized, or was FP8 until transformers dequantized it. That leaves no trace
-    in the model but `is_quantized = False`."""
+    """Whether it is quantized, or may have been FP8 until transformers dequantized it. That leaves
+    no trace in the model but `is_quantized = False`."""
     if getattr(model.config, "quantization_config", None):
         return True
-    if next(model.parameters()).is_meta:
+    if getattr(model.config, "compression_config", None):
+        refuse(
+            "the checkpoint has a compression_config, which transformers ignores, so it has loaded "
+            "the weights without their scales; rename that key to quantization_config in config.json"
+        )
+    if "is_quantized" not in vars(model):
         return False
     settings = _settings_in_file(model.config)
-    return "is_quantized" in vars(model) if settings is None else is_fp8(settings)
+    return not settings or is_fp8(settings)
 
 
 class Checkpoint:
     def __init__(self, config: Any) -> None:
         self._config, self._source = config, config.name_or_path
-        self.settings = _settings_in_file(config) or {}
+        self.settings = _settings_in_file(config)
         index, single = _file(config, SAFE_WEIGHTS_INDEX_NAME), _file(config, SAFE_WEIGHTS_NAME)
         if not self.settings or not (index or single):
             refuse(
                 f"the model was quantized, but {self._source!r} is not its FP8 checkpoint in "
-                "safetensors. Save it and load it from that folder, or convert the bf16 model with "
-                "quant="
+                f"safetensors. {_FROM_ITS_FOLDER}. If it was quantized while loading, convert the "
+                "bf16 model with quant="
             )
         if single:
             with safe_open(single, "pt") as file:
@@ -115,7 +123,7 @@ class Checkpoint:
         ):
             refuse(
                 f"{name} is not the weight in {self._source!r}, which would take its place. "
-                "Convert the model as it was loaded, or save it and load it again"
+                f"Convert the model before changing its weights. {_FROM_ITS_FOLDER}"
             )
 
     def require_plain(self, names: list[str]) -> None:

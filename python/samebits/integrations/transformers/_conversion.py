@@ -124,6 +124,7 @@ def convert(
             _convert_modules(model, family, peers, shards)
         _record_shards(model, shards)
         _layers.set_precision(model, compute_dtype, head_dtype)
+    _inputs.record_settings(base)
     shared = None if peers is None else SharedWeights(model)
     prepare = functools.partial(_inputs.prepare, peers, shared=shared)
     base.register_forward_pre_hook(prepare, with_kwargs=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..._torch_compat import parameter_store, replace_state
+from ..._torch_compat import parameter_store, replace_state, unwrapped
 from ...models._description import Family
 from ...models._fp8._formats import published_plan, settings_for
 from ...models._fp8._linear import keep_master
@@ -113,7 +113,10 @@ def _published(model: Any, base: Any, check: Any) -> Iterator[None]:
 def _frozen(model: Any, base: Any, recipe: Recipe) -> Iterator[None]:
     wholes = {layer: layer.weight for layer in _projections(base).values()}
     yield
-    settings = settings_for(recipe, all(n % BLOCK == 0 for x in wholes.values() for n in x.shape))
+    has_whole_blocks = all(n % BLOCK == 0 for x in wholes.values() for n in x.shape)
+    beside = () if base is model.base_model else model.base_model.named_children()
+    encoders = [name for name, module in beside if unwrapped(module) is not base]
+    settings = settings_for(recipe, has_whole_blocks, encoders)
     named: Any = published_plan("convert", settings)("model.layers")
     recipes = dict.fromkeys(wholes, dataclasses.replace(recipe, scale_names=named.scale_names))
     _store_all(base, recipes, lambda layer: {"weight": wholes.pop(layer)})

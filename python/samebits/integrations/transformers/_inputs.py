@@ -28,6 +28,12 @@ _POSITIONAL = (
     "inputs_embeds",
     "use_cache",
 )
+# Conversion builds these into the modules. A later change would be saved, but have no effect.
+_BUILT_IN = ("samebits_longrope", "sliding_window")
+
+
+def record_settings(model: Any) -> None:
+    model._samebits_settings = {name: getattr(model.config, name, None) for name in _BUILT_IN}
 
 
 def _check_mask(mask: Tensor, batch: int, tokens: int, past: int | Tensor) -> None:
@@ -59,6 +65,12 @@ def _check(model: Any, arguments: dict[str, Any], cache: Any) -> None:
         raise RuntimeError("forward: output_attentions=True; samebits never writes those weights")
     if arguments.get("is_causal") is False:
         raise RuntimeError("forward: is_causal=False; a converted model is causal")
+    for name, built in getattr(model, "_samebits_settings", {}).items():
+        if (found := getattr(model.config, name, None)) != built:
+            raise RuntimeError(
+                f"forward: the config has {name}={found!r}, but had {built!r} when the model was "
+                "converted; set it before converting"
+            )
     for name in ("attention_dropout", "resid_pdrop") if model.training else ():
         if rate := getattr(model.config, name, 0):
             raise RuntimeError(
@@ -75,8 +87,8 @@ def _check_positions(model: Any, positions: Tensor, slots: Tensor, mask: Tensor 
     require(
         fits.all(),
         f"forward: LongRoPE's short factors are for {longest} positions, and a switch would change "
-        "the earlier tokens' bits. For longer sequences, set samebits_longrope='long' in the "
-        "config before converting",
+        "the earlier tokens' bits. For longer sequences, set model.config.samebits_longrope='long' "
+        "before converting",
     )
 
 

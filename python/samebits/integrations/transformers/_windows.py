@@ -101,7 +101,8 @@ def held_keys(
         require(
             (is_enough if window is None else is_enough | (earlier >= window - 1)).all(),
             "forward: the cache has dropped keys that a token still sees, since it is too small or "
-            f"has padding among its latest keys; pad on the left, or {_KEEP_ALL}",
+            "has padding among its latest keys; pad on the left, or from the first turn on "
+            f"{_KEEP_ALL}",
         )
     order = order if places is None else places[order]
     return Keys(key_end=seen[:, -1], key_order=order, keys_seen=seen, keys_dropped=dropped)

@@ -155,14 +155,17 @@ def published_plan(op: str, settings: Settings) -> Plan:
     return readers[method](op, settings)
 
 
-def settings_for(recipe: Recipe, has_whole_blocks: bool) -> dict[str, Any]:
-    """For a model whose every projection has this recipe. transformers' own format needs no other
-    package, but on a CPU it misreads a weight that ends inside a block."""
+def settings_for(recipe: Recipe, has_whole_blocks: bool, encoders: list[str]) -> dict[str, Any]:
+    """For a model whose decoder has this recipe in every projection. `encoders` are the modules
+    beside it in a multimodal model. transformers' own format needs no other package, but on a CPU
+    it misreads a weight that ends inside a block."""
     if recipe.weight == "block" and has_whole_blocks:
+        skipped = ["lm_head", *encoders, *(f"model.{name}" for name in encoders)]
         return {
             "quant_method": "fp8",
             "activation_scheme": "dynamic",
             "weight_block_size": [128, 128],
+            "modules_to_not_convert": skipped,
         }
     group = {
         "targets": ["Linear"],
@@ -174,5 +177,5 @@ def settings_for(recipe: Recipe, has_whole_blocks: bool) -> dict[str, Any]:
         "format": "mxfp8-quantized" if recipe.weight == "mxfp8" else "float-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": ["lm_head"],
+        "ignore": ["lm_head", *(f"re:.*{name}.*" for name in encoders)],
     }
