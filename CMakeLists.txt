@@ -59,6 +59,7 @@ add_library(samebits_internal STATIC
   src/cpu/attention_gradients.cpp
   src/cpu/backend.cpp
   src/cpu/collective.cpp
+  src/cpu/experts.cpp
   src/cpu/gemm.cpp
   src/cpu/host.cpp
   src/cpu/port.cpp
@@ -73,8 +74,10 @@ add_library(samebits_internal STATIC
   src/ops/checks.cpp
   src/ops/collectives.cpp
   src/ops/device.cpp
+  src/ops/experts.cpp
   src/ops/gradients.cpp
   src/ops/group.cpp
+  src/ops/grouped_linear.cpp
   src/ops/launch.cpp
   src/ops/matmul.cpp
   src/ops/parallel_linear.cpp
@@ -112,7 +115,9 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/sm90/gemm/wgmma_fp8_to_fp16.cu
     src/cuda/sm90/gemm/wgmma_mn_major.cu
     src/cuda/sm90/gemm/wgmma_mxfp8_to_bf16.cu
-    src/cuda/sm90/gemm/wgmma_mxfp8_to_fp16.cu)
+    src/cuda/sm90/gemm/wgmma_mxfp8_to_fp16.cu
+    src/cuda/sm90/grouped/grouped_bf16.cu
+    src/cuda/sm90/grouped/grouped_fp16.cu)
   set(portable_kernels
     src/cuda/attention/backward/arrange_kernel.cu
     src/cuda/attention/backward/order_kernel.cu
@@ -120,6 +125,10 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/collective/exchange.cu
     src/cuda/collective/small_all_reduce.cu
     src/cuda/collective/sum_parts.cu
+    src/cuda/experts/combine.cu
+    src/cuda/experts/gather.cu
+    src/cuda/experts/route.cu
+    src/cuda/experts/sort.cu
     src/cuda/fused/reduce_norm.cu
     src/cuda/portable/attention/backward.cu
     src/cuda/portable/attention/forward.cu
@@ -144,6 +153,7 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/fused/peer_launch.cpp
     src/cuda/fused/peer_plan.cpp
     src/cuda/gemm.cpp
+    src/cuda/grouped_gemm.cpp
     src/cuda/port.cpp
     src/cuda/rowwise/rows.cpp
     src/cuda/sm90/attention/backward/launch.cpp
@@ -151,7 +161,9 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/sm90/attention/launch.cpp
     src/cuda/sm90/gemm/cost_model.cpp
     src/cuda/sm90/gemm/launch.cpp
-    src/cuda/sm90/gemm/plan.cpp)
+    src/cuda/sm90/gemm/plan.cpp
+    src/cuda/sm90/grouped/launch.cpp
+    src/cuda/sm90/grouped/plan.cpp)
   set_source_files_properties(${hopper_kernels} PROPERTIES COMPILE_OPTIONS "${hopper_targets}")
   set_source_files_properties(${portable_kernels} PROPERTIES COMPILE_OPTIONS "${portable_targets}")
   target_compile_options(samebits_internal PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")

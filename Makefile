@@ -45,7 +45,7 @@ test: tests
 # their turns at it, and would slow every other test, so they run apart.
 IN_PARALLEL := OMP_NUM_THREADS=2 $(WITH_PACKAGE) -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
 # These run again on the kernels of GPUs other than Hopper.
-PORTABLE_TESTS := $(wildcard tests/python/test_*attention*.py) $(patsubst %,tests/python/test_%.py,soak transformers)
+PORTABLE_TESTS := $(wildcard tests/python/test_*attention*.py) $(patsubst %,tests/python/test_%.py,experts soak transformers)
 test-gpu memcheck: export SAMEBITS_REQUIRE_GPU := 1
 test-gpu: tests
 	$(BUILD)/bin/samebits_tests --gtest_brief=1 --gtest_filter='*/cuda' & \
@@ -93,6 +93,7 @@ benchmark: tests
 	$(WITH_PACKAGE) benchmarks/attention.py
 	$(WITH_PACKAGE) benchmarks/attention_variants.py
 	SAMEBITS_PORTABLE=1 $(WITH_PACKAGE) benchmarks/attention_variants.py
+	$(WITH_PACKAGE) benchmarks/experts.py
 	$(WITH_PACKAGE) benchmarks/model.py
 	$(WITH_PACKAGE) benchmarks/training.py
 	$(WITH_PACKAGE) benchmarks/row_kernels.py

@@ -5,6 +5,7 @@ add_executable(samebits_tests
   cpp/collectives_test.cpp
   cpp/command_test.cpp
   cpp/environment_test.cpp
+  cpp/experts_test.cpp
   cpp/faults_test.cpp
   cpp/join_test.cpp
   cpp/linear_test.cpp

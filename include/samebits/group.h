@@ -7,7 +7,6 @@
 #include <memory>
 #include <optional>
 #include <span>
-#include <variant>
 
 #include "samebits/quantize.h"
 #include "samebits/tensor.h"
@@ -56,9 +55,6 @@ struct ReduceNormOptions {
   /// Memory on the device, of `Group::reduce_scatter_norm_workspace_bytes` and aligned to 16.
   std::span<std::byte> workspace = {};
 };
-
-/// An operand of a product, in the pairs that `linear` takes.
-using Operand = std::variant<ConstView, ConstQuantizedView>;
 
 struct ParallelLinearOptions {
   /// [N]. Every rank passes all of it, and it is added once.

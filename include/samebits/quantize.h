@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string_view>
 #include <type_traits>
+#include <variant>
 
 #include "samebits/view.h"
 
@@ -48,6 +49,9 @@ struct BasicQuantizedView {
 
 using QuantizedView = BasicQuantizedView<void>;
 using ConstQuantizedView = BasicQuantizedView<const void>;
+
+/// An operand of a product, in the pairs that `linear` takes.
+using Operand = std::variant<ConstView, ConstQuantizedView>;
 
 /// Quantizes bf16, fp16 or fp32 `x`. A NaN or infinity spoils only the values that share its scale.
 SAMEBITS_API void quantize(const QuantizedView& out, const ConstView& x, Stream stream);

@@ -4,6 +4,7 @@
 #include "samebits/attention.h"
 #include "samebits/device.h"
 #include "samebits/error.h"
+#include "samebits/experts.h"
 #include "samebits/gradients.h"
 #include "samebits/group.h"
 #include "samebits/indices.h"

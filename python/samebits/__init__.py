@@ -11,6 +11,7 @@ from .distributed._launch import launch
 from .nn._clip import clip_grad_norm_
 from .ops._activations import gelu_tanh_mul, relu2, silu_mul, softcap
 from .ops._attention import attention
+from .ops._grouped import grouped_linear
 from .ops._library import cmake_prefix_path
 from .ops._logprobs import token_logprobs
 from .ops._matmul import linear, matmul
@@ -19,6 +20,7 @@ from .ops._quantize import quantize
 from .ops._quantized import Quantized
 from .ops._reductions import log_softmax, mean, softmax, sum
 from .ops._rope import rope
+from .ops._routing import route
 from .ops._sampling import sample
 
 __all__ = [
@@ -33,6 +35,7 @@ __all__ = [
     "disable",
     "enable",
     "gelu_tanh_mul",
+    "grouped_linear",
     "launch",
     "layer_norm",
     "linear",
@@ -45,6 +48,7 @@ __all__ = [
     "relu2",
     "rms_norm",
     "rope",
+    "route",
     "sample",
     "silu_mul",
     "softcap",

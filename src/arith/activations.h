@@ -67,13 +67,25 @@ SAMEBITS_HD float slope<Activation::kGeluTanhMul>(float x) {
 // needed, and the tests try every such x.
 inline constexpr float kSiluLimit = 64.0F;
 
-__device__ __forceinline__ float silu_within_limit(float x) {
-  const float divisor = 1.0F + detail::exp_within_range(-x, 1.0F, 1.0F);
+__device__ __forceinline__ float divide_within_range(float x, float divisor) {
   float inverse;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(divisor));
   inverse = fmaf(inverse, fmaf(-divisor, inverse, 1.0F), inverse);
   const float quotient = x * inverse;
   return fmaf(-fmaf(divisor, quotient, -x), inverse, quotient);
+}
+
+__device__ __forceinline__ float silu_within_limit(float x) {
+  return divide_within_range(x, 1.0F + detail::exp_within_range(-x, 1.0F, 1.0F));
+}
+
+// For any 16-bit x, beside wgmma, which a call of the division's slow path would hold up. Below the
+// limit, an exact scaling brings the divisor back into range.
+__device__ __forceinline__ float silu_without_branch(float x) {
+  const float divisor = 1.0F + exp(-x);
+  const float scale = x < -kSiluLimit ? 0x1p-64F : 1.0F;
+  const float quotient = divide_within_range(x, divisor * scale) * scale;
+  return x > kSiluLimit ? x : divisor == INFINITY ? x * 0.0F : quotient;
 }
 #endif
 

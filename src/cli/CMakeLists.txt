@@ -1,9 +1,11 @@
 # All of the command but its flags, which the tests link too. It calls the public API only.
 add_library(samebits_cli STATIC
+  case_memory.cpp
   cases.cpp
   check.cpp
   checkpoint.cpp
   digest.cpp
+  expert_cases.cpp
   job.cpp
   laws.cpp
   layer.cpp

@@ -1,8 +1,9 @@
 #include "cli/cases.h"
 
 #include <algorithm>
-#include <deque>
 
+#include "cli/case_memory.h"
+#include "cli/expert_cases.h"
 #include "cli/seeded.h"
 #include "core/format.h"
 #include "samebits/samebits.h"
@@ -56,15 +57,10 @@ std::optional<ActivationInfo> activation_named(std::string_view name) {
   return found == kActivations.end() ? std::nullopt : std::optional(*found);
 }
 
-class Evaluator {
+class Evaluator : public CaseMemory {
  public:
   Evaluator(const Case& c, const Evaluation& how)
-      : case_(c),
-        op_(part_of(c.op, 0)),
-        activation_(activation_named(op_)),
-        how_(how),
-        device_(how.device.value_or(Device::cpu())),
-        rows_(how.first_row ? how.rows : c.m) {}
+      : CaseMemory(c, how), op_(part_of(c.op, 0)), activation_(activation_named(op_)) {}
 
   std::vector<Tensor> run() {
     const ConstView a = rows_of(seeded({case_.m, case_.k}, case_.dtype, 1, case_.exponent));
@@ -89,10 +85,7 @@ class Evaluator {
     } else {
       transform(a);
     }
-    std::vector<Tensor> results;
-    results.reserve(results_.size());
-    for (const View& result : results_) results.push_back(Tensor::copy_of(result, Device::cpu()));
-    return results;
+    return results();
   }
 
  private:
@@ -239,10 +232,6 @@ class Evaluator {
                 : scalar::rms_norm_backward(of_x, gradient, a, options);
   }
 
-  ConstView drawn(std::uint64_t seed, std::int64_t width) {
-    return rows_of(seeded({case_.m, width}, case_.dtype, seed, 0));
-  }
-
   // Row i of the case has i * step / divisor.
   const std::int32_t* multiples_of(std::int64_t step, std::int64_t divisor = 1) {
     std::vector<std::int32_t> numbers(rows_);
@@ -293,8 +282,8 @@ class Evaluator {
     }
     if (!scheme) return produce(result(shape, a.dtype), a);
     const QuantizedView out = blank(shape, *scheme);
-    results_.push_back(out.data);
-    if (scheme != Scheme::kStatic) results_.push_back(out.scale);
+    keep(out.data);
+    if (scheme != Scheme::kStatic) keep(out.scale);
     if (op_ == "quantize") return fill(out, a);
     if (how_.device && !how_.unfused) return run_kernel(out, a);
     const View plain = scratch(shape, a.dtype);
@@ -355,53 +344,8 @@ class Evaluator {
     how_.device ? log_softmax(out, a, {}) : scalar::log_softmax(out, a);
   }
 
-  QuantizedView blank(const Dims& shape, Scheme scheme) {
-    constexpr float kStaticScale = 0.03F;
-    return {scratch(shape, DType::kFloat8E4M3),
-            scheme == Scheme::kStatic ? place({&kStaticScale, kFp32, Device::cpu(), {}})
-                                      : scratch(scale_shape(shape, scheme), scale_dtype(scheme)),
-            scheme};
-  }
-
-  void fill(const QuantizedView& out, const ConstView& x) const {
-    how_.device ? quantize(out, x, {}) : scalar::quantize(out, x);
-  }
-
-  QuantizedView quantized(const ConstView& x, Scheme scheme) {
-    const QuantizedView out = blank(x.shape, scheme);
-    fill(out, x);
-    return out;
-  }
-
-  View place(const ConstView& source, std::int64_t offset = 0) {
-    Tensor& memory = kept_.emplace_back(Dims{source.count() + offset}, source.dtype, device_);
-    const View view{memory.view().narrow(0, offset, source.count()).data, source.dtype, device_,
-                    source.shape};
-    copy(view, source, {});
-    return view;
-  }
-
-  View rows_of(const ConstView& all) {
-    return how_.first_row ? place(all.narrow(0, *how_.first_row, rows_), 1) : place(all);
-  }
-
-  View scratch(const Dims& shape, DType dtype) { return kept_.emplace_back(shape, dtype, device_); }
-  std::span<std::byte> workspace(std::int64_t bytes) {
-    return {static_cast<std::byte*>(scratch({bytes}, DType::kFloat8E4M3).data),
-            static_cast<std::size_t>(bytes)};
-  }
-  View result(const Dims& shape, DType dtype) {
-    return results_.emplace_back(scratch(shape, dtype));
-  }
-
-  const Case& case_;
   std::string_view op_;
   std::optional<ActivationInfo> activation_;
-  const Evaluation& how_;
-  Device device_;
-  std::int64_t rows_;
-  std::deque<Tensor> kept_;
-  std::vector<View> results_;
 };
 
 }  // namespace
@@ -414,25 +358,28 @@ std::string Case::name() const {
 bool Case::is_fused() const {
   const std::string_view name = part_of(op, 0);
   const auto scheme = scheme_of(op, 1);
+  if (name == "experts") return true;
   if (name == "linear")
     return scheme == Scheme::kGroup || scheme == Scheme::kMxfp8;  // of a plain x
   return name.starts_with("add_") || (scheme && !name.ends_with("quantize"));
 }
 
 bool Case::mixes_rows() const {
-  if (op == "embedding_backward" || (op.find("norm") != std::string_view::npos && n != 0))
+  if (op == "embedding_backward" || op == "experts_backward" ||
+      (op.find("norm") != std::string_view::npos && n != 0))
     return true;
   return scheme_of(op, 1) == Scheme::kTensor || scheme_of(op, 1) == Scheme::kBlock;
 }
 
 bool Case::is_fp8_product() const {
-  return part_of(op, 0) == "linear" && scheme_of(op, 1).value_or(Scheme::kMxfp8) != Scheme::kMxfp8;
+  const bool multiplies = part_of(op, 0) == "linear" || part_of(op, 0) == "experts";
+  return multiplies && scheme_of(op, 1).value_or(Scheme::kMxfp8) != Scheme::kMxfp8;
 }
 
 std::span<const Case> stored_cases() { return kCases; }
 
 std::vector<Tensor> evaluate(const Case& c, const Evaluation& how) {
-  return Evaluator(c, how).run();
+  return c.op.starts_with("experts") ? evaluate_experts(c, how) : Evaluator(c, how).run();
 }
 
 }  // namespace samebits::cli

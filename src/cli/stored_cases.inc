@@ -152,3 +152,7 @@
 {"attention_backward/window", kFp16, 5, 40, 6400, 1, 0, "1f842a534a383698b7e90fff7e4c90ee"},
 {"attention_backward/cap", kBf16, 5, 20, 5760, 1, 1, "13963d8daef39bc534d036d545c170b0"},
 {"attention_backward/cap", kFp16, 5, 20, 2560, 1, 1, "3ee7cf9ab1cabc6a4557e2fb5cda1454"},
+{"experts", kBf16, 37, 40, 136, 4, 0, "6edb9230386a4bf31e10d0e506f89236"},
+{"experts/sigmoid", kFp16, 9, 13, 35, 3, 0, "afe69876ffd9311f452cb2c6268fe744"},
+{"experts/group/block", kBf16, 9, 144, 144, 1, 0, "b0530485922a135833420cfe59afb80a"},
+{"experts_backward", kBf16, 70, 24, 72, 12, 0, "7c4b2b244282d47e29494b0be16e13a7"},

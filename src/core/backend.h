@@ -6,6 +6,7 @@
 
 #include "core/attention_problem.h"
 #include "core/copy_problem.h"
+#include "core/expert_problems.h"
 #include "core/gemm_problem.h"
 #include "core/gradient_problem.h"
 #include "core/rope_problem.h"
@@ -45,6 +46,10 @@ class Backend {
   virtual void gemm(const GemmProblem& problem, Stream stream) = 0;
   // The same, of the x that `prepare` writes. Nothing else reads that, so its layout is free.
   virtual void gemm(const RowProblem& prepare, const GemmProblem& problem, Stream stream) = 0;
+  // Of a problem whose `whole` is as it would be with both.
+  virtual GroupedFusions fusions(const GroupedProblem& problem) = 0;
+  virtual void grouped_gemm(const GroupedProblem& problem, Stream stream) = 0;
+  virtual void expert_step(const ExpertStep& step, Stream stream) = 0;
   virtual void rows(const RowProblem& problem, Stream stream) = 0;
   virtual void sum_parts(const PartsProblem& problem, Stream stream) = 0;
   virtual void rope(const RopeProblem& problem, Stream stream) = 0;

@@ -2,6 +2,7 @@
 
 #include "comm/exchange.h"
 #include "core/attention_problem.h"
+#include "core/expert_problems.h"
 #include "core/gemm_problem.h"
 #include "core/gradient_problem.h"
 #include "core/rope_problem.h"
@@ -11,6 +12,8 @@
 namespace samebits::cpu {
 
 void gemm(const GemmProblem& problem);
+void grouped_gemm(const GroupedProblem& problem);
+void expert_step(const ExpertStep& step);
 void rows(const RowProblem& problem);
 void sum_parts(const PartsProblem& problem);
 void rope(const RopeProblem& problem);

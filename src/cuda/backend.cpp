@@ -9,7 +9,9 @@
 #include "core/fail.h"
 #include "cuda/attention.h"
 #include "cuda/collective/collective_kernels.h"
+#include "cuda/experts/launch.h"
 #include "cuda/gemm.h"
+#include "cuda/grouped_gemm.h"
 #include "cuda/port.h"
 #include "cuda/rowwise/launch.h"
 #include "cuda/sm90/gemm/launch.h"
@@ -114,6 +116,20 @@ class CudaBackend final : public Backend {
   void gemm(const RowProblem& prepare, const GemmProblem& problem, Stream stream) override {
     const DeviceScope scope(gpu_.index);
     gpu::gemm(gpu_, prepare, problem, stream);
+  }
+
+  GroupedFusions fusions(const GroupedProblem& problem) override {
+    return gpu::fusions(gpu_, problem);
+  }
+
+  void grouped_gemm(const GroupedProblem& problem, Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    gpu::grouped_gemm(gpu_, problem, stream);
+  }
+
+  void expert_step(const ExpertStep& step, Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    std::visit([&](const auto& problem) { experts::run(gpu_, problem, stream); }, step);
   }
 
   void rows(const RowProblem& problem, Stream stream) override {

@@ -24,10 +24,7 @@ GemmPlan remembered_plan(const Gpu& gpu, const GemmProblem& p) {
 }
 
 GemmPlan plan_for(const Gpu& gpu, const GemmProblem& problem) {
-  if (problem.format == Format::kFp8 && !gpu.is_hopper()) {
-    fail("linear", "{} has other FP8 arithmetic than Hopper's, or none; use MXFP8, or the CPU",
-         gpu.name);
-  }
+  require_kernel(gpu, "linear", problem);
   return (plan_override != nullptr ? plan_override : remembered_plan)(gpu, problem);
 }
 
@@ -45,6 +42,13 @@ void launch(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan, St
 }
 
 }  // namespace
+
+void require_kernel(const Gpu& gpu, std::string_view op, const GemmProblem& problem) {
+  if (problem.format == Format::kFp8 && !gpu.is_hopper()) {
+    fail(op, "{} has other FP8 arithmetic than Hopper's, or none; use {}, or the CPU", gpu.name,
+         op == "linear" ? "MXFP8" : "16-bit weights");
+  }
+}
 
 void override_plans(PlanChooser choose) { plan_override = choose; }
 

@@ -14,4 +14,7 @@ void gemm(const Gpu& gpu, RowProblem prepare, const GemmProblem& problem, Stream
 using PlanChooser = GemmPlan (*)(const Gpu& gpu, const GemmProblem& problem);
 void override_plans(PlanChooser choose);
 
+// Throws if this GPU has no kernel for the problem's format.
+void require_kernel(const Gpu& gpu, std::string_view op, const GemmProblem& problem);
+
 }  // namespace samebits::gpu

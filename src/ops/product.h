@@ -21,6 +21,12 @@ void check_linear(const Checks& check, const View& out, const ConstView& x, cons
 void check_operands(const Checks& check, const View& out, const Operand& x, const Operand& weight,
                     const LinearOptions& options, int owners = 1);
 
+// Null for a plain one.
+inline const ConstQuantizedView* quantized(const Operand& operand) {
+  return std::get_if<ConstQuantizedView>(&operand);
+}
+// Room for an x of this shape, quantized by groups.
+QuantizedView take_groups(Workspace& workspace, const Dims& shape);
 const ConstView& data_of(const Operand& operand);
 std::vector<ConstView> tensors_of(const View& out, const Operand& x, const Operand& weight,
                                   const LinearOptions& options);

@@ -12,10 +12,6 @@ namespace {
 
 constexpr std::string_view kOp = "linear";
 
-const ConstQuantizedView* quantized(const Operand& operand) {
-  return std::get_if<ConstQuantizedView>(&operand);
-}
-
 // As it enters the product with a quantized weight.
 Scheme scheme_of(const Operand& x, const ConstQuantizedView& weight) {
   if (quantized(x) != nullptr) return quantized(x)->scheme;
@@ -24,12 +20,6 @@ Scheme scheme_of(const Operand& x, const ConstQuantizedView& weight) {
 
 View take_widened(Workspace& workspace, const Dims& shape) {
   return workspace.take_aligned_rows(shape, DType::kBFloat16);
-}
-
-QuantizedView take_groups(Workspace& workspace, const Dims& shape) {
-  return {workspace.take_aligned_rows(shape, DType::kFloat8E4M3),
-          workspace.take_aligned_rows(scale_shape(shape, Scheme::kGroup), DType::kFloat32),
-          Scheme::kGroup};
 }
 
 std::optional<GemmProblem> scaled_product(Format format, const View& out, const ConstView& x,
@@ -48,6 +38,12 @@ std::optional<GemmProblem> scaled_product(Format format, const View& out, const 
 }
 
 }  // namespace
+
+QuantizedView take_groups(Workspace& workspace, const Dims& shape) {
+  return {workspace.take_aligned_rows(shape, DType::kFloat8E4M3),
+          workspace.take_aligned_rows(scale_shape(shape, Scheme::kGroup), DType::kFloat32),
+          Scheme::kGroup};
+}
 
 const ConstView& data_of(const Operand& operand) {
   return quantized(operand) != nullptr ? quantized(operand)->data : std::get<ConstView>(operand);

@@ -21,9 +21,9 @@ std::tuple<TorchTensor, TorchTensor, TorchTensor> sample_op(
   if (const auto view = call.indices("top_k", top_ks)) options.top_k = *view;
   if (const auto view = call.view("top_p", top_ps)) options.top_p = *view;
   if (const auto view = call.view("min_p", min_ps)) options.min_p = *view;
-  const auto tokens = call.allocate_indices(rows.shape[0]);
+  const auto tokens = call.allocate_indices<std::int64_t>({rows.shape[0]});
   const auto logprobs = call.allocate({rows.shape[0]}, DType::kFloat32);
-  const auto ranks = call.allocate_indices(has_ranks ? rows.shape[0] : 0);
+  const auto ranks = call.allocate_indices<std::int64_t>({has_ranks ? rows.shape[0] : 0});
   sample({tokens.values,
           {static_cast<float*>(logprobs.view.data), tokens.values.size()},
           ranks.values},

@@ -157,12 +157,6 @@ Call::Result Call::allocate(const Dims& shape, DType dtype) const {
   return {tensor, {tensor.mutable_data_ptr(), dtype, device_, shape}};
 }
 
-Call::IndexResult Call::allocate_indices(std::int64_t count) const {
-  const TorchTensor tensor = empty({count}, aoti_torch_dtype_int64(), "int64");
-  return {tensor,
-          {static_cast<std::int64_t*>(tensor.mutable_data_ptr()), static_cast<std::size_t>(count)}};
-}
-
 std::span<std::byte> Call::workspace(std::int64_t bytes) {
   if (bytes == 0) return {};
   const Result memory = allocate({bytes}, DType::kFloat8E4M3);

@@ -74,11 +74,20 @@ class Call {
   // Contiguous, from PyTorch's allocator.
   Result allocate(const Dims& shape, DType dtype) const;
 
+  template <class Integer>
   struct IndexResult {
     TorchTensor tensor;
-    std::span<std::int64_t> values;
+    std::span<Integer> values;
   };
-  IndexResult allocate_indices(std::int64_t count) const;
+  // Of int32 or int64.
+  template <class Integer>
+  IndexResult<Integer> allocate_indices(const Dims& shape) const {
+    const TorchTensor tensor = sizeof(Integer) == 4
+                                   ? empty(shape, aoti_torch_dtype_int32(), "int32")
+                                   : empty(shape, aoti_torch_dtype_int64(), "int64");
+    const auto count = static_cast<std::size_t>(element_count(shape));
+    return {tensor, {static_cast<Integer*>(tensor.mutable_data_ptr()), count}};
+  }
 
   // It is aligned, and lives as long as this call.
   std::span<std::byte> workspace(std::int64_t bytes);

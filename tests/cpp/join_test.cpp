@@ -38,6 +38,9 @@ class StandIn final : public Backend {
   void release(void*) noexcept override {}
   void gemm(const GemmProblem&, Stream) override { unused(); }
   void gemm(const RowProblem&, const GemmProblem&, Stream) override { unused(); }
+  GroupedFusions fusions(const GroupedProblem&) override { unused(); }
+  void grouped_gemm(const GroupedProblem&, Stream) override { unused(); }
+  void expert_step(const ExpertStep&, Stream) override { unused(); }
   void rows(const RowProblem&, Stream) override { unused(); }
   void sum_parts(const PartsProblem&, Stream) override { unused(); }
   void rope(const RopeProblem&, Stream) override { unused(); }

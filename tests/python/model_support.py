@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import functools
 import threading
@@ -19,7 +20,7 @@ _GEMMA = {
     "query_pre_attn_scalar": 56,
     "attn_implementation": "eager",  # the others may leave out the cap
 }
-FAMILIES = {
+DENSE = {
     "gemma2": {
         **_GEMMA,
         "num_key_value_heads": 2,
@@ -72,6 +73,44 @@ FAMILIES = {
         },
     },
 }
+_SPARSE = {"num_key_value_heads": 2, "head_dim": 32, "num_experts_per_tok": 3}
+SPARSE = {
+    "glm4_moe": {
+        **_SPARSE,
+        "n_routed_experts": 12,
+        "moe_intermediate_size": 32,
+        "n_shared_experts": 2,
+        "routed_scaling_factor": 2.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "gpt_oss": {
+        **_SPARSE,
+        "num_local_experts": 8,
+        "intermediate_size": 64,
+        "num_attention_heads": 16,  # or the error of the sinks' gradient is that of four numbers
+        "head_dim": 16,
+        "max_position_embeddings": 131072,
+        "sliding_window": WINDOW,
+        "attn_implementation": "eager",
+    },
+    "mixtral": {**_SPARSE, "num_local_experts": 8, "intermediate_size": 48, "dtype": torch.float16},
+    "qwen2_moe": {
+        **_SPARSE,
+        "num_experts": 12,
+        "moe_intermediate_size": 24,
+        "shared_expert_intermediate_size": 96,
+        "mlp_only_layers": [0],
+    },
+    "qwen3_moe": {
+        **_SPARSE,
+        "num_experts": 16,
+        "moe_intermediate_size": 40,
+        "norm_topk_prob": True,
+    },
+}
+FAMILIES = DENSE | SPARSE
+_ROUTERS = ("mlp.gate.weight", "mlp.router.weight", "mlp.router.bias", "e_score_correction_bias")
 _VISION = {
     "hidden_size": 8,
     "intermediate_size": 8,
@@ -110,6 +149,11 @@ def stock(family, seed=0, **changes):
         for i, (name, parameter) in enumerate(sorted(model.named_parameters())):
             drawn = values(parameter.shape, torch.float32, seed=100 * seed + i)
             parameter.copy_(1 + drawn / 8 if "norm" in name else drawn / 10)
+        for name, tensor in model.state_dict().items():
+            if name.endswith("e_score_correction_bias"):
+                tensor.copy_(values(tensor.shape, torch.float32, seed=seed) / 10)
+            if name.endswith(_ROUTERS):  # each expert ties with one on another rank
+                tensor[len(tensor) // 2 :] = tensor[: len(tensor) // 2]
     return model.eval()
 
 
@@ -119,6 +163,43 @@ def with_longrope(**changes):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
     lengths = {"original_max_position_embeddings": 35, "sliding_window": None}
     return stock("phi3", head_dim=32, rope_parameters=rope, **lengths, **changes)
+
+
+@contextlib.contextmanager
+def choices_of(model):
+    """Gives a list, to which each of the model's routers adds what it chooses."""
+    found = []
+    routers = [m for m in model.modules() if type(m).__name__.endswith("Router")]
+    with contextlib.ExitStack() as hooks:
+        for router in routers:
+            hooks.enter_context(router.register_forward_hook(lambda _, __, y: found.append(y[2])))
+        yield found
+
+
+def routed_as(model, choices):
+    """Has a stock model's routers choose those experts, and weigh them as they otherwise would."""
+
+    def choose(router, _, result):
+        logits, weights, _ = result
+        chosen = choices[routers.index(router)].to(logits.device)
+        is_glm = hasattr(router, "e_score_correction_bias")
+        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        scores = (wide.sigmoid() if is_glm else wide.softmax(-1)).gather(1, chosen)
+        if getattr(router, "norm_topk_prob", True):
+            scores = scores / scores.sum(-1, keepdim=True)
+        scores = scores * getattr(router, "routed_scaling_factor", 1)
+        if logits.dtype == torch.float64:  # this is the router's own formula
+            is_own = (chosen.sort().values == result[2].sort().values).all(1)
+            assert is_own.any()
+            assert torch.allclose(*(w[is_own].sort().values.float() for w in (scores, weights)))
+        return logits, scores.to(weights.dtype), chosen
+
+    routers = [m for m in model.modules() if type(m).__name__.endswith("Router")]
+    for router in routers:
+        router.register_forward_hook(choose)
+    if routers:
+        model.set_experts_implementation("eager")  # the others have no float64
+    return model
 
 
 def converted(family, device="cpu", **changes):

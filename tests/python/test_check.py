@@ -45,6 +45,45 @@ def attention_backward(a, tokens, drawn, window, scores):
     return *lse, of_q.transpose(1, 2), *others
 
 
+def experts(x, seeded, features, shards, variant, goes_back):
+    (tokens, width), options = x.shape, {}
+    if variant == ["sigmoid"]:
+        options = {"scoring": "sigmoid", "bias": (bell(6, 12) / 8).float(), "scale": 2.5}
+    weights, chosen = reference.route(seeded(5, (tokens, 12), 0), 3, **options)
+
+    def products(rows, seed, n):
+        """Of [tokens, 3, k]."""
+        result = rows.new_empty(tokens, 3, n)
+        for expert, weight in enumerate(seeded(seed, (12, n, rows.shape[2]), -4)):
+            pair = rows[chosen == expert], weight
+            is_fp8 = variant == ["group", "block"] and len(pair[0]) > 0
+            own = (
+                quantized_linear(*map(quantized, pair, variant))
+                if is_fp8
+                else reference.linear(*pair)
+            )
+            result[chosen == expert] = own
+        return result
+
+    hidden = reference.silu_mul(products(x[:, None].expand(-1, 3, -1), 2, 2 * features))
+    results = products(hidden, 3, width)
+    found = [
+        weights,
+        chosen.view(torch.float32),
+        reference.combine(results, chosen, weights, 12, shards),
+    ]
+    if not goes_back:
+        return found
+    of_rows, of_weights = reference.combine_backward(seeded(4, x.shape, 0), results, weights)
+    pairs = [(of_rows[chosen == expert], hidden[chosen == expert]) for expert in range(12)]
+    return (
+        *found,
+        *(g for g, _ in pairs),
+        of_weights,
+        *(reference.linear(g.T, h.T) for g, h in pairs),
+    )
+
+
 def expected_digest(op, dtype, m, n, k, shards, exponent):
     def seeded(seed, shape, exponent, offset=0.0):
         return (offset + bell(seed, *shape) * 2.0**exponent).to(dtype)
@@ -59,6 +98,8 @@ def expected_digest(op, dtype, m, n, k, shards, exponent):
         if op == "linear":
             return digest_of(reference.linear(a, b, bias, shards))
         return digest_of(reference.addmm(bias, a, b, beta=-1.7, alpha=0.3))
+    if op.startswith("experts"):
+        return digest_of(*experts(a, seeded, n, shards, schemes, op != "experts"))
     if op == "attention":
         keys, values = (seeded(seed, (n, k), 0) for seed in (2, 3))
         ends = range(n - m + 1, n + 1)
@@ -140,7 +181,7 @@ def test_portable_kernels_give_the_stored_digests():
     result = command("check", "--device", "cuda", env={"SAMEBITS_PORTABLE": "1"})
     *laws, left_out = result.stdout.splitlines()
     assert (result.returncode, [" holds on cuda" in law for law in laws]) == (0, [True] * 6)
-    fp8 = [op for op, *_ in CASES if op.startswith("linear/") and "mxfp8" not in op]
+    fp8 = [op for op, *_ in CASES if re.match("linear/(?!.*mxfp8)|experts/group", op)]
     assert f"({len(CASES) - len(fp8) + 1} comparisons)" in laws[-1]
     assert left_out == "not tried on cuda:0: FP8 products, which need a Hopper GPU"
     assert_refused(command("info", env={"SAMEBITS_PORTABLE": "yes"}), "has to be 0 or 1")

@@ -22,7 +22,7 @@ def row_of_table(family):
     config = stock(family.model_type).config
     config.sliding_window, config.layer_types = 8, ["sliding_attention", "full_attention"]
     layer, other = family.layer(config, 0), family.layer(config, 1)
-    attention, mlp = layer.attention, layer.mlp
+    attention, mlp, experts = layer.attention, other.mlp, other.experts
     norm = "LayerNorm" if layer.norm.centers else "RMSNorm"
     window = "every layer" if other.attention.window else "by layer"
     extras = {
@@ -35,12 +35,16 @@ def row_of_table(family):
         "partial RoPE": attention.partial_rope,
         "two RoPEs": attention.layer_type,
         "layers without RoPE": not other.attention.use_rope,
+        "sinks": attention.has_sinks,
+        "a shared expert": experts and mlp,
+        "sigmoid scores with a selection bias": experts and experts.has_selection_bias,
+        "a clamped activation": experts and experts.limit,
     }
     cells = [
         family.name,
         ", ".join(f"`{kind}`" for kind in family.architectures),
         norm + " with 1 + weight" * layer.norm.zero_centered,
-        "gated " * mlp.is_gated + ACTIVATIONS[mlp.activation],
+        "experts" if experts else "gated " * mlp.is_gated + ACTIVATIONS[mlp.activation],
         window if attention.window else "none",
         ", ".join(name for name, has in extras.items() if has),
     ]

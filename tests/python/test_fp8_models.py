@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 from fp8_model_support import ROW, launch, quantized, served_logits, wide
-from model_support import FAMILIES, ROWS, batch_of
+from model_support import DENSE, ROWS, batch_of
 from support import same
 
 import samebits as sb
@@ -64,7 +64,7 @@ def test_logits_are_the_same_on_any_world(device, quant, world_size, frozen):
 @pytest.mark.parametrize(
     ("family", "quant", "world_size"),
     [
-        *((family, "block", 2) for family in FAMILIES),
+        *((family, "block", 2) for family in DENSE),
         *(("llama", quant, ranks) for quant in RECIPES for ranks in (1, 4)),
     ],
 )

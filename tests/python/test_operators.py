@@ -43,6 +43,12 @@ TOKENS, ONES = constant(torch.arange(5)), constant(torch.ones(5))
 SCORED = [TOKENS, None, constant(torch.full((5, 2), 9.0)), ONES, ONES, ONES]
 SINKS = Given(lambda g: torch.ones(2, device=g.device, requires_grad=True))
 LSE, WINDOWED = constant(torch.ones(1, 5, 2)), [True, 3, None, 5.0]
+OFFSETS, PLACES = (
+    constant(torch.tensor([0, 2, 5])),
+    constant(torch.tensor([[0, 2], [3, 1], [4, -1]])),
+)
+WEIGHTS = Given(lambda g: torch.ones(3, 2, device=g.device, requires_grad=True))
+GATHERED = [constant(torch.tensor([0, 1, 0, 1, 2])), PLACES]
 GATED = [name for name, activation in ACTIVATIONS.items() if activation.is_gated]
 # A shape stands for a tensor that requires a gradient.
 SAMPLES = {
@@ -84,9 +90,23 @@ SAMPLES = {
         *[plain(QKV[0]), LSE, plain(QKV[0]), LSE],
     ],
     "attention_out": [*map(plain, QKV), None, None, *NO_INDICES, *WINDOWED, LSE, plain(QKV[0])],
+    "combine": [(5, 16), WEIGHTS, PLACES, OFFSETS, 2],
+    "combine_gradient": [
+        plain((3, 16)),
+        plain((5, 16)),
+        constant(torch.ones(3, 2)),
+        PLACES,
+        OFFSETS,
+    ],
     "dequantize": [*quantized((5, 16)), torch.float32],
     "embedding": [TOKENS, (9, 16), 3],
     "embedding_gradient": [plain((5, 16)), TOKENS, TOKENS, 9],
+    "gather_rows": [plain((5, 16)), TOKENS],
+    "grouped_linear": [
+        *[(3, 16), (2, 8, 16), (2, 8), OFFSETS, *GATHERED],
+        *[None, None, torch.bfloat16, False, True],
+    ],
+    "grouped_weight_gradient": [(5, 8), (5, 16), OFFSETS],
     "heap_all_gather": [plain((5, 16)), plain((5, 16)), NUMBER],
     "heap_all_reduce": [plain((5, 16)), plain((5, 16)), NUMBER, False],
     "heap_linear": [
@@ -134,6 +154,7 @@ SAMPLES = {
         *map(constant, [torch.tensor([[5, -1, 0]]), torch.arange(3)[None], torch.ones(16)]),
         *[1.5, plain((32,)), plain((32,)), 1e-6, False],
     ],
+    "route": [(5, 16), None, 3, False, False, 2.0],
     "sample": [
         (2, 16),
         *map(constant, [torch.arange(2), torch.arange(2), torch.tensor([0.0, 0.7])]),
@@ -144,8 +165,10 @@ SAMPLES = {
     "softcap_gradient": [(5, 16), (5, 16), 2.0, torch.bfloat16],
     "softmax": [(5, 16), 0, torch.float32],
     "softmax_gradient": [(5, 16), (5, 16), 0, torch.bfloat16],
+    "sort_by_expert": [PLACES, 1, 3],
     "sum": [(5, 16), None],
     "sum_parts": [plain((5, 16)), plain((3, 5, 16)), True],
+    "summed": [(5, 16), *GROUP],
     "token_logprobs": [(5, 16), (9, 16), TOKENS, ONES, 1.0, False, torch.float32, 2.0],
     "token_logprobs_gradient": [
         *map(plain, [(5, 16), (9, 16)]),

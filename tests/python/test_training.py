@@ -6,7 +6,18 @@ import pytest
 import torch
 import transformers
 from attention_support import error
-from model_support import FAMILIES, ROWS, batch_of, converted, expected, on_ranks, stock
+from model_support import (
+    FAMILIES,
+    ROWS,
+    SPARSE,
+    batch_of,
+    choices_of,
+    converted,
+    expected,
+    on_ranks,
+    routed_as,
+    stock,
+)
 from ranks import arrange, arrangements
 from support import same
 from torch.distributed.device_mesh import init_device_mesh
@@ -92,13 +103,13 @@ def test_loss_that_a_user_has_set_is_kept():
     assert convert(model)(IDS, labels=IDS).loss == 5
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", *SPARSE])
 def test_gradients_are_as_close_to_float64_as_the_stock_models(device, family):
     ids = ROWS[0][None]
-    wanted = gradients(stock(family).double(), ids)
-    ours, theirs = (
-        gradients(m, ids) for m in (converted(family, device), stock(family).to(device))
-    )
+    with choices_of(model := converted(family, device)) as choices:
+        ours = gradients(model, ids)
+    wanted = gradients(routed_as(stock(family), choices).double(), ids)
+    theirs = gradients(routed_as(stock(family), choices).to(device), ids)
     for name, best in wanted.items():
         assert error(ours[name].cpu(), best) < 1.5 * error(theirs[name].cpu(), best), name
 
@@ -110,7 +121,7 @@ def test_gradients_have_the_same_bits_on_the_cpu_and_the_gpu(family):
     assert differing(*(gradients(converted(family, on), ids) for on in ("cuda", "cpu"))) == []
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen2_moe"])
 def test_sequences_gradient_ignores_its_batch_padding_and_packing(device, family):
     model = converted(family, device)
 

@@ -5,7 +5,17 @@ import copy
 import pytest
 import torch
 from attention_support import error
-from model_support import FAMILIES, ROWS, batch_of, converted, expected, on_ranks, stock
+from model_support import (
+    FAMILIES,
+    ROWS,
+    batch_of,
+    choices_of,
+    converted,
+    expected,
+    on_ranks,
+    routed_as,
+    stock,
+)
 from ranks import arrange, arrangements
 from support import same
 from transformers import DynamicCache, StaticCache
@@ -40,7 +50,9 @@ def prefill(model, cache, side):
 
 @every_family
 def test_logits_are_as_close_to_float64_as_the_stock_model(family):
-    model = stock(family)
+    with choices_of(ours := converted(family)) as choices:
+        ours(ROWS[0][None])
+    model = routed_as(stock(family), choices)
     rounded = model(ROWS[0][None]).logits[0]
     exact = model.double()(ROWS[0][None]).logits[0]
     assert error(expected(family)[0], exact) < 1.1 * error(rounded, exact)
@@ -111,7 +123,9 @@ def test_logits_are_the_same_from_a_graph_and_follow_a_loaded_state(family, worl
     on_ranks(stock(family, seed=1), world, "cuda", body)
 
 
-@pytest.mark.parametrize(("family", "world"), [("gemma2", 1), ("qwen2", 2), ("qwen3", 4)])
+@pytest.mark.parametrize(
+    ("family", "world"), [("gemma2", 1), ("qwen2", 2), ("qwen3", 4), ("qwen2_moe", 2)]
+)
 def test_logits_are_the_same_compiled(device, family, world):
     torch.compiler.reset()
     expected(family)
@@ -153,6 +167,7 @@ def assert_one_pass_agrees(family, results):
     [
         ("llama", 4, {}),
         ("gemma2", 2, {}),
+        ("gpt_oss", 2, {}),
         ("mistral", 1, {"cache_implementation": "static", "prefill_chunk_size": 100}),
         ("qwen2", 1, {"use_cache": False}),
         ("qwen3", 2, {"cache_implementation": "static", "prefill_chunk_size": 100}),
@@ -214,7 +229,11 @@ def test_training_step_has_the_gradients_of_the_stock_model(device, family, worl
         (100 * model.train()(**own, use_cache=False).loss).backward()
         return {name: parameter.grad for name, parameter in model.named_parameters()}
 
-    exact, rounded = gradients(stock(family).float()), gradients(stock(family))
+    with choices_of(ours := converted(family)) as choices, torch.no_grad():
+        ours(**arguments)
+    exact, rounded = (
+        gradients(routed_as(m, choices)) for m in (stock(family).float(), stock(family))
+    )
 
     def body(g, model):
         found = gradients(model)

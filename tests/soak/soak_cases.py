@@ -11,6 +11,7 @@ import torch
 import samebits as sb
 from samebits.ops._activations import ACTIVATIONS
 from samebits.ops._embedding import embedding
+from samebits.ops._grouped import ExpertRows
 
 OPS = torch.ops.samebits
 HALVES = [torch.bfloat16, torch.float16]
@@ -242,8 +243,34 @@ def sampling(draw):
     yield case(embed, weight, backward=True)
 
 
+def experts(draw):
+    def layer(x, logits, gate_up, down):
+        weights, chosen = sb.route(logits, k, scoring=scoring)
+        rows = ExpertRows.of(chosen, range(len(down)))
+        if x.requires_grad:
+            hidden = sb.silu_mul(rows.first_product(x, gate_up))
+        else:
+            hidden = rows.first_product(x, gate_up, gates=True)
+        return rows.combine(rows.last_product(hidden, down), weights, min(len(down), 16))
+
+    k, scoring = draw.choice([2, 4]), draw.choice(["softmax", "sigmoid"])
+    for tokens, unit in (draw.size(1, 64), 8), (draw.size(1100, 6000), 8), (draw.size(64, 999), 1):
+        count, dtype = draw.choice([4, 8, 64]), draw.choice(HALVES)
+        width, features = draw.size(64, 1024, unit), draw.size(32, 512, unit)
+        shapes = (tokens, width), (count, 2 * features, width), (count, width, features)
+        x, *weights = (draw.tensor(*shape, dtype=dtype) / 8 for shape in shapes)
+        logits = draw.tensor(tokens, count + 1) + draw.tensor(count + 1)  # one is another rank's
+        yield case(layer, x, logits, *weights)
+        yield case(layer, x, logits, *weights, backward=True)
+    for _ in range(2 * (not IS_PORTABLE)):
+        x = draw.tensor(draw.size(1, 6000), draw.size(128, 2048, draw.choice([128, 512])))
+        offsets = draw.indices(sorted(draw.choices(range(len(x) + 1), k=draw.randint(2, 20))))
+        weight = draw.tensor(len(offsets) - 1, draw.size(8, 1024, 8), x.shape[1])
+        yield case(sb.grouped_linear, x, sb.quantize(weight, "block"), offsets)
+
+
 def on_one_rank(draw):
-    families = products, quantized_products, rows, attention, attention_variants, sampling
+    families = products, quantized_products, rows, attention, attention_variants, sampling, experts
     return [c for family in families for c in family(draw)]
 
 

@@ -159,6 +159,7 @@ def _kernels(strict: bool) -> Iterator[tuple[str, Replacement]]:
     for name, plain, out in (("sum", "dim_IntList", "IntList_out"), ("mean", "dim", "out")):
         yield f"{name}.{plain}", partial(_reduce, name)
         yield f"{name}.{out}", _into_out(partial(_reduce, name), casts=True)
+    yield "_grouped_mm.default", _routes.grouped_mm
     yield "linear.out", _into_out(_linear)
 
 

@@ -8,10 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._torch_compat import decompose, without_cudnn_and_onednn
-from ..ops._library import FLOATS
+from ..ops._grouped import WEIGHT_GRADIENT, grouped_linear
+from ..ops._library import FLOATS, call
+from ..ops._matmul import MATMUL
 
 _backends_lock = threading.RLock()
 
@@ -45,6 +48,31 @@ def multi_dot(factors: Sequence[Tensor]) -> Any:
     if not ({*ranks[1:-1]} == {2} and {ranks[0], ranks[-1]} <= {1, 2}):
         return NotImplemented
     return functools.reduce(torch.matmul, factors)
+
+
+def grouped_mm(
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Any:
+    """`offs` has the groups' ends. They divide K if both operands are matrices, and otherwise the
+    other dimension of the one that is."""
+    ranks = a.dim(), b.dim()
+    if not {*ranks} <= {2, 3} or (offs is None) != (ranks == (3, 3)) or bias is not None:
+        return NotImplemented
+    if a.dtype not in FLOATS or b.dtype != a.dtype or out_dtype not in (None, a.dtype):
+        return NotImplemented
+    if offs is None:
+        return call(MATMUL, a, b, 1, None) if len(a) == len(b) else NotImplemented
+    offsets = F.pad(offs, (1, 0))
+    if ranks == (2, 2):
+        return call(WEIGHT_GRADIENT, a.mT, b, offsets)
+    with torch.autocast(a.device.type, enabled=False):
+        if ranks == (2, 3):
+            return grouped_linear(a, b.mT, offsets)
+        return grouped_linear(b.mT, a, offsets).mT.contiguous()
 
 
 def recurrent(op: Any, x: Tensor, *arguments: Any) -> Any:

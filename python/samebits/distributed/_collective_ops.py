@@ -1,4 +1,4 @@
-"""All-reduce, reduce-scatter and all-gather, and two operators that layers make of them.
+"""All-reduce, reduce-scatter and all-gather, and three operators that layers make of them.
 
 Each one's backward is its transpose, so the gradient is that of the sum of all ranks' losses.
 """
@@ -114,6 +114,15 @@ REPLICATED = define(
     lambda x, *_: x.new_empty(x.shape),
     _of_replicated,
     _keep,
+)
+
+
+# An all-reduce whose result every rank uses for the same loss.
+SUMMED = define(
+    f"summed(Tensor x, {GROUP}) -> Tensor",
+    lambda x, *group: ALL_REDUCE(x, *group, False),
+    lambda x, *_: x.new_empty(x.shape),
+    lambda _, gradient: (gradient, None, None),
 )
 
 

@@ -25,6 +25,7 @@ from ._joined import Joined
 from ._layout import Layout, Rows
 from ._mlp import Mlp
 from ._rope import Angles
+from ._sparse_mlp import SparseMlp
 from ._watched import is_watched
 
 
@@ -45,6 +46,7 @@ class Heads:
     scale: float | None
     window: int | None
     softcap: float | None
+    sinks: Tensor | None
 
     def repeated(self, x: Tensor) -> Tensor:
         """k or v, with a head for each run."""
@@ -108,6 +110,8 @@ class Attention(torch.nn.Module):
     softcap: float | None = None
     rope_layer_type: str | None = None
     _joined: Joined | None = None
+    # If there are sinks, every rank has them all, and uses these.
+    _own_sinks: slice | None = None
     _projections: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
 
     def __init__(self, layer: LayerSpec, index: int, layout: Layout) -> None:
@@ -141,6 +145,9 @@ class Attention(torch.nn.Module):
         self.q_norm, self.k_norm = (
             HeadRMSNorm(size, layer.norm, layout) if spec.normalizes_heads else None for _ in "qk"
         )
+        if spec.has_sinks:
+            sinks = torch.empty(spec.heads, device=layout.device, dtype=layout.dtype)
+            self.sinks, self._own_sinks = torch.nn.Parameter(sinks), slice(heads.start, heads.stop)
 
     @property
     def cached_heads(self) -> int:
@@ -166,7 +173,9 @@ class Attention(torch.nn.Module):
         q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in self._projected(x))
         turns = angles if self.use_rope else None
         scale = None if self.scaling == self.head_dim**-0.5 else self.scaling
-        scoring = scale, self.window, self.softcap
+        own = self._own_sinks
+        sinks = None if own is None else replicated(self.sinks.to(q.dtype), self.group)[own]
+        scoring = scale, self.window, self.softcap, sinks
         heads = Heads(q, k, v, self.q_norm, self.k_norm, turns, self._kv_order, *scoring)
         result: Tensor = self.o_proj(keys.attend(self.layer_idx, heads).flatten(2))
         return result
@@ -188,7 +197,11 @@ class DecoderLayer(torch.nn.Module):
     def __init__(self, spec: LayerSpec, index: int, layout: Layout) -> None:
         super().__init__()
         self.self_attn = Attention(spec, index, layout)
-        self.mlp = Mlp(spec, layout)
+        self.mlp: Mlp | SparseMlp
+        if spec.experts is not None:
+            self.mlp = SparseMlp(spec, spec.experts, index, layout)
+        elif spec.mlp is not None:
+            self.mlp = Mlp(spec.hidden_size, spec.mlp, layout)
         self.input_layernorm = residual_norm(spec, layout)
         self.post_attention_layernorm = residual_norm(spec, layout)
         self._normalizes_results = spec.normalizes_results

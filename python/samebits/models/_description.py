@@ -39,6 +39,8 @@ class AttentionSpec:
     partial_rope: bool = False
     #: Its key in `rope_parameters`, if those differ between layers.
     layer_type: str | None = None
+    #: Whether each head has a score with no value, in the parameter `sinks`.
+    has_sinks: bool = False
 
     @classmethod
     def of(cls, config: Any, index: int, **particular: Any) -> "AttentionSpec":
@@ -71,14 +73,60 @@ class MlpSpec:
         return cls(config.intermediate_size, activation or config.hidden_act, **particular)
 
 
+def _expert_count(config: Any) -> int:
+    names = "num_experts", "num_local_experts", "n_routed_experts"
+    return int(next(getattr(config, name) for name in names if hasattr(config, name)))
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertsSpec:
+    """A router, and gated MLPs of which it chooses some for each token."""
+
+    count: int
+    chosen: int
+    features: int
+    #: As transformers names it.
+    activation: str
+    #: These three are as `samebits.route` takes them.
+    scoring: str = "softmax"
+    renormalize: bool = True
+    scale: float = 1.0
+    has_selection_bias: bool = False
+    #: Whether the router has a bias.
+    bias: bool = False
+    #: With a limit, the experts are gpt-oss's: `gate * sigmoid(alpha * gate) * (up + 1)` of clamped
+    #: inputs, with biases.
+    limit: float | None = None
+    alpha: float = 1.0
+    #: Whether the shared expert's result is multiplied by the sigmoid of `shared_expert_gate`.
+    gates_shared: bool = False
+    router_name: str = "gate"
+    shared_name: str = "shared_expert"
+
+    @classmethod
+    def of(cls, config: Any, **particular: Any) -> "ExpertsSpec":
+        features = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
+        common = cls(_expert_count(config), config.num_experts_per_tok, features, config.hidden_act)
+        return dataclasses.replace(common, **particular)
+
+    @staticmethod
+    def is_in_step(config: Any, index: int) -> bool:
+        """Whether a layer has experts, as Qwen's configs say it."""
+        is_due = _expert_count(config) > 0 and (index + 1) % config.decoder_sparse_step == 0
+        return is_due and index not in config.mlp_only_layers
+
+
 @dataclasses.dataclass(frozen=True)
 class LayerSpec:
-    """Attention and then an MLP. Each reads a norm of the residual, and is added to it."""
+    """Attention, and then an MLP or experts. Each reads a norm of the residual, and is added to
+    it."""
 
     hidden_size: int
     norm: NormSpec
     attention: AttentionSpec
-    mlp: MlpSpec
+    #: Beside experts, it is the one that all tokens share.
+    mlp: MlpSpec | None
+    experts: ExpertsSpec | None = None
     #: Whether the results of both go through a norm before they are added.
     normalizes_results: bool = False
 
@@ -87,7 +135,7 @@ class LayerSpec:
         cls,
         config: Any,
         attention: AttentionSpec,
-        mlp: MlpSpec,
+        mlp: MlpSpec | None,
         norm: NormSpec | None = None,
         **particular: Any,
     ) -> "LayerSpec":

@@ -10,7 +10,7 @@ from ..nn._linear import replicated
 from ..ops._activations import ACTIVATIONS, gelu_tanh_mul, silu_mul
 from ..ops._library import call
 from ..ops._quantize import Quant
-from ._description import LayerSpec, MlpSpec
+from ._description import MlpSpec
 from ._fp8._linear import input_quant
 from ._fp8._serving import joined
 from ._joined import Joined
@@ -38,11 +38,12 @@ class GeluTanh(Gate):
     fused, apart = staticmethod(gelu_tanh_mul), ACTIVATIONS["gelu_tanh_mul"].apart
 
 
+GATES = {"silu": SiLU, "swish": SiLU, "gelu_pytorch_tanh": GeluTanh}
+
+
 def activations(spec: MlpSpec) -> dict[str, Any]:
     """The modules that such an MLP can have, by transformers' names."""
-    if not spec.is_gated:
-        return {"relu2": ReLUSquared}
-    return {"silu": SiLU, "swish": SiLU, "gelu_pytorch_tanh": GeluTanh}
+    return GATES if spec.is_gated else {"relu2": ReLUSquared}
 
 
 class Mlp(torch.nn.Module):
@@ -51,9 +52,8 @@ class Mlp(torch.nn.Module):
     _activation_name = "act_fn"
     _projections: tuple[str, ...] = ("gate_proj", "up_proj")
 
-    def __init__(self, layer: LayerSpec, layout: Layout) -> None:
+    def __init__(self, hidden: int, spec: MlpSpec, layout: Layout) -> None:
         super().__init__()
-        spec, hidden = layer.mlp, layer.hidden_size
         self.group, self._activation = layout.group, activations(spec)[spec.activation]
         parts = [Rows(spec.features, layout.own_part(spec.features))]
         if spec.is_joined:

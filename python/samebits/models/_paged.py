@@ -35,6 +35,7 @@ class PagedKeys:
             scale=heads.scale,
             window=heads.window,
             softcap=heads.softcap,
+            sinks=heads.sinks,
             cu_seqlens_q=self.query_offsets,
             key_end=self.lengths,
             block_table=self.block_table,

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..nn._linear_base import LinearBase
+from ..nn._divisible import Divisible
 from ..ops._embedding import scaled
 from . import _multimodal
 from ._decoder import DecoderLayer, Heads, KeyStore, add, add_and_normalize, residual_norm
 from ._description import Family
+from ._expert_files import ExpertLoader, current_name
 from ._fp8 import _serving
 from ._fp8._recipe import Plan
 from ._layout import Layout
@@ -54,8 +55,10 @@ class ServedModel(torch.nn.Module):
         self.is_first, self.is_last = layers.start == 0, layers.stop == len(specs)
         self._embedding_scale = math.sqrt(config.hidden_size) if family.scales_embeddings else None
         self._may_be_multimodal = family.multimodal_type is not None
+        # A checkpoint may go on with layers that draft later tokens.
+        stored = len(specs) + (getattr(config, "num_nextn_predict_layers", None) or 0)
         self._elsewhere = (
-            *(f"model.layers.{i}." for i in range(len(specs)) if i not in layers),
+            *(f"model.layers.{i}." for i in range(stored) if i not in layers),
             *(
                 "model.embed_tokens.weight",
                 "model.norm.weight",
@@ -72,6 +75,7 @@ class ServedModel(torch.nn.Module):
             _place(layer, device)
         self.model.layers = torch.nn.ModuleDict(built)
         self.fp8_loader = _serving.Loader(self.model.layers)
+        self._expert_loader = ExpertLoader(self.model.layers)
         self.model.rotary_emb = rope_of("samebits", config, specs, device)
         shape = config.vocab_size, config.hidden_size
         if self.is_first or (self.is_last and config.tie_word_embeddings):
@@ -128,6 +132,9 @@ class ServedModel(torch.nn.Module):
             name = _multimodal.text_name(name)
         if self.fp8_loader.takes(name):
             return self.fp8_loader.load(name, whole)
+        name = current_name(name)
+        if (written := self._expert_loader.load(name, whole)) is not None:
+            return written
         try:
             parameter = self.get_parameter(name)
         except AttributeError:
@@ -149,6 +156,6 @@ class ServedModel(torch.nn.Module):
 
 
 def _whole_shape(module: torch.nn.Module, parameter: Tensor) -> tuple[int, ...]:
-    if isinstance(module, LinearBase):
-        return (module.out_features, module.in_features)[: parameter.dim()]
+    if isinstance(module, Divisible):
+        return module._whole_shape(parameter)
     return module.whole_shape if isinstance(module, VocabularySlice) else tuple(parameter.shape)

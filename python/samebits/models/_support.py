@@ -4,39 +4,65 @@ from typing import Any
 
 from ..distributed._parallel_linear import shards_per_rank
 from ..ops._attention import HEAD_SIZES
-from ._description import Family, LayerSpec
+from ..ops._routing import MAX_CHOICES, MAX_EXPERT_SHARDS, MAX_EXPERTS
+from ._description import ExpertsSpec, Family, LayerSpec
 from ._layout import Layout
 from ._mlp import activations
 
 
-def _problem(spec: LayerSpec, shards: int) -> str | None:
-    window, known = spec.attention.window, list(activations(spec.mlp))
+def _experts_problem(spec: ExpertsSpec) -> str | None:
+    if spec.activation not in ("silu", "swish"):
+        return f"the experts' activation is {spec.activation!r}; expected 'silu'"
+    if not 1 <= spec.chosen <= min(spec.count, MAX_CHOICES) or spec.count > MAX_EXPERTS:
+        return (
+            f"a token chooses {spec.chosen} of {spec.count} experts; expected 1 to {MAX_CHOICES} "
+            f"of at most {MAX_EXPERTS}"
+        )
+    return None
+
+
+def _problem(spec: LayerSpec) -> str | None:
+    window = spec.attention.window
     if window is not None and window < 1:
         return f"sliding_window={window}; expected at least 1, or None"
-    if spec.mlp.activation not in known:
+    if spec.mlp is not None and spec.mlp.activation not in (known := list(activations(spec.mlp))):
         return f"the activation is {spec.mlp.activation!r}; expected one of {known}"
     if spec.attention.head_size not in HEAD_SIZES:
         return f"the head size is {spec.attention.head_size}; expected one of {HEAD_SIZES}"
+    return None if spec.experts is None else _experts_problem(spec.experts)
+
+
+def _shards_problem(specs: list[LayerSpec], shards: int) -> str | None:
     if not isinstance(shards, int) or shards < 1:
         return f"shards={shards!r}; expected an integer of at least 1"
-    heads, features = spec.attention.heads, spec.mlp.features
-    fitting = [n for n in range(1, heads + 1) if heads % n == 0 and features % n == 0]
-    if shards not in fitting:
-        return (
-            f"shards={shards} does not divide both the {heads} heads and intermediate_size="
-            f"{features}; use one of {fitting}"
-        )
-    return None
+    cut = {f"the {s.attention.heads} heads": s.attention.heads for s in specs}
+    cut |= {f"intermediate_size={s.mlp.features}": s.mlp.features for s in specs if s.mlp}
+    cut |= {f"the {s.experts.count} experts": s.experts.count for s in specs if s.experts}
+    most = MAX_EXPERT_SHARDS if any(s.experts for s in specs) else max(cut.values(), default=shards)
+    fitting = [n for n in range(1, most + 1) if all(size % n == 0 for size in cut.values())]
+    if shards in fitting:
+        return None
+    *others, last = cut
+    return (
+        f"shards={shards} does not divide {'both' if len(others) == 1 else 'all of'} "
+        f"{', '.join(others)} and {last}; use one of {fitting}"
+    )
 
 
 def checked_layers(op: str, family: Family, config: Any, layout: Layout) -> list[LayerSpec]:
     """The config's layers. Raises, in the name of `op`, if any cannot keep the laws."""
     specs = [family.layer(config, index) for index in range(config.num_hidden_layers)]
     ranks = 1 if layout.group is None else layout.group.world_size
-    for spec in dict.fromkeys(specs):
-        if problem := _problem(spec, layout.shards):
+    for problem in *map(_problem, dict.fromkeys(specs)), _shards_problem(specs, layout.shards):
+        if problem:
             raise RuntimeError(f"{op}: {problem}")
-        shards_per_rank(spec.attention.heads, layout.shards, ranks)
+    for heads in {spec.attention.heads for spec in specs}:
+        shards_per_rank(heads, layout.shards, ranks)
+    if getattr(config, "topk_group", 1) != getattr(config, "n_group", 1):
+        raise RuntimeError(
+            f"{op}: topk_group={config.topk_group} of n_group={config.n_group} limits a token to "
+            "some groups of experts, and the router has no kernel for that"
+        )
     known = ["full_attention", "sliding_attention"]
     if others := set(getattr(config, "layer_types", None) or ()) - set(known):
         raise RuntimeError(f"{op}: layer_types has {min(others)!r}; expected one of {known}")

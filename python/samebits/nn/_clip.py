@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._torch_compat import is_dtensor
 from ..ops import _reductions
-from ._linear_base import LinearBase, is_part
+from ._divisible import Divisible, is_part
 from ._state import local, reshard
 
 
@@ -23,7 +23,7 @@ def _gradients(model: torch.nn.Module) -> Iterator[tuple[Any, Any]]:
                 yield parameter.grad, module if is_part(module, parameter) else None
 
 
-def _counted(gradient: Any, layer: LinearBase | None) -> Tensor:
+def _counted(gradient: Any, layer: Divisible | None) -> Tensor:
     """What this process has of it, and no earlier rank has too."""
     rows: Any = gradient if layer is None else layer._unrepeated(gradient)
     if rows is not gradient:
@@ -39,7 +39,7 @@ def _across_mesh(total: Tensor, mesh: Any, placements: Any) -> Tensor:
     return DTensor.from_local(total, mesh, sums).full_tensor().to(total.device)
 
 
-def _norm(gradients: list[tuple[Any, LinearBase | None]]) -> Tensor:
+def _norm(gradients: list[tuple[Any, Divisible | None]]) -> Tensor:
     squares: dict[tuple[Any, ...], list[Tensor]] = collections.defaultdict(list)
     for gradient, layer in gradients:
         own = _counted(gradient, layer)

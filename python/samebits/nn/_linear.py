@@ -6,11 +6,12 @@ from torch import Tensor
 from ..distributed import _collective_ops as collectives
 from ..distributed._group import Group
 from ..ops import _matmul
+from ..ops._library import is_traced
 from ..ops._quantized import SHARING, Quantized
 from ._linear_base import Device, LinearBase
 
 
-def _place(device: Device, group: Group) -> Device:
+def placement(device: Device, group: Group) -> Device:
     if device is not None:
         return device
     return "meta" if torch.get_default_device().type == "meta" else group.device
@@ -21,6 +22,16 @@ def replicated(x: Tensor, group: Group | None) -> Tensor:
     if group is None or not (x.requires_grad and torch.is_grad_enabled()):
         return x
     result: Tensor = collectives.REPLICATED(x, group._number, group.world_size)
+    return result
+
+
+def summed(x: Tensor, group: Group | None) -> Tensor:
+    """For the ranks' terms of what every rank then uses for the same loss. It may overwrite x."""
+    if group is None:
+        return x
+    if not is_traced(x):
+        return group.all_reduce(x, out=x)
+    result: Tensor = collectives.SUMMED(x, group._number, group.world_size)
     return result
 
 
@@ -78,7 +89,7 @@ class ColumnParallelLinear(LinearBase):
         quant: str | None = None,
         sequence_parallel: bool = False,
     ) -> None:
-        settings = bias, shards, quant, _place(device, group), dtype
+        settings = bias, shards, quant, placement(device, group), dtype
         super().__init__(
             (out_features, in_features), *settings, part=group.rank, parts=group.world_size
         )
@@ -136,7 +147,7 @@ class RowParallelLinear(LinearBase):
         quant: str | None = None,
         sequence_parallel: bool = False,
     ) -> None:
-        settings = bias, shards, quant, _place(device, group), dtype
+        settings = bias, shards, quant, placement(device, group), dtype
         super().__init__(
             (out_features, in_features), *settings, dim=1, part=group.rank, parts=group.world_size
         )

@@ -11,6 +11,7 @@ from ..distributed._group import Group
 from ..distributed._parallel_linear import shards_per_rank
 from ..ops._quantize import quantize, scheme_of
 from ..ops._quantized import Quantized, scale_dtype, scale_shape
+from ._divisible import Divisible
 from ._state import gather_own_state
 
 Device = torch.device | str | None
@@ -18,14 +19,12 @@ Layer = TypeVar("Layer", bound="LinearBase")
 Whole = TypeVar("Whole", Tensor, Quantized)
 
 
-class LinearBase(torch.nn.Linear):
+class LinearBase(Divisible, torch.nn.Linear):
     """Holds one of `parts` equal slices of the weight, along `dim`. It is a `torch.nn.Linear` for
     the sake of tools that look for those, and `in_features` and `out_features` are the whole's."""
 
     weight_scale: Tensor | None
     bias: torch.nn.Parameter | None  # type: ignore[assignment]
-    #: The ranks that divide it, if any do.
-    group: Any = None
     # What the parameters are cast to in each call, if they are.
     _compute_dtype: torch.dtype | None = None
 
@@ -137,20 +136,11 @@ class LinearBase(torch.nn.Linear):
             return self._used(self.weight)
         return Quantized(self.weight, self.weight_scale, self.quant)
 
-    def _unrepeated(self, own: Tensor) -> Tensor:
-        """A part without the rows that an earlier rank has too."""
-        return own
+    def _divides(self, own: Tensor) -> bool:
+        return self._dim < own.dim()
 
-    def _term_of_whole(self, own: Tensor) -> Tensor:
-        """The ranks' terms add up to the whole, since adding -0 changes no value."""
-        whole = own.new_full((self.out_features, self.in_features)[: own.dim()], -0.0)
-        self.local_slice(whole)[:] = own
-        return whole
-
-    def _gathered_whole(self, own: Tensor) -> Tensor:
-        """The inverse of `local_slice`, for a part."""
-        result: Tensor = self.group.all_reduce(self._term_of_whole(own).to(self.group.device))
-        return result
+    def _whole_shape(self, own: Tensor) -> tuple[int, ...]:
+        return (self.out_features, self.in_features)[: own.dim()]
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         """Takes the whole layer's tensors, or this rank's. `state` is a copy of the caller's."""
@@ -214,10 +204,3 @@ class LinearBase(torch.nn.Linear):
         names = ["in_features", "out_features", "shards", "quant", "sequence_parallel"]
         shown = [f"{name}={getattr(self, name)!r}" for name in names if hasattr(self, name)]
         return ", ".join([*shown, f"bias={self.bias is not None}"])
-
-
-def is_part(module: Any, own: Tensor) -> bool:
-    """Whether ranks divide this tensor of the module."""
-    if not isinstance(module, LinearBase) or module.group is None:
-        return False
-    return module.group.world_size > 1 and module._dim < own.dim()

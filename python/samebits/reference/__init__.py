@@ -5,8 +5,9 @@ none of samebits' kernels, and need NumPy. `chain` reproduces outputs recorded f
 tensor cores.
 """
 
-from . import _attention, _fp8, _numbers, _products, _rows, _sampling
+from . import _attention, _experts, _fp8, _numbers, _products, _rows, _sampling
 from ._attention import *  # noqa: F403
+from ._experts import *  # noqa: F403
 from ._fp8 import *  # noqa: F403
 from ._numbers import *  # noqa: F403
 from ._products import *  # noqa: F403
@@ -15,6 +16,7 @@ from ._sampling import *  # noqa: F403
 
 __all__ = []
 __all__ += _attention.__all__
+__all__ += _experts.__all__
 __all__ += _fp8.__all__
 __all__ += _numbers.__all__
 __all__ += _products.__all__

@@ -37,8 +37,8 @@ struct TmaTensor {
            axes[0].size <= kLargestExtent && std::all_of(axes.begin() + 1, axes.end(), fits);
   }
 
-  // Boxes are `rows` rows of `columns`, swizzled over the length of a row.
-  CUtensorMap map(std::string_view op, int columns, int rows) const {
+  // Boxes are `rows` rows of `columns`, `layers` times over, swizzled over the length of a row.
+  CUtensorMap map(std::string_view op, int columns, int rows, int layers = 1) const {
     static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
         driver_function("cuTensorMapEncodeTiled"));
     std::array<cuuint64_t, kRank> sizes{};
@@ -52,6 +52,7 @@ struct TmaTensor {
     auto box = ones;
     box[0] = columns;
     box[1] = rows;
+    box[2] = layers;
     const auto type =
         element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
     const std::int64_t row_bytes = columns * element_bytes;

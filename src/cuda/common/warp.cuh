@@ -38,6 +38,27 @@ SAMEBITS_DEVICE float over_row(float value, Join join) {
   return join(value, __shfl_xor_sync(~0U, value, 2));
 }
 
+// The tree of the lanes' values, in every lane.
+template <class Join>
+SAMEBITS_DEVICE float over_warp(float value, Join join) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    value = join(value, __shfl_xor_sync(~0U, value, distance));
+  }
+  return value;
+}
+
+// The sum of this lane's value and those of the lanes before it.
+template <class Integer>
+SAMEBITS_DEVICE Integer sum_through_lane(Integer value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const Integer earlier = __shfl_up_sync(~0U, value, distance);
+    if (lane() >= distance) value += earlier;
+  }
+  return value;
+}
+
 // Lets the next kernel on the stream start, and waits for the one before; see Launch.
 SAMEBITS_DEVICE void overlap_with_neighbours() {
 #if __CUDA_ARCH__ >= 900

@@ -11,7 +11,7 @@
 namespace samebits::gpu {
 
 // See DensePolicy.
-struct PeerPolicy {
+struct PeerPolicy : DensePolicy {
   using Params = PeerParams;
   using Schedule = PeerSchedule;
   template <class Config>

@@ -7,6 +7,7 @@
 #include "arith/tree.h"
 #include "core/dispatch.h"
 #include "core/gemm_problem.h"
+#include "cuda/common/groups.cuh"
 #include "cuda/common/pack.cuh"
 
 namespace samebits::gpu {
@@ -22,12 +23,45 @@ struct BlockTile {
     return p.batch.count * ceil_div(p.m, kRows) * ceil_div(p.n, kColumns);
   }
 
-  SAMEBITS_DEVICE explicit BlockTile(const GemmProblem& p) {
+  // At least as many as the groups have.
+  static std::int64_t count(const GroupedProblem& p) {
+    const std::int64_t groups = p.groups.count;
+    const std::int64_t down = p.cuts_k ? groups * ceil_div(p.whole.m, kRows)
+                                       : lesser(groups, p.whole.m) + p.whole.m / kRows;
+    return down * ceil_div(p.whole.n, kColumns);
+  }
+
+  // The product that this block works on, and its number among that product's blocks.
+  template <class Problem>
+  struct Share {
+    Problem problem;
+    unsigned block;
+    bool exists;
+  };
+
+  SAMEBITS_DEVICE static Share<const GemmProblem&> share_of(const GemmProblem& p) {
+    return {p, blockIdx.x, true};
+  }
+
+  SAMEBITS_DEVICE static Share<GemmProblem> share_of(const GroupedProblem& p) {
+    const auto across = static_cast<unsigned>(ceil_div(p.whole.n, kColumns));
+    GroupWalk walk;
+    if (p.cuts_k) {
+      const unsigned tiles = static_cast<unsigned>(ceil_div(p.whole.m, kRows)) * across;
+      walk.group = static_cast<int>(blockIdx.x / tiles);
+      walk.rows = p.groups.range(walk.group);
+      walk.first_tile = walk.group * tiles;
+    }
+    const bool exists = p.cuts_k || walk.seek(p.groups, blockIdx.x, kRows, across);
+    return {p.part(walk.group, walk.rows), blockIdx.x - walk.first_tile, exists};
+  }
+
+  SAMEBITS_DEVICE BlockTile(const GemmProblem& p, unsigned block) {
     constexpr unsigned kBand = 8;
     const auto down = static_cast<unsigned>(ceil_div(p.m, kRows));
     const auto across = static_cast<unsigned>(ceil_div(p.n, kColumns));
-    offsets = p.batch.offsets(blockIdx.x / (down * across));
-    unsigned index = blockIdx.x % (down * across);
+    offsets = p.batch.offsets(block / (down * across));
+    unsigned index = block % (down * across);
     const unsigned top = index / across / kBand * kBand;
     const unsigned height = lesser(down - top, kBand);
     index -= top * across;

@@ -11,8 +11,8 @@ constexpr int kThreadsAcross = 16;
 constexpr int kThreads = kThreadsDown * kThreadsAcross;
 
 // A thread has squares of 4 x 4 outputs, as far apart as all the threads' squares together reach.
-template <int kTile>
-__global__ void __launch_bounds__(kThreads, 2) fma_gemm(const __grid_constant__ GemmProblem p) {
+template <int kTile, class Problem>
+__global__ void __launch_bounds__(kThreads, 2) fma_gemm(const __grid_constant__ Problem whole) {
   constexpr int kRows = kTile / kThreadsDown;
   constexpr int kColumns = kTile / kThreadsAcross;
   constexpr int kPitch = kTile + 4;
@@ -20,7 +20,10 @@ __global__ void __launch_bounds__(kThreads, 2) fma_gemm(const __grid_constant__ 
   __shared__ alignas(16) float xs[2][kDepth * kPitch];
   __shared__ alignas(16) float ws[2][kDepth * kPitch];
 
-  const BlockTile<kTile, kTile> tile(p);
+  const auto share = BlockTile<kTile, kTile>::share_of(whole);
+  if (!share.exists) return;
+  const GemmProblem& p = share.problem;
+  const BlockTile<kTile, kTile> tile(p, share.block);
   Slab<float, kTile, kDepth, kThreads> x(p.x, tile.offsets.of[GemmProblem::kX], tile.row, p.m);
   Slab<float, kTile, kDepth, kThreads> w(p.w, tile.offsets.of[GemmProblem::kW], tile.column, p.n);
   // A warp is 4 x 8 threads, and neighbours share a value, so most of its reads are broadcasts.
@@ -70,9 +73,9 @@ __global__ void __launch_bounds__(kThreads, 2) fma_gemm(const __grid_constant__ 
   });
 }
 
-template <int kTile>
-Launch launch_of(const GemmProblem& problem) {
-  return {.kernel = reinterpret_cast<const void*>(fma_gemm<kTile>),
+template <int kTile, class Problem>
+Launch launch_of(const Problem& problem) {
+  return {.kernel = reinterpret_cast<const void*>(fma_gemm<kTile, Problem>),
           .blocks = BlockTile<kTile, kTile>::count(problem),
           .threads = kThreads};
 }
@@ -84,6 +87,10 @@ void launch_fma(const Gpu& gpu, const GemmProblem& problem, int tile, Stream str
       gpu, "matmul",
       tile == kLargeTile ? launch_of<kLargeTile>(problem) : launch_of<kSmallTile>(problem), stream,
       problem);
+}
+
+void launch_fma(const Gpu& gpu, const GroupedProblem& problem, Stream stream) {
+  launch_kernel(gpu, "grouped_linear", launch_of<kSmallTile>(problem), stream, problem);
 }
 
 }  // namespace samebits::gpu

@@ -1,7 +1,7 @@
 // The GEMM kernels for any GPU from compute capability 8.0, and for any strides.
 #pragma once
 
-#include "core/gemm_problem.h"
+#include "core/grouped_problem.h"
 #include "cuda/common/runtime.h"
 #include "samebits/matmul.h"
 
@@ -16,5 +16,7 @@ SAMEBITS_HD constexpr std::int64_t square_tile_max_shards(int tile) {
 
 void launch_mma_sync(const Gpu& gpu, const GemmProblem& problem, int tile, Stream stream);
 void launch_fma(const Gpu& gpu, const GemmProblem& problem, int tile, Stream stream);
+void launch_mma_sync(const Gpu& gpu, const GroupedProblem& problem, Stream stream);
+void launch_fma(const Gpu& gpu, const GroupedProblem& problem, Stream stream);
 
 }  // namespace samebits::gpu

@@ -26,9 +26,9 @@ struct Square {
   }
 };
 
-template <class In, int kTile, Format kFormat>
+template <class In, int kTile, Format kFormat, class Problem>
 __global__ void __launch_bounds__(kThreads, 2)
-    mma_sync_gemm(const __grid_constant__ GemmProblem p) {
+    mma_sync_gemm(const __grid_constant__ Problem whole) {
   constexpr int kDepth = 4096 / kTile;
   constexpr int kPitch = kDepth + 8;  // eight rows then fall in eight different banks
   constexpr int kDown = kTile / kWarpsDown / 16;
@@ -38,7 +38,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   __shared__ alignas(16) In xs[2][kTile * kPitch];
   __shared__ alignas(16) In ws[2][kTile * kPitch];
 
-  const BlockTile<kTile, kTile> tile(p);
+  const auto share = BlockTile<kTile, kTile>::share_of(whole);
+  if (!share.exists) return;
+  const GemmProblem& p = share.problem;
+  const BlockTile<kTile, kTile> tile(p, share.block);
   Slab<In, kTile, kDepth, kThreads> x(p.x, tile.offsets.of[GemmProblem::kX], tile.row, p.m);
   auto w = [&] {
     if constexpr (kFormat == Format::kMxfp8) {
@@ -83,9 +86,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   });
 }
 
-template <class In, int kTile, Format kFormat = Format::kPlain>
-Launch launch_of(const GemmProblem& problem) {
-  return {.kernel = reinterpret_cast<const void*>(mma_sync_gemm<In, kTile, kFormat>),
+template <class In, int kTile, Format kFormat = Format::kPlain, class Problem>
+Launch launch_of(const Problem& problem) {
+  return {.kernel = reinterpret_cast<const void*>(mma_sync_gemm<In, kTile, kFormat, Problem>),
           .blocks = BlockTile<kTile, kTile>::count(problem),
           .threads = kThreads};
 }
@@ -101,6 +104,13 @@ void launch_mma_sync(const Gpu& gpu, const GemmProblem& problem, int tile, Strea
                               : launch_of<In, kSmallTile>(problem);
   });
   launch_kernel(gpu, "matmul", launch, stream, problem);
+}
+
+void launch_mma_sync(const Gpu& gpu, const GroupedProblem& problem, Stream stream) {
+  const Launch launch = with_half(problem.whole.x.dtype, [&](auto type) {
+    return launch_of<decltype(type), kSmallTile>(problem);
+  });
+  launch_kernel(gpu, "grouped_linear", launch, stream, problem);
 }
 
 }  // namespace samebits::gpu

@@ -54,7 +54,7 @@ def was_quantized(model: Any) -> bool:
     if getattr(model.config, "compression_config", None):
         refuse(
             "the checkpoint has a compression_config, which transformers ignores, so it has loaded "
-            "the weights without their scales; rename that key to quantization_config in config.json"
+            "weights without their scales; rename that key to quantization_config in config.json"
         )
     if "is_quantized" not in vars(model):
         return False

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..._torch_compat import version_of
-from ...nn._linear_base import is_part
+from ...nn._divisible import is_part
 from ...nn._state import local
 from ._override import Override
 

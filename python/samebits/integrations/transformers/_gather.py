@@ -11,7 +11,8 @@ from torch import Tensor
 from ..._torch_compat import unwrapped
 from ...models._fp8._stored import Stored
 from ...models._multimodal import is_for_images
-from ...nn._linear_base import is_part
+from ...models._sparse_mlp import Router
+from ...nn._divisible import is_part
 from ...nn._state import reshard, whole
 from ._adapters import in_use, is_adapter, is_peft_model, without_peft
 
@@ -66,6 +67,8 @@ def _merged_in(module: Any, prefix: str, text_only: bool = False) -> Iterator[tu
         module.whole_state().items() if is_stored else module.named_parameters("", False)
     ):
         yield prefix + name, module, stand_ins.get(name, own)
+    if isinstance(module, Router):
+        yield from ((prefix + name, module, own) for name, own in module.named_buffers())
     for name, child in module.named_children():
         yield from _merged_in(child, f"{prefix}{name}.", text_only)
 

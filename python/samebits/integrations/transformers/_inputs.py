@@ -71,7 +71,9 @@ def _check(model: Any, arguments: dict[str, Any], cache: Any) -> None:
                 f"forward: the config has {name}={found!r}, but had {built!r} when the model was "
                 "converted; set it before converting"
             )
-    for name in ("attention_dropout", "resid_pdrop") if model.training else ():
+    for name in (
+        ("attention_dropout", "resid_pdrop", "router_jitter_noise") if model.training else ()
+    ):
         if rate := getattr(model.config, name, 0):
             raise RuntimeError(
                 f"forward: {name}={rate} in training; random bits cannot be the same bits"

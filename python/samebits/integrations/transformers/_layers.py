@@ -3,6 +3,7 @@ hooks and wrappers, and is called as transformers calls its own."""
 
 import dataclasses
 import functools
+import itertools
 from typing import Any, TypeGuard
 
 import torch
@@ -13,7 +14,9 @@ from ...models import _decoder
 from ...models._description import Family, LayerSpec
 from ...models._families import FAMILIES
 from ...models._layout import Layout
-from ...nn import Linear
+from ...models._sparse_mlp import ClampedExperts, Router, SiluExperts
+from ...nn import Experts, Linear
+from ...nn._divisible import Divisible
 from ...nn._linear_base import LinearBase
 from ...nn._rowwise import Norm
 from ...nn._state import gather_own_state
@@ -22,7 +25,14 @@ from ._step import CachedKeys, cache_in
 from ._stock import stock_class
 
 # What a user may have changed on a module since it was made from the config.
-_KEPT_SETTINGS = {"layer_idx", "scaling", "use_rope"}
+_KEPT_SETTINGS = {
+    "layer_idx",
+    "scaling",
+    "use_rope",
+    "top_k",
+    "norm_topk_prob",
+    "routed_scaling_factor",
+}
 _SCALED_EMBEDDINGS = {
     f"{family.name}TextScaledWordEmbedding"
     for family in FAMILIES.values()
@@ -40,6 +50,10 @@ class Attention(_decoder.Attention):
             )
         keys = CachedKeys(arguments["samebits_step"], cache_in(arguments))
         return super().forward(hidden_states, arguments["position_embeddings"], keys), None
+
+
+class SinkAttention(Attention):
+    """It has a parameter of its own, which transformers initializes."""
 
 
 class Embedding(torch.nn.Embedding):
@@ -88,27 +102,38 @@ class DecoderLayer(_decoder.DecoderLayer):
         return _decoder.add(*self.after_attention(mixed, hidden_states))
 
 
+# The decoder's classes that transformers has to recognize, and its own names for them.
+_RECOGNIZED: dict[type, str] = {
+    DecoderLayer: "DecoderLayer",
+    SinkAttention: "Attention",
+    Router: "TopKRouter",
+    SiluExperts: "Experts",
+    ClampedExperts: "Experts",
+}
+
+
 @functools.cache
-def _layer_class(family: Family) -> type:
-    """Hidden states, checkpointing and wrapping policies find a layer by its class or its name."""
-    stock = stock_class(family, "DecoderLayer")
-    return type(stock.__name__, (DecoderLayer, stock), {"__module__": __name__})
+def _class_like_stock(family: Family, ours: type) -> type:
+    """Recorded outputs, initializers, checkpointing and wrapping policies find a module by its
+    class or its name."""
+    stock = stock_class(family, _RECOGNIZED[ours])
+    return type(family.name + ours.__name__, (ours, stock), {"__module__": __name__})
 
 
 def __getattr__(name: str) -> type:
     """Lets pickle find those classes."""
-    for family in FAMILIES.values():
-        if name == family.name + "DecoderLayer":
-            return _layer_class(family)
+    for family, ours in itertools.product(FAMILIES.values(), _RECOGNIZED):
+        if name == family.name + ours.__name__:
+            return _class_like_stock(family, ours)
     raise AttributeError(name)
 
 
-def is_parallel_linear(module: Any) -> TypeGuard[LinearBase]:
+def is_parallel(module: Any) -> TypeGuard[Any]:
     """Whether it is one rank's part of a layer, even a part that happens to be all of it."""
-    return isinstance(module, LinearBase) and module.group is not None
+    return isinstance(module, Divisible) and module.group is not None
 
 
-def _keep_own_parts(stock: Any, ours: LinearBase) -> None:
+def _keep_own_parts(stock: Any, ours: Divisible) -> None:
     for name, whole in list(stock.named_parameters(recurse=False)):
         part = ours.local_slice(whole.detach()).clone(memory_format=torch.contiguous_format)
         own = torch.nn.Parameter(part, whole.requires_grad)
@@ -122,19 +147,22 @@ def convert_like(module: Any, ours: Any) -> None:
     stock = unwrapped(module)
     for name, child in ours.named_children():
         convert_like(getattr(stock, name), child)
-    if is_parallel_linear(ours):
+    if is_parallel(ours):
         _keep_own_parts(stock, ours)
     if isinstance(ours, Norm):
         ours.eps = stock.variance_epsilon if hasattr(stock, "variance_epsilon") else stock.eps
-    for name in vars(ours).keys() & vars(stock).keys() & _KEPT_SETTINGS:
+    buffers = [name for name, _ in ours.named_buffers(recurse=False)]
+    for name in *(vars(ours).keys() & vars(stock).keys() & _KEPT_SETTINGS), *buffers:
         setattr(ours, name, getattr(stock, name))
     become(stock, ours)
 
 
 def mark_for_adapters(model: Any) -> None:
-    """LoRA is taken over on the layers that have this mark."""
+    """An adapter on a layer that has this mark is taken over, or refused."""
     for module in model.modules():
-        if isinstance(module, (LinearBase, Embedding)) and not getattr(module, "quant", None):
+        if isinstance(module, (Divisible, Embedding, Router)) and not getattr(
+            module, "quant", None
+        ):
             vars(module)["_samebits_converted"] = True
 
 
@@ -165,7 +193,7 @@ def set_precision(model: Any, compute: torch.dtype | None, head: torch.dtype | N
     if compute is not None:
         model._get_static_cache_init_shape = no_cache_shape
     for module in model.modules():
-        if isinstance(module, (DecoderLayer, Embedding, LinearBase, Norm)):
+        if isinstance(module, (DecoderLayer, Embedding, Experts, LinearBase, Norm)):
             module._compute_dtype = compute
     for module in model.lm_head.modules() if hasattr(model, "lm_head") else ():
         if isinstance(module, Linear):
@@ -191,13 +219,14 @@ def _as_it_is(spec: LayerSpec, layer: Any) -> LayerSpec:
         kv_heads = (stock.qkv_proj.out_features // size - heads) // 2
     else:
         kv_heads = stock.k_proj.out_features // size
-    return dataclasses.replace(
-        spec,
-        attention=dataclasses.replace(
-            spec.attention, heads=heads, kv_heads=kv_heads, head_size=size
-        ),
-        mlp=dataclasses.replace(spec.mlp, features=layer.mlp.down_proj.in_features),
-    )
+    attention = dataclasses.replace(spec.attention, heads=heads, kv_heads=kv_heads, head_size=size)
+    mlp, experts, dense = spec.mlp, spec.experts, layer.mlp
+    if experts is not None:
+        experts = dataclasses.replace(experts, count=len(dense.experts.down_proj))
+        dense = getattr(dense, experts.shared_name, None)
+    if mlp is not None:
+        mlp = dataclasses.replace(mlp, features=dense.down_proj.in_features)
+    return dataclasses.replace(spec, attention=attention, mlp=mlp, experts=experts)
 
 
 def convert_layers(layers: Any, family: Family, specs: list[LayerSpec], layout: Layout) -> None:
@@ -207,5 +236,10 @@ def convert_layers(layers: Any, family: Family, specs: list[LayerSpec], layout: 
         for index, (spec, layer) in enumerate(zip(specs, layers, strict=True))
     ]
     for layer, ours in zip(layers, built, strict=True):
-        ours.__class__, ours.self_attn.__class__ = _layer_class(family), Attention
+        ours.__class__ = DecoderLayer
+        ours.self_attn.__class__ = SinkAttention if hasattr(ours.self_attn, "sinks") else Attention
+        for module in ours.modules():
+            kind: type = type(module)
+            if kind in _RECOGNIZED:
+                module.__class__ = _class_like_stock(family, kind)
         convert_like(layer, ours)

@@ -18,7 +18,7 @@ from ...nn._linear import replicated
 from ...nn._state import whole
 from ...ops._library import call
 from ...ops._matmul import ADDMM
-from ._layers import is_parallel_linear
+from ._layers import is_parallel
 
 
 def _refuse(name: str, problem: str, way_out: str) -> NoReturn:
@@ -45,6 +45,13 @@ def _of_first_rank(name: str, pair: tuple[Tensor, Tensor], peers: Group | None) 
 
 
 def check(name: str, layer: Any, peers: Group | None = None) -> None:
+    if isinstance(layer, lora.ParamWrapper):
+        way_out = (
+            "adapt attention's projections only. peft takes an MLP's names for the experts' too"
+        )
+        _refuse(
+            name, "is on a parameter, such as the experts', which samebits cannot merge", way_out
+        )
     if type(layer) not in _OURS and not isinstance(layer, _Merged):
         kind = f"{type(layer).__module__}.{type(layer).__name__}"
         _refuse(name, f"is a {kind}, which would run PyTorch's kernels", "use LoRA")
@@ -187,7 +194,7 @@ def take_over(parent: Any, name: str, layer: Any) -> None:
     check(name, layer)
     layer.__class__ = _OURS.get(type(layer), type(layer))
     layer._name = name
-    layer._peers = next((m.group for m in parent.modules() if is_parallel_linear(m)), None)
+    layer._peers = next((m.group for m in parent.modules() if is_parallel(m)), None)
     layer._is_tied = name in ("lm_head", "embed_tokens") and parent.config.tie_word_embeddings
     for adapter in _matrices(layer):
         layer._agree(adapter)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 from transformers.activations import ACT2FN
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..._torch_compat import has_gradient_hooks, has_hooks, unwrapped
@@ -17,10 +18,11 @@ from ...models import _decoder
 from ...models._description import Family, LayerSpec
 from ...models._families import FAMILIES
 from ...models._layout import Layout
-from ...models._mlp import Gate, Mlp, activations
+from ...models._mlp import GATES, Gate, Mlp
 from ...models._multimodal import check_text_config
 from ...models._rope import Rope, RopeByLayerType, rope_of
-from ...nn import LayerNorm, ReLUSquared, RMSNorm
+from ...models._sparse_mlp import ClampedExperts, Router, SiluExperts, SparseMlp
+from ...nn import Experts, LayerNorm, ReLUSquared, RMSNorm
 from ...nn._linear_base import LinearBase
 from . import _causal_lm
 from ._layers import is_convertible_embedding
@@ -31,6 +33,10 @@ _ROLES = {
     _decoder.DecoderLayer: "DecoderLayer",
     _decoder.Attention: "Attention",
     Mlp: "MLP",
+    SparseMlp: "SparseMoeBlock",
+    Router: "TopKRouter",
+    SiluExperts: "Experts",
+    ClampedExperts: "Experts",
     _decoder.HeadRMSNorm: "RMSNorm",
     RMSNorm: "RMSNorm",
     LayerNorm: "RMSNorm",
@@ -84,11 +90,13 @@ def checked_family(model: Any) -> Family:
 
 
 def _check_functions(family: Family, config: Any) -> None:
-    """Those that attention calls. The `kernels` package only swaps in faster equivalents."""
+    """Those that attention and experts call. The `kernels` package only swaps in equivalents."""
     chosen, source = config._attn_implementation, importlib.import_module(source_of(family))
+    experts = config._experts_implementation
     for name, function in (
         (f"attn_implementation={chosen!r}", ALL_ATTENTION_FUNCTIONS.get(chosen)),
-        *((name, getattr(source, name)) for name in ("apply_rotary_pos_emb", "rotate_half")),
+        (f"experts_implementation={experts!r}", ALL_EXPERTS_FUNCTIONS.get(experts)),
+        *((name, getattr(source, name, None)) for name in ("apply_rotary_pos_emb", "rotate_half")),
     ):
         origin = getattr(function, "func", function).__module__ if function else "transformers"
         if origin.partition(".")[0] not in ("transformers", "kernels"):
@@ -121,13 +129,13 @@ def _replaced(
         for path, ours in _decoder.DecoderLayer(spec, 0, Layout(None, 1, "meta")).named_modules():
             stock = operator.attrgetter(path)(layer) if path else layer
             if isinstance(ours, LinearBase):
-                yield stock, (torch.nn.Linear,), True
+                yield stock, (torch.nn.Linear,), not path.endswith("shared_expert_gate")
             elif isinstance(ours, (Gate, ReLUSquared)):
-                names = [k for k, kind in activations(spec.mlp).items() if kind is type(ours)]
+                names = [k for k, kind in GATES.items() if kind is type(ours)] or ["relu2"]
                 yield stock, tuple(type(ACT2FN[name]) for name in names), True
             else:
                 kind = stock_class(family, _ROLES[type(ours)])
-                yield stock, (kind,), isinstance(ours, _decoder.HeadRMSNorm)
+                yield stock, (kind,), isinstance(ours, (_decoder.HeadRMSNorm, Experts))
 
 
 def check_modules(model: Any, family: Family, specs: list[LayerSpec], is_divided: bool) -> None:
@@ -152,6 +160,8 @@ def check_modules(model: Any, family: Family, specs: list[LayerSpec], is_divided
         seen.add(module)
         if getattr(module, "is_causal", True) is False:
             refuse(f"{name} has is_causal=False; expected a causal model")
+        if getattr(module, "_is_expert_parallel", False):
+            refuse(f"transformers has divided {name} among ranks; load it whole, and pass a group")
         if is_divided and sees_a_part:
             _check_divisible(name, outer, uses)
     base = decoder_of(model)

@@ -2,21 +2,22 @@
 
 from typing import Any
 
-from ._layers import is_parallel_linear
+from ...nn import Experts
+from ._layers import is_parallel
 from ._override import Override
 
 
 def is_divided(model: Any) -> bool:
-    return any(map(is_parallel_linear, model.modules()))
+    return any(map(is_parallel, model.modules()))
 
 
 def _require_whole(model: Any, state: dict[str, Any] | None) -> None:
     shapes = {
-        f"{name}.{key}": (module.out_features, module.in_features)[: own.dim()]
+        f"{name}.{key}": module._whole_shape(own)
         for name, module in model.named_modules()
-        if is_parallel_linear(module)
-        for key in ("weight", "bias")
-        if (own := getattr(module, key)) is not None
+        if is_parallel(module)
+        for key, own in module.state_dict(keep_vars=True).items()
+        if key in ("weight", "bias") or isinstance(module, Experts)
     }
     if state is None or any(k in state and state[k].shape != shape for k, shape in shapes.items()):
         raise RuntimeError(

@@ -86,7 +86,7 @@ class Step:
 
         def attended(q: Tensor, k: Tensor, v: Tensor, keys: Keys) -> Tensor:
             keys = keys._replace(window=heads.window)
-            return attend(q, k, v, keys, heads.scale, softcap=heads.softcap)
+            return attend(q, k, v, keys, heads.scale, softcap=heads.softcap, sinks=heads.sinks)
 
         q, k, v = heads.finished()
         seen = k.transpose(1, 2), v.transpose(1, 2)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..._torch_compat import unwrapped
-from ._layers import convert_linear, is_parallel_linear
+from ._layers import convert_linear, is_parallel
 from ._override import Override
 from ._stock import decoder_of
 
@@ -60,16 +60,25 @@ def _set_head(model: Any, new_embeddings: Any) -> None:
     type(model).set_output_embeddings(model, new_embeddings)
 
 
+def _undivided(module: Any) -> Any:
+    """One of its kind, with room for the whole of each parameter."""
+    if isinstance(module, torch.nn.Linear):
+        whole = torch.nn.Linear(module.in_features, module.out_features, False, "meta")
+    else:
+        whole = object.__new__(type(module))
+        torch.nn.Module.__init__(whole)
+    for name, own in module.named_parameters():
+        setattr(whole, name, torch.nn.Parameter(own.new_empty(module._whole_shape(own))))
+    return whole
+
+
 def _initialize(stock: Any, module: Any) -> None:
     """Ranks have one seed, so each draws the whole layer, or all would get the same part."""
-    if not is_parallel_linear(module):
+    if not is_parallel(module):
         stock(module)
         return
-    own = module.weight
-    whole = torch.nn.Linear(
-        module.in_features, module.out_features, module.bias is not None, "meta", own.dtype
-    )
-    stock(whole.to_empty(device=own.device))
+    whole = _undivided(module)
+    stock(whole)
     for name, parameter in module.named_parameters():
         if not getattr(parameter, "_is_hf_initialized", False):
             parameter.detach().copy_(module.local_slice(getattr(whole, name).detach()))

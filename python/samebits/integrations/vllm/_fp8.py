@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...models._expert_files import is_mxfp4
 from ...models._fp8._formats import published_plan
 from ...models._fp8._recipe import Plan, named_plan
 
@@ -16,7 +17,9 @@ _QUANTS = {
 
 
 def published_settings(model_config: Any) -> Any:
-    return getattr(model_config.hf_config, "quantization_config", None)
+    """Those of MXFP4 are left out, since its weights are widened as they are loaded."""
+    settings = getattr(model_config.hf_config, "quantization_config", None)
+    return None if settings and is_mxfp4(settings) else settings
 
 
 def plan_of(model_config: Any) -> Plan | None:
@@ -31,6 +34,7 @@ def take_over(model_config: Any) -> None:
     from vllm.config.quantization import resolve_quantization_config
 
     flag, described = model_config.quantization, model_config.hf_text_config
+    in_file = getattr(model_config.hf_config, "quantization_config", None) or {}
     saved = getattr(described, "samebits_quant", None)
     if model_config.quantization_config not in (None, resolve_quantization_config(flag, None)):
         raise ValueError(
@@ -43,7 +47,7 @@ def take_over(model_config: Any) -> None:
                 f"samebits: samebits_quant={saved!r}, but the checkpoint is quantized already; "
                 "leave it out"
             )
-    elif flag is not None:
+    elif flag is not None and not is_mxfp4(in_file):
         if flag not in _QUANTS:
             raise ValueError(
                 f"samebits: --quantization {flag} would run vLLM's own kernels; use one of "

@@ -25,6 +25,7 @@ logger = init_logger("vllm.samebits")
 _KERNELS = "would run vLLM's own kernels"
 _SAMPLER = "needs vLLM's own sampler"
 _SPLITS_KEYS = "would split attention's sums between ranks"
+_MOVES_EXPERTS = "would move experts between ranks, and so change the order of their sum"
 _FOREIGN_KEYS = "would bring in keys that samebits cannot vouch for"
 # Each setting that has to be off: where it is in the config, its flag, and why.
 _MUST_BE_OFF = [
@@ -42,12 +43,15 @@ _MUST_BE_OFF = [
     ("offload_config.uva.cpu_offload_gb", "--cpu-offload-gb", "would move weights"),
     ("parallel_config.enable_batch_sharded_sampling", "--enable-batch-sharded-sampling", _SAMPLER),
     ("parallel_config.enable_dbo", "--enable-dbo", "would interleave two batches' collectives"),
+    ("parallel_config.enable_elastic_ep", "--enable-elastic-ep", _MOVES_EXPERTS),
+    ("parallel_config.enable_eplb", "--enable-eplb", _MOVES_EXPERTS),
     ("parallel_config.ubatch_size", "--ubatch-size", "would interleave two batches' collectives"),
     ("watermark_config", "--watermark-config", _SAMPLER),
 ]
 # Each setting that has only some values which work: the same, and those.
 _CHOICES: list[tuple[str, str, str, list[object]]] = [
     ("kernel_config.linear_backend", "--linear-backend", _KERNELS, ["auto"]),
+    ("kernel_config.moe_backend", "--moe-backend", _KERNELS, ["auto"]),
     ("model_config.model_impl", "--model-impl", _KERNELS, ["auto", "vllm"]),
     ("model_config.runner_type", "--runner", "does not generate text", ["generate"]),
     (

@@ -38,6 +38,8 @@ class ModelState(DefaultModelState):  # type: ignore[misc]
     def prepare_inputs(self, input_batch: Any, req_states: Any) -> dict[str, Any]:
         """Further arguments for the model. A step that replays a CUDA graph does not use them."""
         inputs: dict[str, Any] = super().prepare_inputs(input_batch, req_states)
+        if self.vllm_config.aux_output_config.enabled:  # every token's experts are returned
+            return inputs
         skipped = input_batch.num_tokens - len(input_batch.logits_indices)
         if skipped >= _LEAST_SKIPPED_TOKENS and self._scored_prompts.isdisjoint(
             input_batch.req_ids

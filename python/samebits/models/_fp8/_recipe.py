@@ -47,12 +47,17 @@ def named_plan(op: str, quant: object) -> Plan:
 
 def check_shards(op: str, plan: Plan, specs: Sequence[LayerSpec], shards: int) -> None:
     """A shard's edge must not fall among values that share a scale."""
+    if any(spec.experts for spec in specs):
+        raise RuntimeError(
+            f"{op}: the model has experts, and only dense models run in FP8; use a 16-bit "
+            "checkpoint, and do not ask to quantize it"
+        )
     sums = [
         (name, width, recipe.group_size)
         for index, spec in enumerate(specs)
         for name, width in (
             ("self_attn.o_proj", spec.attention.heads * spec.attention.head_size),
-            ("mlp.down_proj", spec.mlp.features),
+            ("mlp.down_proj", spec.mlp.features if spec.mlp else 0),
         )
         if (recipe := plan(f"model.layers.{index}.{name}"))
     ]

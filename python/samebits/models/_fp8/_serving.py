@@ -60,13 +60,14 @@ def quantize_layers(layers: Mapping[str, Any], plan: Plan) -> None:
 
 
 def place(module: Any, device: torch.device) -> None:
-    """Gives memory to what is still on the meta device, and leaves what has been joined. FP8
-    weights become parameters: an engine checks that those are loaded, and frees them to sleep."""
+    """Gives memory to what is still on the meta device, and leaves what has been joined. All but
+    a static scale become parameters: an engine checks that those are loaded."""
     own = itertools.chain(module.named_parameters(recurse=False), module.named_buffers("", False))
     for name, tensor in [(name, tensor) for name, tensor in own if tensor.is_meta]:
         placed = torch.empty_like(tensor, device=device)
-        is_parameter = isinstance(tensor, torch.nn.Parameter) or name in ("weight", "weight_scale")
-        setattr(module, name, torch.nn.Parameter(placed, False) if is_parameter else placed)
+        setattr(
+            module, name, placed if name == "input_scale" else torch.nn.Parameter(placed, False)
+        )
 
 
 class Loader:

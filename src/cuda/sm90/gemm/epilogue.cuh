@@ -33,14 +33,8 @@ class Epilogue {
 
   SAMEBITS_DEVICE void store(const Tile& tile, const Chunk<Config>& chunk, int index) {
     if (!is_staged()) return store_from_registers(tile, chunk, index);
-    if (is_past_edge(tile)) return;  // the wait below counts on a store for each buffer taken
-    std::byte* buffer = staging_ + buffer_offset_;
-    buffer_offset_ += kChunkBytes;
-    if (buffer_offset_ == kStagingBytes) buffer_offset_ = 0;
-    cute::tma_store_wait<kStagingBytes / kChunkBytes - 1>();  // its last store has read this buffer
-    __syncwarp();
-    stage(buffer, chunk);
-    send_staged([&] { send(buffer, tile, index); });
+    if (is_past_edge(tile)) return;
+    store_staged(chunk, [&](const std::byte* buffer) { send(buffer, tile, index); });
   }
 
   // Nothing hides the last tile's stores, so they must not wait for one another. Each chunk gets a
@@ -71,18 +65,35 @@ class Epilogue {
     if (is_staged()) cute::tma_store_wait<0>();
   }
 
- private:
+ protected:
   using Out = typename Config::Out;
+
+  SAMEBITS_DEVICE int first_row(const Tile& tile) const { return tile.row + first_row_; }
+  SAMEBITS_DEVICE bool is_past_edge(const Tile& tile) const {
+    return first_row(tile) >= end_row(tile);
+  }
+  SAMEBITS_DEVICE const CUtensorMap& out_map() const { return p_.out_map; }
+
+  // Takes the next buffer for a chunk, or for a narrower one. send(buffer) has to start one store,
+  // since the wait here counts them.
+  template <int kCount, class Send>
+  SAMEBITS_DEVICE void store_staged(const Pack<Out, kCount>& values, Send send) {
+    std::byte* buffer = staging_ + buffer_offset_;
+    buffer_offset_ += kChunkBytes;
+    if (buffer_offset_ == kStagingBytes) buffer_offset_ = 0;
+    cute::tma_store_wait<kStagingBytes / kChunkBytes - 1>();  // its last store has read this buffer
+    __syncwarp();
+    stage(buffer, values);
+    send_staged([&] { send(buffer); });
+  }
+
+ private:
   static constexpr int kStagingBytes = Config::kTraits.staging_bytes_per_warp();
   static constexpr int kChunkBytes = Config::kTraits.chunk_bytes();
   static constexpr int kChunkPairs = Chunk<Config>::kSize / 2;
 
   SAMEBITS_DEVICE int end_row(const Tile& tile) const {
     return Config::Schedule::end_row(p_, tile);
-  }
-
-  SAMEBITS_DEVICE bool is_past_edge(const Tile& tile) const {
-    return tile.row + first_row_ >= end_row(tile);
   }
 
   // Places past the edges read the nearest value within them, and are never stored.
@@ -113,11 +124,12 @@ class Epilogue {
   }
 
   // Four pairs are four 8 x 8 matrices, down first, and each lane says where a row of one goes.
-  SAMEBITS_DEVICE void stage(std::byte* buffer, const Chunk<Config>& chunk) const {
+  template <int kCount>
+  SAMEBITS_DEVICE void stage(std::byte* buffer, const Pack<Out, kCount>& chunk) const {
     if constexpr (Config::kTraits.can_stage_output()) {
       const int lane = threadIdx.x % 32;
 #pragma unroll
-      for (int pair = 0; pair < kChunkPairs; pair += 4) {
+      for (int pair = 0; pair < kCount / 2; pair += 4) {
         const auto* pairs = chunk.pairs + pair;
         if (p_.transposes) {
           cute::SM90_U16x8_STSM_T::copy(
@@ -126,7 +138,7 @@ class Epilogue {
         } else {
           cute::SM90_U32x4_STSM_N::copy(
               pairs[0].bits, pairs[1].bits, pairs[2].bits, pairs[3].bits,
-              swizzled<Config::kChunkColumns>(buffer, lane % 16, pair / 2 + lane / 16));
+              swizzled<2 * kCount>(buffer, lane % 16, pair / 2 + lane / 16));
         }
       }
     }

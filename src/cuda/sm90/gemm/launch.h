@@ -6,7 +6,7 @@
 #include <tuple>
 
 #include "core/dispatch.h"
-#include "core/gemm_problem.h"
+#include "core/grouped_problem.h"
 #include "core/row_problem.h"
 #include "cuda/common/runtime.h"
 #include "cuda/sm90/gemm/plan.h"
@@ -39,6 +39,7 @@ void prepare_x(const Gpu& gpu, RowProblem prepare, const GemmProblem& problem, c
 
 void launch_wgmma(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan, Stream stream);
 void launch_strided_fp8(const Gpu& gpu, const GemmProblem& problem, Stream stream);
+void launch_strided_fp8(const Gpu& gpu, const GroupedProblem& problem, Stream stream);
 
 // The rest is the parts of launch_wgmma, for a kernel with another schedule or epilogue.
 

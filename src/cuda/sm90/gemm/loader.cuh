@@ -8,6 +8,14 @@
 
 namespace samebits::gpu {
 
+// Where a stage begins in the operands' maps, and where it goes.
+struct StageCopy {
+  int shard;
+  int k;
+  std::byte* to;
+  std::uint64_t* barrier;
+};
+
 template <class Config>
 class Loader {
  public:
@@ -39,38 +47,56 @@ class Loader {
       cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map, first, second, first_shard_ + shard, inner,
                                              outer);
     };
+    const int k = (stage - shard * p_.stages_per_shard) * Config::kDepth * kBlockK;
     if (p_.transposes) {
-      for_each_x_box(tile, stage - shard * p_.stages_per_shard, prefetch);
+      for_each_x_box(tile, k, prefetch);
     } else {
-      for_each_w_box(tile, stage - shard * p_.stages_per_shard, prefetch);
+      for_each_w_box(tile, k, prefetch);
     }
   }
 
   SAMEBITS_DEVICE void load(const Tile& tile, int shard, int stage, std::byte* to,
                             std::uint64_t* barrier) const {
-    const auto copier = [&](bool shared, std::uint16_t mask, bool weights) {
-      const auto hint = static_cast<std::uint64_t>(
-          weights && p_.streams_weights ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
-      return [=, this](const CUtensorMap& map, int offset, int first, int second, int inner,
-                       int outer) {
-        if (shared) {
-          cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&map, barrier, mask, hint, to + offset, first,
-                                                 second, first_shard_ + shard, inner, outer);
-        } else {
-          cute::SM90_TMA_LOAD_5D::copy(&map, barrier, hint, to + offset, first, second,
-                                       first_shard_ + shard, inner, outer);
-        }
-      };
-    };
-    const auto load_x = [&] {
-      for_each_x_box(tile, stage, copier(p_.tiling.cluster_n > 1, x_mask_, p_.transposes));
-    };
-    if (kWeightsAreX) load_x();  // the weights have further to come
-    if (Config::kFormat != OperandFormat::kMxfp8Columns) {
-      for_each_w_box(tile, stage, copier(p_.tiling.cluster_m > 1, w_mask_, !p_.transposes));
-    }
-    if (!kWeightsAreX) load_x();
+    const StageCopy copy{shard, stage * Config::kDepth * kBlockK, to, barrier};
+    if (kWeightsAreX) load_x(tile, copy);  // the weights have further to come
+    if (Config::kFormat != OperandFormat::kMxfp8Columns) load_w(tile, copy);
+    if (!kWeightsAreX) load_x(tile, copy);
   }
+
+ protected:
+  // Returns a visitor for the boxes of one operand.
+  SAMEBITS_DEVICE auto copier(const StageCopy& stage, bool shared, std::uint16_t mask,
+                              bool weights) const {
+    const auto hint = static_cast<std::uint64_t>(
+        weights && p_.streams_weights ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+    return [=, this](const CUtensorMap& map, int offset, int first, int second, int inner,
+                     int outer) {
+      const int shard = first_shard_ + stage.shard;
+      if (shared) {
+        cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&map, stage.barrier, mask, hint, stage.to + offset,
+                                               first, second, shard, inner, outer);
+      } else {
+        cute::SM90_TMA_LOAD_5D::copy(&map, stage.barrier, hint, stage.to + offset, first, second,
+                                     shard, inner, outer);
+      }
+    };
+  }
+  SAMEBITS_DEVICE auto w_copier(const StageCopy& stage) const {
+    return copier(stage, p_.tiling.cluster_m > 1, w_mask_, !p_.transposes);
+  }
+
+  SAMEBITS_DEVICE void load_x(const Tile& tile, const StageCopy& stage) const {
+    for_each_x_box(tile, stage.k, copier(stage, p_.tiling.cluster_n > 1, x_mask_, p_.transposes));
+  }
+  SAMEBITS_DEVICE void load_w(const Tile& tile, const StageCopy& stage) const {
+    for_each_w_box(tile, stage.k, w_copier(stage));
+  }
+
+  // Where a block of w lies in its stage, and the first of its rows that this block loads.
+  SAMEBITS_DEVICE int w_offset(int block) const {
+    return Config::kDepth * p_.shared.x_rows * kXRowBytes + block * Config::kWBlockBytes;
+  }
+  SAMEBITS_DEVICE int w_first() const { return w_first_; }
 
  private:
   using Hint = cute::TMA::CacheHintSm90;
@@ -82,12 +108,12 @@ class Loader {
 
   // These call visit(map, offset in the stage, first and second coordinate, inner and outer item).
   template <class Visit>
-  SAMEBITS_DEVICE void for_each_x_box(const Tile& tile, int stage, Visit visit) const {
+  SAMEBITS_DEVICE void for_each_x_box(const Tile& tile, int first_k, Visit visit) const {
     const int inner = p_.inner.moves_x ? tile.inner : 0;
     const int outer = p_.outer.moves_x ? tile.outer : 0;
 #pragma unroll
     for (int block = 0; block < Config::kDepth; ++block) {
-      const int k = (stage * Config::kDepth + block) * kBlockK;
+      const int k = first_k + block * kBlockK;
       const int offset = (block * p_.shared.x_rows + x_first_) * kXRowBytes;
       if constexpr (kXKMajor) {
         visit(p_.x_map, offset, k, tile.row + x_first_, inner, outer);
@@ -102,14 +128,13 @@ class Loader {
   }
 
   template <class Visit>
-  SAMEBITS_DEVICE void for_each_w_box(const Tile& tile, int stage, Visit visit) const {
+  SAMEBITS_DEVICE void for_each_w_box(const Tile& tile, int first_k, Visit visit) const {
     const int inner = p_.inner.moves_w ? tile.inner : 0;
     const int outer = p_.outer.moves_w ? tile.outer : 0;
 #pragma unroll
     for (int block = 0; block < Config::kDepth; ++block) {
-      const int k = (stage * Config::kDepth + block) * kBlockK;
-      const int offset =
-          Config::kDepth * p_.shared.x_rows * kXRowBytes + block * Config::kWBlockBytes;
+      const int k = first_k + block * kBlockK;
+      const int offset = w_offset(block);
       if constexpr (kKMajor) {
         visit(p_.w_map, offset + w_first_ * kBlockRowBytes, k, tile.column + w_first_, inner,
               outer);

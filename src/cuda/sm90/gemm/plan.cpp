@@ -121,7 +121,7 @@ GemmProblem with_operands_swapped(GemmProblem problem) {
 
 TileTraits tile_traits(const GemmProblem& problem, const GemmPlan& plan) {
   return {plan.width, static_cast<int>(size_of(problem.out.dtype)),
-          operand_format_of(problem, plan.swapped), plan.major};
+          operand_format_of(problem, plan.swapped), plan.major, plan.is_grouped};
 }
 
 std::int64_t stages_per_shard(const GemmProblem& problem, const TileTraits& tile) {

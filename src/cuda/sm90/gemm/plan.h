@@ -32,6 +32,7 @@ struct GemmPlan {
   bool staged = false;
   bool streams_weights = false;
   int tiles_per_round = 0;  // 0, unless a fused epilogue takes the tiles in rounds of this many
+  bool is_grouped = false;  // see TileTraits
 
   int cluster_size() const { return cluster_m * cluster_n * split; }
 };

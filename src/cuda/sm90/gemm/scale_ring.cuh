@@ -9,6 +9,7 @@
 #pragma once
 
 #include <cute/arch/util.hpp>
+#include <functional>
 
 #include "cuda/common/warp.cuh"
 #include "cuda/sm90/gemm/schedule.cuh"
@@ -62,8 +63,8 @@ class ScaleSlot {
 template <class Config>
 class ScaleLoader {
  public:
-  SAMEBITS_DEVICE ScaleLoader(const WgmmaParams& params, const typename Config::Schedule& schedule,
-                              std::byte* shared)
+  SAMEBITS_DEVICE ScaleLoader(const typename Config::Params& params,
+                              const typename Config::Schedule& schedule, std::byte* shared)
       : p_(params), first_shard_(schedule.first_shard()), slot_(params.shared, shared, lane()) {}
 
   // For a whole warp. Returns whether the turn has any to copy.
@@ -90,16 +91,15 @@ class ScaleLoader {
  private:
   // Copies kBytes from a group of `count` rows' scales, for rows from `first` on that are `step`
   // apart. A row past the edge gets the last one's. This lane's go to place(how many are done).
-  template <int kMost, int kBytes = 4, class Place>
+  template <int kMost, int kBytes = 4, class Place, class Source = std::identity>
   SAMEBITS_DEVICE static void copy(Place place, int count, const TileScales& scales, unsigned group,
-                                   int first, int step, int rows) {
+                                   int first, int step, int rows, Source source = {}) {
     const std::byte* from = scales.data + std::int64_t{group} * scales.group_stride;
 #pragma unroll
     for (int done = 0; done < kMost; done += 32) {
       const int i = done + lane();
-      const std::byte* word =
-          from +
-          std::int64_t{lesser(first + i * step, rows - 1) >> scales.row_shift} * scales.row_stride;
+      const int row = source(lesser(first + i * step, rows - 1));
+      const std::byte* word = from + std::int64_t{row >> scales.row_shift} * scales.row_stride;
       if (i >= count) continue;
       asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(
                        cute::cast_smem_ptr_to_uint(place(done))),
@@ -111,7 +111,8 @@ class ScaleLoader {
   SAMEBITS_DEVICE void load_rows(const Tile& tile, int block, unsigned group) const {
     copy<kMaxConsumers * kConsumerRows, kScales * 4>(
         [&](int done) { return slot_.template of_row<std::uint32_t>(done, block); },
-        p_.shared.x_rows, p_.x_scales, group, tile.row, 1, Config::Schedule::end_row(p_, tile));
+        p_.shared.x_rows, p_.x_scales, group, tile.row, 1, Config::Schedule::end_row(p_, tile),
+        [&](int row) { return Config::Schedule::row_of_scales(p_, row); });
   }
 
   SAMEBITS_DEVICE void load(const Tile& tile, int block, unsigned group) const {
@@ -123,19 +124,20 @@ class ScaleLoader {
     }
     if (Config::kFormat != OperandFormat::kFp8) return;
     float* columns = slot_.of_columns(block);
+    const TileScales& of_w = Config::Schedule::w_scales(p_, tile);
     if (p_.scaling == Scaling::kByPanel) {
       constexpr int kPanel = panel_columns(kWidth);
-      copy<kWidth / kPanel>([&](int) { return columns + lane(); }, kWidth / kPanel, p_.w_scales,
-                            group, tile.column, kPanel, p_.n);
+      copy<kWidth / kPanel>([&](int) { return columns + lane(); }, kWidth / kPanel, of_w, group,
+                            tile.column, kPanel, p_.n);
     } else {
       // Of each 16 words, those that one consumer thread wants come to lie side by side.
       const int own = (lane() & 17) | (lane() & 6) << 1 | (lane() & 8) >> 2;
-      copy<kWidth>([&](int done) { return columns + done + own; }, kWidth, p_.w_scales, group,
-                   tile.column, 1, p_.n);
+      copy<kWidth>([&](int done) { return columns + done + own; }, kWidth, of_w, group, tile.column,
+                   1, p_.n);
     }
   }
 
-  const WgmmaParams& p_;
+  const typename Config::Params& p_;
   int first_shard_;
   ScaleSlot<Config> slot_;
 };

@@ -10,7 +10,18 @@ struct Tile {
   int column;
   int inner;  // the item of the batch
   int outer;
+  // In a grouped product: where its own range of the rows, or of K, begins and ends.
+  int first = 0;
+  int end = 0;
 };
+
+// The row and the column of tile `index`, where the tiles are walked in bands of `band` down.
+SAMEBITS_DEVICE uint2 in_bands(unsigned index, unsigned down, int across, int band) {
+  const unsigned top = index / (band * across) * band;
+  const unsigned height = lesser(down - top, band);
+  index -= top * across;
+  return {top + index % height, index / height};
+}
 
 // The tiles of one block of a persistent grid. The producers and the consumers each walk it, and
 // learn of tiles, and of where their rows end, in no other way. So a schedule may read those from
@@ -39,6 +50,14 @@ class DenseSchedule {
 
   // The row at which a tile's matrix ends.
   SAMEBITS_DEVICE static int end_row(const WgmmaParams& params, const Tile&) { return params.m; }
+  SAMEBITS_DEVICE static int stages_per_shard(const WgmmaParams& params, const Tile&) {
+    return params.stages_per_shard;
+  }
+  // Where a quantized product's scales are: the row that has those of a row of x, and a tile's w's.
+  SAMEBITS_DEVICE static int row_of_scales(const WgmmaParams&, int row) { return row; }
+  SAMEBITS_DEVICE static const TileScales& w_scales(const WgmmaParams& params, const Tile&) {
+    return params.w_scales;
+  }
 
   // How many tiles this block has.
   SAMEBITS_DEVICE unsigned size() const {
@@ -68,12 +87,9 @@ class DenseSchedule {
       tile.outer = item / params_.inner.size;
       tile.inner = item - tile.outer * params_.inner.size;
     }
-    const unsigned top = index / (tiling.band * tiling.across) * tiling.band;
-    const unsigned height = lesser(tiling.down - top, tiling.band);
-    index -= top * tiling.across;
-    tile.row =
-        ((top + index % height) * tiling.cluster_m + rank_m()) * tiling.consumers * kConsumerRows;
-    tile.column = (index / height * tiling.cluster_n + rank_n()) * width_;
+    const auto [row, column] = in_bands(index, tiling.down, tiling.across, tiling.band);
+    tile.row = (row * tiling.cluster_m + rank_m()) * tiling.consumers * kConsumerRows;
+    tile.column = (column * tiling.cluster_n + rank_n()) * width_;
     // TMA is much slower at filling in what lies past an edge than at reading. So a tile that would
     // overhang moves back instead, and writes some of its neighbour's bits again.
     tile.row = lesser(tile.row, tiling.last_row);
@@ -93,6 +109,7 @@ class ProducerCursor {
   Tile tile;
   int shard = 0;
   int stage = 0;
+  unsigned passed = 0;  // the stages of the shards that it has left behind
 
   SAMEBITS_DEVICE ProducerCursor(const WgmmaParams& params, const Schedule& schedule)
       : tile(*schedule.begin()), params_(&params), place_(schedule.begin()) {}
@@ -100,7 +117,10 @@ class ProducerCursor {
   SAMEBITS_DEVICE bool exists() const { return place_.exists(); }
 
   SAMEBITS_DEVICE void skip(int stages) {
-    for (stage += stages; stage >= params_->stages_per_shard; stage -= params_->stages_per_shard) {
+    stage += stages;
+    for (int length; stage >= (length = Schedule::stages_per_shard(*params_, tile));
+         stage -= length) {
+      if (exists()) passed += length;
       if (++shard < params_->shards) continue;
       shard = 0;
       ++place_;

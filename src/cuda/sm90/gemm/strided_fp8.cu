@@ -24,12 +24,16 @@ SAMEBITS_DEVICE E4M3* swizzled(E4M3* block, int row, int k) {
   return block + row * kDepth + (k ^ row % 8 * 16);
 }
 
+template <class Problem>
 __global__ void __launch_bounds__(kWarpgroupThreads)
-    strided_fp8_gemm(const __grid_constant__ GemmProblem p) {
+    strided_fp8_gemm(const __grid_constant__ Problem whole) {
   __shared__ alignas(1024) E4M3 xs[2][kRows * kDepth];
   __shared__ alignas(1024) E4M3 ws[2][kColumns * kDepth];
 
-  const BlockTile<kRows, kColumns> tile(p);
+  const auto share = BlockTile<kRows, kColumns>::share_of(whole);
+  if (!share.exists) return;
+  const GemmProblem& p = share.problem;
+  const BlockTile<kRows, kColumns> tile(p, share.block);
   Slab<E4M3, kRows, kDepth, kWarpgroupThreads> x(p.x, tile.offsets.of[GemmProblem::kX], tile.row,
                                                  p.m);
   Slab<E4M3, kColumns, kDepth, kWarpgroupThreads> w(p.w, tile.offsets.of[GemmProblem::kW],
@@ -92,14 +96,23 @@ __global__ void __launch_bounds__(kWarpgroupThreads)
   sum_shards<kCount>(p, tile, shard_sum, place);
 }
 
-}  // namespace
-
-void launch_strided_fp8(const Gpu& gpu, const GemmProblem& problem, Stream stream) {
-  launch_kernel(gpu, "linear",
-                {.kernel = reinterpret_cast<const void*>(strided_fp8_gemm),
+template <class Problem>
+void launch(const Gpu& gpu, std::string_view op, const Problem& problem, Stream stream) {
+  launch_kernel(gpu, op,
+                {.kernel = reinterpret_cast<const void*>(strided_fp8_gemm<Problem>),
                  .blocks = BlockTile<kRows, kColumns>::count(problem),
                  .threads = kWarpgroupThreads},
                 stream, problem);
+}
+
+}  // namespace
+
+void launch_strided_fp8(const Gpu& gpu, const GemmProblem& problem, Stream stream) {
+  launch(gpu, "linear", problem, stream);
+}
+
+void launch_strided_fp8(const Gpu& gpu, const GroupedProblem& problem, Stream stream) {
+  launch(gpu, "grouped_linear", problem, stream);
 }
 
 }  // namespace samebits::gpu

@@ -19,10 +19,15 @@ struct DensePolicy {
   using Params = WgmmaParams;
   using Schedule = DenseSchedule;
   template <class Config>
+  using LoaderOf = Loader<Config>;
+  template <class Config>
   using EpilogueOf = Epilogue<Config>;
   // Whether the epilogue finishes a tile only after the next one. If so it has `end_stores` and
   // `between_tiles`, and it decides when the next kernel may start.
   static constexpr bool kDefersTiles = false;
+  // Whether the loader has `gathers` and `gather`, for an x that TMA cannot load.
+  static constexpr bool kMayGather = false;
+  static constexpr bool kIsGrouped = false;  // see TileTraits
 
   static constexpr std::span<const int> widths(OperandFormat format, bool float_out) {
     return widths_of(format, float_out);
@@ -38,7 +43,7 @@ struct WgmmaConfig : Policy {
   static constexpr OperandFormat kFormat = kOperandFormat;
   static constexpr int kWidth = kTileWidth;
   static constexpr Major kMajor = kWMajor;
-  static constexpr TileTraits kTraits{kWidth, sizeof(Out), kFormat, kMajor};
+  static constexpr TileTraits kTraits{kWidth, sizeof(Out), kFormat, kMajor, Policy::kIsGrouped};
   static constexpr int kBlockK = kTraits.block_k();
   static constexpr int kDepth = kTraits.depth();
   static constexpr int kChunkColumns = kTraits.chunk_columns();
@@ -71,7 +76,7 @@ SAMEBITS_DEVICE void produce(const typename Config::Params& params, Pipeline& pi
   constexpr TileTraits kTraits = Config::kTraits;
   const int producers = kTraits.producers(params.tiling.consumers);
   const typename Config::Schedule schedule(params, Config::kWidth);
-  const Loader<Config> loader(params, schedule);
+  const typename Config::template LoaderOf<Config> loader(params, schedule);
   typename Config::Cursor cursor(params, schedule);
   if (producer == 0 && cute::elect_one_sync()) loader.prefetch_descriptors();
   for (int stage = producer; stage < params.prefetched_stages; stage += producers) {
@@ -113,11 +118,20 @@ SAMEBITS_DEVICE void produce(const typename Config::Params& params, Pipeline& pi
     for (; cursor.exists();
          cursor.skip(producers), pipeline.skip(producers), scales.skip(producers)) {
       const bool has_copies = kTraits.has_scales() && scales.load(cursor);
+      if constexpr (Config::kMayGather) {
+        if (loader.gathers()) {
+          pipeline.fill_and_write(
+              load, [&](int offset) { loader.gather(cursor.tile, cursor.stage, shared + offset); });
+          continue;
+        }
+      }
       pipeline.fill(load, has_copies);
     }
   }
   // The producers are a power of two, so this count may wrap.
-  const unsigned stages = schedule.size() * params.shards * params.stages_per_shard;
+  const unsigned stages = kTraits.is_grouped
+                              ? cursor.passed
+                              : schedule.size() * params.shards * params.stages_per_shard;
   if (((stages - 1) & (producers - 1)) == producer) pipeline.leave_cluster(producers - 1);
 }
 
@@ -150,7 +164,7 @@ SAMEBITS_DEVICE void consume(const typename Config::Params& params, Pipeline& pi
 
   for (const Tile tile : schedule) {
     for (int shard = 0; shard < params.shards; ++shard) {
-      left = params.stages_per_shard;
+      left = Config::Schedule::stages_per_shard(params, tile);
       run_stage(false);
       if (unlikely(!tree.is_settled())) {
         tree.carry();

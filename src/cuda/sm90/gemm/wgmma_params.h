@@ -65,6 +65,7 @@ struct TileTraits {
   int out_bytes;
   OperandFormat format = OperandFormat::kPlain;
   Major major = Major::kK;
+  bool is_grouped = false;  // only the device knows which tiles there are
 
   // Whether the consumers need the scales.
   SAMEBITS_HD constexpr bool has_scales() const {
@@ -89,10 +90,12 @@ struct TileTraits {
   // The last tile's chunks take a warp's own rows of x as buffers, if those lie together, and are
   // long enough.
   SAMEBITS_HD constexpr bool stores_through_ring() const {
-    return major != Major::kMN && x_row_bytes() == kBlockRowBytes;
+    return major != Major::kMN && x_row_bytes() == kBlockRowBytes && !is_grouped;
   }
   // Sharing out the shards pays only where tiles are few, and so narrow.
-  SAMEBITS_HD constexpr bool can_split() const { return out_bytes == 2 && width <= 160; }
+  SAMEBITS_HD constexpr bool can_split() const {
+    return out_bytes == 2 && width <= 160 && !is_grouped;
+  }
   // See Stagger. It gains nothing for other tiles.
   SAMEBITS_HD constexpr bool can_stagger() const {
     return format == OperandFormat::kPlain && width >= 128;
@@ -120,8 +123,12 @@ struct TileTraits {
   SAMEBITS_HD constexpr bool trades_registers() const {
     return format == OperandFormat::kMxfp8Rows || chain_registers() > 48;
   }
-  SAMEBITS_HD constexpr int producer_registers() const { return has_scales() ? 40 : 24; }
-  SAMEBITS_HD constexpr int consumer_registers() const { return has_scales() ? 232 : 240; }
+  SAMEBITS_HD constexpr int producer_registers() const {
+    return has_scales() || is_grouped ? 40 : 24;
+  }
+  SAMEBITS_HD constexpr int consumer_registers() const {
+    return has_scales() || is_grouped ? 232 : 240;
+  }
   // Each consumer warp has a few buffers of a chunk. Scales take the room of one, and a parked
   // level needs a whole tile's.
   SAMEBITS_HD constexpr int chunk_bytes() const { return kWarpRows * chunk_columns() * out_bytes; }

@@ -1,0 +1,14 @@
+// The host's side of the grouped wgmma kernel.
+#pragma once
+
+#include "cuda/sm90/grouped/plan.h"
+
+namespace samebits::gpu {
+
+// How the operands lie, if the kernel can take the problem at all.
+std::optional<Major> grouped_major(const Gpu& gpu, const GroupedProblem& problem);
+
+void launch_wgmma(const Gpu& gpu, const GroupedProblem& problem, const GroupedPlan& plan,
+                  Stream stream);
+
+}  // namespace samebits::gpu
