@@ -68,6 +68,13 @@ def test_saved_model_is_one_that_compressed_tensors_runs(quant, tmp_path):
         assert (logits(loaded(tmp_path)) - expected).float().norm() < 0.2 * expected.float().norm()
 
 
+def test_saved_multimodal_model_keeps_its_encoder_in_16_bits(tmp_path):
+    (model := quantized(wide("gemma3"), "token")).save_pretrained(tmp_path)
+    saved, found = (x.model.vision_tower.state_dict() for x in (model, loaded(tmp_path)))
+    assert saved.keys() == found.keys()
+    assert all(same(saved[name], found[name]) for name in saved)
+
+
 @torch.no_grad()
 def test_real_models_perplexity_is_close_to_bf16s(tmp_path):
     """compressed-tensors divides by the scales in the model's type, so it is given fp32."""

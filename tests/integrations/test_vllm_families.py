@@ -39,17 +39,22 @@ def serve_each(folders, device):
     return answers
 
 
-def test_each_family_has_the_trainers_bits(tmp_path, device):
+def serve_families(folders, device):
     """On the CPU the engines share a process, since starting one costs more than the rest."""
-    for family in FAMILIES:
-        stock(family).save_pretrained(tmp_path / family)
 
     def served(families):
-        arguments = serve_each, {family: tmp_path / family for family in families}, device
+        arguments = serve_each, {family: folders[family] for family in families}, device
         return in_new_process(device, *arguments, VLLM_ENABLE_V1_MULTIPROCESSING="0")
 
     with ThreadPoolExecutor() as pool:
-        found = pool.map(served, [FAMILIES] if device == "cpu" else [[one] for one in FAMILIES])
-    for family, (answers, graphs) in collections.ChainMap(*found).items():
-        assert graphs == ("FULL" if device == "cuda" else "NONE")
+        each = pool.map(served, [folders] if device == "cpu" else [[one] for one in folders])
+    found = collections.ChainMap(*each)
+    assert {graphs for _, graphs in found.values()} == {"FULL" if device == "cuda" else "NONE"}
+    return {family: found[family][0] for family in folders}
+
+
+def test_each_family_has_the_trainers_bits(tmp_path, device):
+    for family in FAMILIES:
+        stock(family).save_pretrained(tmp_path / family)
+    for family, answers in serve_families({f: tmp_path / f for f in FAMILIES}, device).items():
         assert_are_the_trainers([converted(family, device)], requests_for(device), answers)
