@@ -12,6 +12,7 @@ nav:
       - vLLM: vllm.md
       - Models: models.md
       - FP8 models: fp8-models.md
+      - Mixture of experts: experts.md
       - Training: training.md
       - Sampling: sampling.md
       - PyTorch: pytorch.md

@@ -50,11 +50,15 @@ def test_sampler_and_trainer_agree_at_every_step(folder, device, name):
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [{}, {"lora": {}, "cast_lm_head_to_fp32": True, "top_p": 0.9, "top_k": 30}],
-    ids=["plain", "lora"],
+    ("family", "settings"),
+    [
+        ("qwen3_moe", {}),
+        ("qwen2", {"lora": {}, "cast_lm_head_to_fp32": True, "top_p": 0.9, "top_k": 30}),
+    ],
+    ids=["experts", "lora"],
 )
-def test_vllm_and_trainer_agree_at_every_step(folder, device, settings):
+def test_vllm_and_trainer_agree_at_every_step(tmp_path, device, family, settings):
+    folder = trl_support.save_model(tmp_path, family)
     settings = settings | {"device": device, "use_vllm": True}
     # Two runs that start together would both choose TRL's usual port.
     logs = in_new_process(device, train, folder, settings, MASTER_PORT=str(get_free_port()))
@@ -64,15 +68,18 @@ def test_vllm_and_trainer_agree_at_every_step(folder, device, settings):
 
 def train_each(runs):
     for folder, settings in runs:
-        train(folder, settings)
+        logs = train(folder, settings)
+    return logs
 
 
 def test_other_families_agree_at_every_step(tmp_path):
-    """Capped logits, a multimodal checkpoint, and joined projections, with prompts that outgrow the
-    windows."""
+    """Capped logits, a multimodal checkpoint, and joined projections and experts, with prompts that
+    outgrow the windows."""
     runs = [("gemma2", {}), ("gemma3", {}), ("phi3", {"lora": {}}), ("nemotron", {})]
+    runs += [("glm4_moe", {}), ("gpt_oss", {})]
     runs = [(trl_support.save_model(tmp_path / name, name), settings) for name, settings in runs]
-    in_new_process("cpu", train_each, runs, shards=None)
+    logs = in_new_process("cpu", train_each, runs, shards=None)
+    assert all(log["aux_loss"] > 0 for log in logs)
 
 
 def train_in_torchrun(folder, ranks, settings, **environment):

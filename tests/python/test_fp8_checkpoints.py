@@ -177,6 +177,7 @@ def compressed(weights, x, **others):
     ("settings", "words"),
     [
         ({"quant_method": "awq"}, "quant_method='awq'; expected FP8"),
+        ({"quant_method": "mxfp4"}, r"Mxfp4Config\(dequantize=True\)"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, r"expected \[128, 128\]"),
         (compressed({"type": "int", "num_bits": 4}, None), "'int'.*expected 8-bit floats"),
         (

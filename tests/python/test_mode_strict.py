@@ -98,17 +98,11 @@ def test_vdot_is_dot(device):
         assert same(torch.vdot(*x), sb.matmul(*x))
 
 
-def grouped(x):
-    offsets = torch.tensor([8, 16], dtype=torch.int32, device=x.device)
-    return torch._grouped_mm(x.bfloat16(), x.bfloat16().expand(2, 16, 16).contiguous().mT, offsets)
-
-
 def index(x):
     return torch.zeros(16, dtype=torch.long, device=x.device)
 
 
 UNCOVERED = {
-    "_grouped_mm": grouped,
     "cumsum": lambda x: x.cumsum(1),
     "cumprod": lambda x: x.clone().cumprod_(1),
     "layer_norm": lambda x: F.layer_norm(x, (16,)),

@@ -12,10 +12,19 @@ from ..transformers._scoring import scores
 
 
 def _scores(model: Any, temperature: float, labels: Tensor, **inputs: Any) -> Any:
-    call = functools.partial(type(model).forward, model, **inputs | {"use_cache": False})
+    outputs = []
+
+    def call() -> Any:
+        outputs.append(type(model).forward(model, **inputs | {"use_cache": False}))
+        return outputs[0]
+
     logprobs, entropies = scores(model, call, labels, temperature, wants_entropy=True)
-    is_scored = labels[:, 1:] != IGNORED
-    return FusedCausalLMOutput(log_probs=logprobs, entropy=entropies, label_mask=is_scored)
+    return FusedCausalLMOutput(
+        log_probs=logprobs,
+        entropy=entropies,
+        label_mask=labels[:, 1:] != IGNORED,
+        aux_loss=getattr(outputs[0], "aux_loss", None),
+    )
 
 
 def add_scoring(model: Any, temperature: float) -> None:

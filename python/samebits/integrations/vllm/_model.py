@@ -20,11 +20,6 @@ from ._settings import family_of
 
 def _layout(config: Any) -> Layout:
     device, ranks = torch.empty(0).device, get_tp_group()
-    if device.type != "cpu" and torch.cuda.get_device_capability(device)[0] != 9:
-        raise RuntimeError(
-            f"samebits: {torch.cuda.get_device_name(device)} is not a Hopper GPU, which attention "
-            "needs; set CUDA_VISIBLE_DEVICES= to serve from the CPU"
-        )
     with torch.device("cpu"):  # vLLM builds a model with its own device as the default
         group = Group(ranks.cpu_group, device=device) if ranks.world_size > 1 else None
     return Layout(group, config.hf_text_config.samebits_shards, device, config.dtype)

@@ -145,7 +145,9 @@ def published_plan(op: str, settings: Settings) -> Plan:
     """Raises, in the name of `op`, if the settings cannot keep the laws."""
     readers = {"fp8": _transformers_plan, "compressed-tensors": _compressed_tensors_plan}
     if (method := settings.get("quant_method")) not in readers:
-        _refuse(op, f"quant_method={method!r}", f"expected FP8 by one of {list(readers)}")
+        widens = ". Load it with quantization_config=Mxfp4Config(dequantize=True)"
+        way_out = f"expected FP8 by one of {list(readers)}" + widens * (method == "mxfp4")
+        _refuse(op, f"quant_method={method!r}", way_out)
     if settings.get("kv_cache_scheme"):
         _refuse(
             op,
