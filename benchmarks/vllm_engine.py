@@ -1,7 +1,8 @@
 """Tokens a second in vLLM: on samebits in bf16 and FP8, by default, and in its invariant mode.
 
-The model has Qwen3-8B's shape and random weights. Each engine has the GPU to itself in turn, with
-vLLM's default settings but for the prefix cache. It needs `pip install '.[vllm]'`.
+The model has random weights, and the shape of Qwen3-8B or of 12 layers of Qwen3-30B-A3B. Each
+engine has the GPU to itself in turn, with vLLM's default settings but for the prefix cache.
+It needs `pip install '.[vllm]'`.
 """
 
 import argparse
@@ -44,19 +45,34 @@ WORK = {
 }
 
 
-def save_config(folder: str) -> None:
-    from transformers import Qwen3Config
+MODELS: dict[str, dict[str, Any]] = {
+    "dense": {
+        "model_type": "qwen3",
+        "architectures": ["Qwen3ForCausalLM"],
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 36,
+        "num_key_value_heads": 8,
+    },
+    "experts": {
+        "model_type": "qwen3_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 12,
+        "num_key_value_heads": 4,
+    },
+}
 
-    Qwen3Config(
-        architectures=["Qwen3ForCausalLM"],
-        dtype="bfloat16",
-        hidden_size=4096,
-        intermediate_size=12288,
-        num_hidden_layers=36,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=40960,
-    ).save_pretrained(folder)
+
+def save_config(folder: str, model: str) -> None:
+    from transformers import AutoConfig
+
+    common = {"num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 40960}
+    AutoConfig.for_model(**MODELS[model], **common, dtype="bfloat16").save_pretrained(folder)
 
 
 def start(folder: str, quantization: str | None = None) -> Any:
@@ -112,10 +128,14 @@ def measure(engine: str, folder: str) -> tuple[str, dict[str, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
-    engines, results = parser.parse_args().engines, {}
+    parser.add_argument("--model", choices=MODELS, default="dense")
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, help="by default, all that apply")
+    flags, results = parser.parse_args(), {}
+    engines = flags.engines or [
+        e for e in ENGINES if flags.model == "dense" or e not in QUANTIZATION
+    ]
     with tempfile.TemporaryDirectory() as folder:
-        save_config(folder)
+        save_config(folder, flags.model)
         for engine in engines:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 card, results[engine] = process.submit(measure, engine, folder).result()

@@ -96,9 +96,11 @@ void combine(const CombineProblem& p, std::int64_t token) {
   std::vector<std::vector<Term>> runs(p.shards);
   for (int choice = 0; choice < chosen.k; ++choice) {
     const int place = chosen.place(token, choice);
-    if (place >= 0) runs[p.shard_of(place)].push_back({place, chosen.weight(token, choice)});
+    if (place < 0) continue;
+    std::vector<Term>& terms = runs[p.shard_of(place)];
+    terms.insert(std::ranges::upper_bound(terms, place, {}, &Term::place),
+                 {place, chosen.weight(token, choice)});
   }
-  for (auto& terms : runs) std::ranges::stable_sort(terms, {}, &Term::place);
   for (std::int64_t column = 0; column < chosen.width; ++column) {
     const float total = tree<T>(p.shards, [&](std::int64_t shard) {
       float sum = 0.0F;

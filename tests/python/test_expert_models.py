@@ -194,6 +194,14 @@ def test_what_cannot_keep_the_laws_is_refused(family, changes, options, words):
         sb.transformers.convert(stock(family, **changes), shards=4, **options)
 
 
+def test_what_has_been_rounded_or_changed_from_the_samplers_is_refused():
+    with pytest.raises(RuntimeError, match=r"e_score_correction_bias is torch\.bfloat16"):
+        sb.transformers.convert(stock("glm4_moe").bfloat16())(ROW)
+    (model := stock("gpt_oss")).model.layers[1].mlp.experts.limit = 0.5
+    with pytest.raises(RuntimeError, match=r"limit=0\.5, but by the config's swiglu_limit"):
+        sb.transformers.convert(model)
+
+
 def test_jitter_is_refused_in_training():
     with pytest.raises(RuntimeError, match=r"router_jitter_noise=0\.1 in training"):
         converted("mixtral", router_jitter_noise=0.1).train()(ROW)

@@ -213,6 +213,7 @@ def test_bad_argument_is_refused():
     for call, words in [
         (lambda: layer(x, weights, experts), "x, experts and weights, in that order"),
         (lambda: layer(x[:2], experts, weights), r"expected \[\.\.\., 40\], \[\.\.\., k\]"),
+        (lambda: layer(x, experts, weights.bfloat16()), "cast_forward_inputs=False"),
         (lambda: layer(x.half(), experts, weights), "weight is bf16; expected fp16"),
         (lambda: layer_of(shards=3), r"shards=3 does not cut 16 experts.*\[1, 2, 4, 8, 16\]"),
         (lambda: sb.launch(lambda g: layer_of(g, shards=None), 2), "with a group, give shards"),

@@ -46,6 +46,12 @@ class Router(torch.nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The logits in fp32, the weights and the experts, of [tokens, hidden]. Parameters that are
         kept in fp32 are rounded, as a sampler has them."""
+        selecting = self.e_score_correction_bias
+        if selecting is not None and selecting.dtype != torch.float32:
+            raise RuntimeError(
+                f"forward: the router's e_score_correction_bias is {selecting.dtype}, and a "
+                "sampler has it in torch.float32; load it so, and do not cast buffers"
+            )
         bias: Any = getattr(self, "bias", None)
         bias = None if bias is None else bias.to(x.dtype)
         logits = linear(x, self.weight.to(x.dtype), bias, out_dtype=torch.float32)
@@ -54,7 +60,7 @@ class Router(torch.nn.Module):
             self.top_k,
             scoring=self.scoring,
             renormalize=self.norm_topk_prob,
-            bias=self.e_score_correction_bias,
+            bias=selecting,
             scale=self.routed_scaling_factor,
         )
         return logits, weights, experts

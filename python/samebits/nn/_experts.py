@@ -187,15 +187,21 @@ class Experts(Divisible, torch.nn.Module):
                 f"Experts: experts is {experts.dtype}; expected int32 or int64. The arguments are "
                 "x, experts and weights, in that order"
             )
+        if weights.dtype != torch.float32:
+            raise RuntimeError(
+                f"Experts: weights is {weights.dtype}; expected torch.float32. If FSDP2 wraps the "
+                "experts alone and has rounded them, give its policy cast_forward_inputs=False"
+            )
         shape = x.shape
         x, experts, weights = (
-            t.reshape(math.prod(shape[:-1]), t.shape[-1])
-            for t in (*autocast(x), experts, weights.float())
+            t.reshape(math.prod(shape[:-1]), t.shape[-1]) for t in (*autocast(x), experts, weights)
         )
         if self.sequence_parallel and self.group is not None:
-            return self._of_own_tokens(x, experts, weights, max_tokens).view(shape)
-        x, weights = replicated(x, self.group), replicated(weights, self.group)
-        return summed(self._own_sum(x, experts, weights), self.group).view(shape)
+            result = self._of_own_tokens(x, experts, weights, max_tokens)
+        else:
+            x, weights = replicated(x, self.group), replicated(weights, self.group)
+            result = summed(self._own_sum(x, experts, weights), self.group)
+        return result if len(shape) == 2 else result.view(shape)  # FSDP2 warns of views
 
     def extra_repr(self) -> str:
         names = "num_experts", "hidden_size", "intermediate_size", "shards", "sequence_parallel"

@@ -222,6 +222,12 @@ def _as_it_is(spec: LayerSpec, layer: Any) -> LayerSpec:
     attention = dataclasses.replace(spec.attention, heads=heads, kv_heads=kv_heads, head_size=size)
     mlp, experts, dense = spec.mlp, spec.experts, layer.mlp
     if experts is not None:
+        for name in "alpha", "limit":
+            if (found := getattr(dense.experts, name, None)) not in (None, getattr(experts, name)):
+                raise RuntimeError(
+                    f"convert: the experts have {name}={found}, but by the config's swiglu_{name} "
+                    f"a sampler has {getattr(experts, name)}; make the two agree"
+                )
         experts = dataclasses.replace(experts, count=len(dense.experts.down_proj))
         dense = getattr(dense, experts.shared_name, None)
     if mlp is not None:

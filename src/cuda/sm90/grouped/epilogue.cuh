@@ -21,9 +21,10 @@ class RowGroupEpilogue : Epilogue<Config> {
     if (this->is_past_edge(tile)) return;
     const auto values = activated(chunk);
     this->store_staged(values, [&](const std::byte* buffer) {
-      const ClippedBox box(this->first_row(tile), tile.end, kWarpRows);
+      const ClippedBox box(this->first_row(tile), tile.end);
       cute::SM90_TMA_STORE_4D::copy(&this->out_map(), buffer,
-                                    tile.column + index * 2 * values.kSize, box.within, box.end, 0);
+                                    tile.column + index * 2 * values.kSize, box.row, box.end,
+                                    ClippedBox::kFar);
     });
   }
 

@@ -8,29 +8,24 @@ namespace {
 
 constexpr std::string_view kOp = "grouped_linear";
 
-// 16-bit rows of contiguous columns, for a ClippedBox of that height.
+// Times ClippedBox::kFar, this many elements are a multiple of 2^64 bytes.
+constexpr std::int64_t kWrappingStride = std::int64_t{1} << 34;
+
+// Even if there is only one row, for which TMA would not mind.
+bool can_clip(std::int64_t row_stride) {
+  return row_stride > 0 && row_stride % 8 == 0 && row_stride < kWrappingStride;
+}
+
+// 16-bit rows of contiguous columns, for a ClippedBox.
 template <std::size_t kRank>
-TmaTensor<kRank> clipped(const void* data, std::int64_t columns, Axis rows, int height) {
-  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(data) - height * rows.stride * 2;
-  TmaTensor<kRank> tensor{reinterpret_cast<const void*>(start), 2, {}};  // NOLINT(*-int-to-ptr)
+TmaTensor<kRank> clipped(const void* data, std::int64_t columns, Axis rows) {
+  TmaTensor<kRank> tensor{data, 2, {}};
   tensor.axes.fill({1, 0});
   tensor.axes[0] = {columns, 1};
-  tensor.axes[1] = {height, rows.stride};
+  tensor.axes[1] = {ClippedBox::kFar, rows.stride};
   tensor.axes[2] = {rows.size + 1, rows.stride};
+  tensor.axes[3] = {ClippedBox::kFar + 1, kWrappingStride - rows.stride};
   return tensor;
-}
-
-TmaTensor<4> clipped_output(const GroupedProblem& p) {
-  const GemmProblem& whole = p.whole;
-  return clipped<4>(whole.out.data, p.gates ? whole.n / 2 : whole.n,
-                    {whole.m, whole.out.row_stride}, kWarpRows);
-}
-
-// For groups that divide K, where the operand has `width` rows.
-TmaTensor<5> clipped_operand(const GroupedProblem& p, const Matrix<const void>& operand,
-                             std::int64_t width) {
-  return clipped<5>(operand.data, width, {p.whole.k, operand.column_stride},
-                    TileTraits{}.block_k());
 }
 
 TmaTensor<5> gated_weights(const GroupedProblem& p) {
@@ -58,9 +53,8 @@ std::optional<Major> grouped_major(const Gpu& gpu, const GroupedProblem& p) {
       down * ceil_div(whole.n, kWarpRows) > kLargestExtent || whole.k > kLargestExtent / 2) {
     return std::nullopt;
   }
-  const bool clips = p.cuts_k ? clipped_operand(p, whole.x, whole.m).is_addressable() &&
-                                    clipped_operand(p, whole.w, whole.n).is_addressable()
-                              : clipped_output(p).is_addressable();
+  const bool clips = p.cuts_k ? can_clip(whole.x.column_stride) && can_clip(whole.w.column_stride)
+                              : can_clip(whole.out.row_stride);
   // With one row, TMA would not mind its stride; but the rows that are gathered are more.
   const bool has_aligned_rows = p.cuts_k || whole.x.row_stride * size_of(whole.x.dtype) % 16 == 0;
   return clips && has_aligned_rows ? fit.major : std::nullopt;
@@ -79,13 +73,15 @@ void launch_wgmma(const Gpu& gpu, const GroupedProblem& p, const GroupedPlan& pl
       configure_wgmma(kernel, params, batch, as_tiled(p, plan), stored, plan.gemm);
   params.groups = p.groups;
   if (p.cuts_k) {
-    params.x_map = clipped_operand(p, batch.x, batch.m)
+    params.x_map = clipped<5>(batch.x.data, batch.m, {batch.k, batch.x.column_stride})
                        .map(kOp, kConsumerRows, tile.block_k() / plan.gemm.cluster_n);
-    params.w_map = clipped_operand(p, batch.w, batch.n)
+    params.w_map = clipped<5>(batch.w.data, batch.n, {batch.k, batch.w.column_stride})
                        .map(kOp, tile.chunk_columns(), tile.block_k() / plan.gemm.cluster_m);
+    params.inner.moves_x = params.inner.moves_w = true;
   } else {
     const int columns = p.gates ? kGatesInChunk : tile.chunk_columns();
-    params.out_map = clipped_output(p).map(kOp, columns, kWarpRows);
+    params.out_map = clipped<4>(stored.out.data, stored.n, {stored.m, stored.out.row_stride})
+                         .map(kOp, columns, kWarpRows);
     params.w_scale_bytes = p.w_scale_stride * 4;
   }
   if (p.gates) params.w_map = gated_weights(p).map(kOp, tile.block_k(), kGatesInChunk, 2);

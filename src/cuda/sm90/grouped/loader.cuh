@@ -107,10 +107,12 @@ class DepthGroupLoader : public Loader<Config> {
                             std::uint64_t* barrier) const {
     constexpr int kDepth = DepthGroupSchedule::kStageDepth;
     static_assert(kDepth == Config::kBlockK && Config::kDepth == 1);
-    const ClippedBox box(tile.first + stage * kDepth, tile.end, kDepth);
-    const StageCopy copy{box.end, box.within, to, barrier};
-    this->load_w(tile, copy);
-    this->load_x(tile, copy);
+    const ClippedBox box(tile.first + stage * kDepth, tile.end);
+    const StageCopy copy{box.end, box.row, to, barrier};
+    Tile mapped = tile;  // the constant stands where the batch's item would
+    mapped.inner = ClippedBox::kFar;
+    this->load_w(mapped, copy);
+    this->load_x(mapped, copy);
   }
 };
 

@@ -16,16 +16,18 @@ constexpr std::span<const int> grouped_widths_of(OperandFormat format) {
 inline constexpr int kGatesInChunk = 32;
 
 // A tensor map ends only where its tensor does, and an expert's rows end where the next one's
-// begin. So a matrix is mapped as (column, row of a box, the row at which the box ends), with one
-// stride for both rows, from `height` rows before its start. A box that begins late in the second
-// dimension then runs off its end, where TMA reads zeros and writes nothing.
+// begin. So a matrix is mapped as (column, row, the row at which to end, a constant). The second
+// dimension has kFar rows, and a box starts so late in it that it runs off the end in time. There
+// TMA reads zeros and writes nothing. The last dimension takes those kFar rows off the address
+// again, modulo 2^64. A base address that far back would not do, since loads need it to be mapped.
 struct ClippedBox {
-  int within;
+  static constexpr int kFar = 1 << 30;
+
+  int row;
   int end;
 
-  // The `height` rows from `first` on, without those from `end_row` on.
-  SAMEBITS_HD ClippedBox(int first, int end_row, int height)
-      : within(height - lesser(end_row - first, height)), end(first + height - within) {}
+  // The rows from `first` on, without those from `end_row` on.
+  SAMEBITS_HD ClippedBox(int first, int end_row) : row(kFar - (end_row - first)), end(end_row) {}
 };
 
 // The groups are the inner dimension of the batch. The maps that are clipped are the output's if
