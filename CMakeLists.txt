@@ -3,6 +3,7 @@ project(samebits VERSION 0.2.0 LANGUAGES CXX)
 
 set(SAMEBITS_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO if there is an nvcc")
 set(SAMEBITS_SANITIZE "" CACHE STRING "Sanitizers for host code: address,undefined or thread")
+set(SAMEBITS_OTHER_GPUS 80,89,100,120 CACHE STRING "Compute capabilities to compile for, beside 90")
 option(SAMEBITS_HOPPER_ONLY "Leave out the kernels for other GPUs, and build sooner" OFF)
 option(SAMEBITS_BUILD_TORCH "Build the operators for the PyTorch that Python_EXECUTABLE has" OFF)
 option(SAMEBITS_BUILD_TESTS "Build the tests" OFF)

@@ -24,7 +24,8 @@ define compile
 	@$(CMAKE) --build $(1) --parallel $(JOBS) --target $(3) >&2
 endef
 
-.PHONY: run command tests test test-gpu test-integrations soak test-sanitizers memcheck benchmark cost-model wheel clean
+.PHONY: run command tests test test-gpu test-integrations soak test-sanitizers test-asan test-tsan
+.PHONY: memcheck benchmark cost-model wheel clean
 .NOTPARALLEL:
 
 run: command
@@ -76,16 +77,20 @@ memcheck: tests
 	compute-sanitizer --tool memcheck --error-exitcode 1 \
 	  $(BUILD)/bin/samebits_tests --gtest_brief=1 --gtest_filter='*/cuda:-*BeyondMemory*'
 
-# Threads share the same things on every instruction set, and the narrow ones are slow under TSan.
-NARROW := */SSE4:*/SSSE3:*/SCALAR:*/EMU128
+# Threads share the same things on every instruction set, so TSan gets only this processor's.
 SANITIZED := -DSAMEBITS_BUILD_TESTS=ON -DSAMEBITS_CUDA=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1
-test-sanitizers: $(NEEDS_CMAKE)
+ONE_TARGET := -DCMAKE_CXX_FLAGS='-march=native -DHWY_COMPILE_ONLY_STATIC'
+COMMA := ,
+test-sanitizers: test-asan test-tsan
+
+test-asan: $(NEEDS_CMAKE)
 	$(call compile,build/asan,$(SANITIZED) -DSAMEBITS_SANITIZE=address$(COMMA)undefined,samebits_tests samebits_command)
 	build/asan/bin/samebits_tests --gtest_brief=1 --gtest_filter='-*/cuda'
 	build/asan/bin/samebits check
-	$(call compile,build/tsan,$(SANITIZED) -DSAMEBITS_SANITIZE=thread,samebits_tests)
-	setarch -R build/tsan/bin/samebits_tests --gtest_brief=1 --gtest_filter='-*/cuda:$(NARROW)'
-COMMA := ,
+
+test-tsan: $(NEEDS_CMAKE)
+	$(call compile,build/tsan,$(SANITIZED) $(ONE_TARGET) -DSAMEBITS_SANITIZE=thread,samebits_tests)
+	setarch -R build/tsan/bin/samebits_tests --gtest_brief=1 --gtest_filter='-*/cuda'
 
 benchmark: tests
 	$(WITH_PACKAGE) benchmarks/gpu_linear.py $(ARGS)

@@ -30,5 +30,6 @@ set(hopper_targets -gencode=arch=compute_90a,code=sm_90a)
 set(portable_targets ${hopper_targets})
 if(NOT SAMEBITS_HOPPER_ONLY)
   # All others run one PTX, which is compiled once. It is kept too, for GPUs that come later.
-  list(APPEND portable_targets "-gencode=arch=compute_80,code=[sm_80,sm_89,sm_100,sm_120,compute_80]")
+  string(REGEX REPLACE "([0-9]+)" "sm_\\1" codes "${SAMEBITS_OTHER_GPUS}")
+  list(APPEND portable_targets "-gencode=arch=compute_80,code=[${codes},compute_80]")
 endif()

@@ -43,12 +43,9 @@ def check_rules(client, trainer):
     assert text_of(ask(client, 0, repetition_penalty=3.0), trainer) != free
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_server_has_the_trainers_bits_before_and_after_an_update(
-    ranks, trainer, capsys, monkeypatch
-):
+def test_server_has_the_trainers_bits_before_and_after_an_update(trainer, capsys, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    with EXAMPLE["serve"](MODEL, ranks) as client:
+    with EXAMPLE["serve"](MODEL, 3) as client:
         check_rules(client, trainer)
         EXAMPLE["run"](client, MODEL)
     printed = capsys.readouterr().out

@@ -31,6 +31,7 @@ REFUSED = [
     ({"compilation_config": {"mode": 3}}, "-cc.mode=3 .*leave it out"),
     ({"compilation_config": {"pass_config": {"fuse_norm_quant": True}}}, "pass fuse_norm_quant"),
     ({"attention_backend": "TRITON_ATTN"}, "--attention-backend .*leave it out"),
+    ({"moe_backend": "triton"}, "--moe-backend triton .*use auto"),
     ({"enable_lora": True}, "--enable-lora .*Merge the adapter"),
     ({"model_impl": "transformers"}, "--model-impl transformers .*use auto"),
     ({"runner": "pooling"}, "--runner pooling .*use generate"),

@@ -16,6 +16,11 @@ import samebits as sb
 SHARDS = 4
 LONGEST = {"cpu": 160, "cuda": 1000}
 
+# Imports would be much of each test's time. Where there is a GPU they may start CUDA, which does
+# not survive a fork.
+_context = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
+_context.set_forkserver_preload(["torch._dynamo", "transformers.trainer", "peft", "datasets"])
+
 
 def _start(settings):
     os.environ.update(settings)
@@ -26,7 +31,7 @@ def in_new_process(device, function, *arguments, shards=SHARDS, **environment):
     settings = environment | ({} if shards is None else {"SAMEBITS_SHARDS": str(shards)})
     if device == "cpu":
         settings["CUDA_VISIBLE_DEVICES"] = ""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (settings,)) as pool:
+    with ProcessPoolExecutor(1, _context, _start, (settings,)) as pool:
         return pool.submit(function, *arguments).result(timeout=900)
 
 

@@ -24,7 +24,7 @@ class RowGroupEpilogue : Epilogue<Config> {
       const ClippedBox box(this->first_row(tile), tile.end);
       cute::SM90_TMA_STORE_4D::copy(&this->out_map(), buffer,
                                     tile.column + index * 2 * values.kSize, box.row, box.end,
-                                    ClippedBox::kFar);
+                                    int{ClippedBox::kFar});
     });
   }
 
