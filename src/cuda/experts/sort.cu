@@ -4,13 +4,16 @@
 #include "cuda/experts/launch.h"
 
 namespace samebits::gpu::experts {
+
+extern __shared__ int counts[];  // [kWarps, experts]
+
 namespace {
 
 class Chunk {
  public:
-  // Counts each warp's choices of each expert. `counts` is [kWarps, experts].
-  SAMEBITS_DEVICE Chunk(const SortProblem& p, int* counts)
-      : p_(p), counts_(counts), own_(counts + threadIdx.x / 32 * p.experts) {
+  // Counts each warp's choices of each expert.
+  SAMEBITS_DEVICE explicit Chunk(const SortProblem& p)
+      : p_(p), own_(counts + threadIdx.x / 32 * p.experts) {
     const int length = round_up(ceil_div(p.count, static_cast<int>(gridDim.x) * kWarps), 32);
     first_ = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32) * length;
     end_ = lesser(first_ + length, p.count);
@@ -27,7 +30,7 @@ class Chunk {
   SAMEBITS_DEVICE int count(int expert) const {
     int sum = 0;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) sum += counts_[warp * p_.experts + expert];
+    for (int warp = 0; warp < kWarps; ++warp) sum += counts[warp * p_.experts + expert];
     return sum;
   }
 
@@ -35,7 +38,7 @@ class Chunk {
   SAMEBITS_DEVICE void start_at(int expert, int row) const {
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) {
-      int& entry = counts_[warp * p_.experts + expert];
+      int& entry = counts[warp * p_.experts + expert];
       const int count = entry;
       entry = row;
       row += count;
@@ -60,7 +63,6 @@ class Chunk {
 
  private:
   const SortProblem& p_;
-  int* counts_;
   int* own_;
   int first_;
   int end_;
@@ -83,16 +85,14 @@ SAMEBITS_DEVICE int sum_before_thread(int value, int& total) {
 }
 
 __global__ void __launch_bounds__(kThreads) count_choices(const __grid_constant__ SortProblem p) {
-  extern __shared__ int counts[];
-  const Chunk chunk(p, counts);
+  const Chunk chunk(p);
   for (int expert = threadIdx.x; expert < p.experts; expert += kThreads) {
     p.chunk_counts[blockIdx.x * p.experts + expert] = chunk.count(expert);
   }
 }
 
 __global__ void __launch_bounds__(kThreads) sort_choices(const __grid_constant__ SortProblem p) {
-  extern __shared__ int counts[];
-  const Chunk chunk(p, counts);
+  const Chunk chunk(p);
   int rows = 0;
   for (int first = 0; first < p.experts; first += kThreads) {
     const int expert = first + threadIdx.x;
