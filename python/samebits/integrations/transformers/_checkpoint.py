@@ -43,7 +43,7 @@ def _file(config: Any, name: str) -> Path | None:
 
 def _settings_in_file(config: Any) -> dict[str, Any]:
     path = _file(config, "config.json")
-    return (json.loads(path.read_text()).get("quantization_config") if path else None) or {}
+    return (json.loads(path.read_bytes()).get("quantization_config") if path else None) or {}
 
 
 def was_quantized(model: Any) -> bool:
@@ -77,7 +77,7 @@ class Checkpoint:
             with safe_open(single, "pt") as file:
                 self._files = dict.fromkeys(file.keys(), SAFE_WEIGHTS_NAME)
         elif index:
-            self._files = json.loads(index.read_text())["weight_map"]
+            self._files = json.loads(index.read_bytes())["weight_map"]
         tables = [key for key in self._files if key.endswith("embed_tokens.weight")]
         self._prefix = min(tables, key=len, default="model.").removesuffix("embed_tokens.weight")
 
