@@ -4,7 +4,6 @@ A replacement returns NotImplemented for a call that is not samebits' to make: a
 arguments that are wrong. PyTorch's own kernel then takes it, and raises its own errors.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from .._torch_compat import decompose, has_kernel_or_fallback, unsafe_view
 from ..ops._library import FLOATS, call
-from ..ops._matmul import ADDMM, MATMUL
+from ..ops._matmul import ADDMM, MATMUL, as_rows
 from ..ops._norms import rms_norm
 from ..ops._reductions import LOG_SOFTMAX, SOFTMAX, reduce
 from ..ops._registration import require_one_device
@@ -89,8 +88,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         return NotImplemented
     if not (_is_dense_float(x) and _is_dense_float(weight)):
         return NotImplemented
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    result = torch.addmm(bias, rows, weight.t())
+    result = torch.addmm(bias, as_rows(x), weight.t())
     return unsafe_view(result, (*x.shape[:-1], weight.shape[0]))
 
 

@@ -1,5 +1,6 @@
 """Which described layers the decoder can build, and how many shards they can have."""
 
+import math
 from typing import Any
 
 from ..distributed._parallel_linear import shards_per_rank
@@ -38,8 +39,9 @@ def _shards_problem(specs: list[LayerSpec], shards: int) -> str | None:
     cut = {f"the {s.attention.heads} heads": s.attention.heads for s in specs}
     cut |= {f"intermediate_size={s.mlp.features}": s.mlp.features for s in specs if s.mlp}
     cut |= {f"the {s.experts.count} experts": s.experts.count for s in specs if s.experts}
-    most = MAX_EXPERT_SHARDS if any(s.experts for s in specs) else max(cut.values(), default=shards)
-    fitting = [n for n in range(1, most + 1) if all(size % n == 0 for size in cut.values())]
+    common = math.gcd(*cut.values()) or shards  # a model may have no layers
+    most = MAX_EXPERT_SHARDS if any(s.experts for s in specs) else common
+    fitting = [n for n in range(1, most + 1) if common % n == 0]
     if shards in fitting:
         return None
     *others, last = cut

@@ -14,16 +14,12 @@ from ..ops._activations import silu_mul
 from ..ops._autocast import autocast
 from ..ops._grouped import ExpertRows
 from ..ops._library import can_read
+from ..ops._matmul import as_rows
 from ..ops._routing import MAX_EXPERT_SHARDS, MAX_EXPERTS
 from ._divisible import Divisible
 from ._linear import placement, replicated, summed
 from ._linear_base import Device
 from ._state import gather_own_state
-
-
-def shard_counts(experts: int) -> list[int]:
-    """Those that so many experts can have."""
-    return [n for n in range(1, MAX_EXPERT_SHARDS + 1) if experts % n == 0]
 
 
 class Experts(Divisible, torch.nn.Module):
@@ -65,10 +61,11 @@ class Experts(Divisible, torch.nn.Module):
         shards = 1 if shards is None else shards
         if not 1 <= num_experts <= MAX_EXPERTS:
             raise RuntimeError(f"Experts: num_experts={num_experts}; expected 1 to {MAX_EXPERTS}")
-        if shards not in shard_counts(num_experts):
+        fitting = [n for n in range(1, MAX_EXPERT_SHARDS + 1) if num_experts % n == 0]
+        if shards not in fitting:
             raise RuntimeError(
                 f"Experts: shards={shards!r} does not cut {num_experts} experts into equal runs; "
-                f"use one of {shard_counts(num_experts)}"
+                f"use one of {fitting}"
             )
         rank, ranks = (0, 1) if group is None else (group.rank, group.world_size)
         self._own_shards = shards_per_rank(num_experts, shards, ranks)
@@ -193,9 +190,7 @@ class Experts(Divisible, torch.nn.Module):
                 "experts alone and has rounded them, give its policy cast_forward_inputs=False"
             )
         shape = x.shape
-        x, experts, weights = (
-            t.reshape(math.prod(shape[:-1]), t.shape[-1]) for t in (*autocast(x), experts, weights)
-        )
+        x, experts, weights = (as_rows(t) for t in (*autocast(x), experts, weights))
         if self.sequence_parallel and self.group is not None:
             result = self._of_own_tokens(x, experts, weights, max_tokens)
         else:

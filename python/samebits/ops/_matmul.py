@@ -76,7 +76,8 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return result
 
 
-def _as_rows(x: Tensor) -> Tensor:
+def as_rows(x: Tensor) -> Tensor:
+    """[..., N] as a matrix, even if it is empty."""
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
@@ -94,7 +95,7 @@ def _product_gradients(
         of_a = sum_to(_product(gradient, right.mT), left).reshape(a.shape)
     if needed[1]:
         if right.dim() == 2:  # one product over all rows, instead of one for each item
-            left, gradient = _as_rows(left), _as_rows(gradient)
+            left, gradient = as_rows(left), as_rows(gradient)
         of_b = sum_to(_product(left.mT, gradient), right).reshape(b.shape)
     return of_a, of_b
 
@@ -171,7 +172,7 @@ def linear_gradients(
     of_bias = sum_to(gradient, bias) if bias is not None and needed[2] else None
     gradient = gradient.to(x.dtype)
     of_x = _product(gradient, weight) if needed[0] else None
-    of_weight = _product(_as_rows(gradient).mT, _as_rows(x)) if needed[1] else None
+    of_weight = _product(as_rows(gradient).mT, as_rows(x)) if needed[1] else None
     return of_x, of_weight, of_bias
 
 

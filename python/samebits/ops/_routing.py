@@ -1,6 +1,5 @@
 """Choosing a token's experts."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from . import _reductions
 from ._library import call
+from ._matmul import as_rows
 from ._registration import Gradients, operator
 
 SCORINGS = ("softmax", "sigmoid")
@@ -43,8 +43,7 @@ def route(
             f"route: k={k!r} of {count} experts; expected 1 to {min(count, MAX_CHOICES)}"
         )
     settings = k, scoring == "sigmoid", renormalize, scale
-    rows = logits.reshape(math.prod(leading), count)
-    weights, experts = call(ROUTE, rows, bias, *settings)
+    weights, experts = call(ROUTE, as_rows(logits), bias, *settings)
     return weights.view(*leading, k), experts.view(*leading, k)
 
 

@@ -22,7 +22,7 @@ from ...nn._rowwise import Norm
 from ...nn._state import gather_own_state
 from ...ops._embedding import embedding, scaled
 from ._step import CachedKeys, cache_in
-from ._stock import stock_class
+from ._stock import role_of, stock_class
 
 # What a user may have changed on a module since it was made from the config.
 _KEPT_SETTINGS = {
@@ -102,21 +102,15 @@ class DecoderLayer(_decoder.DecoderLayer):
         return _decoder.add(*self.after_attention(mixed, hidden_states))
 
 
-# The decoder's classes that transformers has to recognize, and its own names for them.
-_RECOGNIZED: dict[type, str] = {
-    DecoderLayer: "DecoderLayer",
-    SinkAttention: "Attention",
-    Router: "TopKRouter",
-    SiluExperts: "Experts",
-    ClampedExperts: "Experts",
-}
+# The decoder's classes that transformers has to recognize.
+_RECOGNIZED = DecoderLayer, SinkAttention, Router, SiluExperts, ClampedExperts
 
 
 @functools.cache
 def _class_like_stock(family: Family, ours: type) -> type:
     """Recorded outputs, initializers, checkpointing and wrapping policies find a module by its
     class or its name."""
-    stock = stock_class(family, _RECOGNIZED[ours])
+    stock = stock_class(family, role_of(ours))
     return type(family.name + ours.__name__, (ours, stock), {"__module__": __name__})
 
 

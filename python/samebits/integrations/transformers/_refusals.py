@@ -18,29 +18,14 @@ from ...models import _decoder
 from ...models._description import Family, LayerSpec
 from ...models._families import FAMILIES
 from ...models._layout import Layout
-from ...models._mlp import GATES, Gate, Mlp
+from ...models._mlp import GATES, Gate
 from ...models._multimodal import check_text_config
 from ...models._rope import Rope, RopeByLayerType, rope_of
-from ...models._sparse_mlp import ClampedExperts, Router, SiluExperts, SparseMlp
-from ...nn import Experts, LayerNorm, ReLUSquared, RMSNorm
+from ...nn import Experts, ReLUSquared
 from ...nn._linear_base import LinearBase
 from . import _causal_lm
 from ._layers import is_convertible_embedding
-from ._stock import class_name, decoder_of, source_of, stock_class
-
-# What transformers calls each of the decoder's modules, after the family's name.
-_ROLES = {
-    _decoder.DecoderLayer: "DecoderLayer",
-    _decoder.Attention: "Attention",
-    Mlp: "MLP",
-    SparseMlp: "SparseMoeBlock",
-    Router: "TopKRouter",
-    SiluExperts: "Experts",
-    ClampedExperts: "Experts",
-    _decoder.HeadRMSNorm: "RMSNorm",
-    RMSNorm: "RMSNorm",
-    LayerNorm: "RMSNorm",
-}
+from ._stock import class_name, decoder_of, role_of, source_of, stock_class
 
 
 def refuse(reason: str) -> NoReturn:
@@ -134,7 +119,7 @@ def _replaced(
                 names = [k for k, kind in GATES.items() if kind is type(ours)] or ["relu2"]
                 yield stock, tuple(type(ACT2FN[name]) for name in names), True
             else:
-                kind = stock_class(family, _ROLES[type(ours)])
+                kind = stock_class(family, role_of(type(ours)))
                 yield stock, (kind,), isinstance(ours, (_decoder.HeadRMSNorm, Experts))
 
 

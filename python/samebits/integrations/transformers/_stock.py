@@ -4,7 +4,28 @@ import importlib
 from typing import Any
 
 from ..._torch_compat import unwrapped
+from ...models._decoder import Attention, DecoderLayer, HeadRMSNorm
 from ...models._description import Family
+from ...models._mlp import Mlp
+from ...models._sparse_mlp import Router, SparseMlp
+from ...nn import Experts, LayerNorm, RMSNorm
+
+_ROLES: dict[type, str] = {
+    DecoderLayer: "DecoderLayer",
+    Attention: "Attention",
+    Mlp: "MLP",
+    SparseMlp: "SparseMoeBlock",
+    Router: "TopKRouter",
+    Experts: "Experts",
+    HeadRMSNorm: "RMSNorm",
+    RMSNorm: "RMSNorm",
+    LayerNorm: "RMSNorm",
+}
+
+
+def role_of(ours: type) -> str:
+    """What transformers calls one of the decoder's classes, after the family's name."""
+    return next(_ROLES[base] for base in ours.__mro__ if base in _ROLES)
 
 
 def source_of(family: Family) -> str:
