@@ -35,6 +35,11 @@ struct Groups {
     const int first = start(group);
     return {first, greater(start(group + 1), first)};
   }
+
+  // How many tiles of this height the groups need, however their rows are divided.
+  std::int64_t most_tiles_down(int height) const {
+    return std::int64_t{lesser(count, rows)} + rows / height;
+  }
 };
 
 // A product for each group, of its own part of `whole`.

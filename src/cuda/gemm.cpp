@@ -24,7 +24,7 @@ GemmPlan remembered_plan(const Gpu& gpu, const GemmProblem& p) {
 }
 
 GemmPlan plan_for(const Gpu& gpu, const GemmProblem& problem) {
-  require_kernel(gpu, "linear", problem);
+  require_kernel(gpu, "linear", problem, "MXFP8");
   return (plan_override != nullptr ? plan_override : remembered_plan)(gpu, problem);
 }
 
@@ -43,10 +43,11 @@ void launch(const Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan, St
 
 }  // namespace
 
-void require_kernel(const Gpu& gpu, std::string_view op, const GemmProblem& problem) {
+void require_kernel(const Gpu& gpu, std::string_view op, const GemmProblem& problem,
+                    std::string_view instead) {
   if (problem.format == Format::kFp8 && !gpu.is_hopper()) {
     fail(op, "{} has other FP8 arithmetic than Hopper's, or none; use {}, or the CPU", gpu.name,
-         op == "linear" ? "MXFP8" : "16-bit weights");
+         instead);
   }
 }
 

@@ -15,6 +15,7 @@ using PlanChooser = GemmPlan (*)(const Gpu& gpu, const GemmProblem& problem);
 void override_plans(PlanChooser choose);
 
 // Throws if this GPU has no kernel for the problem's format.
-void require_kernel(const Gpu& gpu, std::string_view op, const GemmProblem& problem);
+void require_kernel(const Gpu& gpu, std::string_view op, const GemmProblem& problem,
+                    std::string_view instead);
 
 }  // namespace samebits::gpu

@@ -25,7 +25,7 @@ GroupedFusions fusions(const Gpu& gpu, const GroupedProblem& problem) {
 }
 
 void grouped_gemm(const Gpu& gpu, const GroupedProblem& problem, Stream stream) {
-  require_kernel(gpu, "grouped_linear", problem.whole);
+  require_kernel(gpu, "grouped_linear", problem.whole, "16-bit weights");
   if (const auto major = grouped_major(gpu, problem)) {
     const GroupedPlan plan = plan_override ? plan_override(grouped_plans(gpu, problem, *major))
                                            : choose_grouped_plan(gpu, problem, *major);

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <span>
 #include <string_view>
 #include <variant>
 
 #include "arith/formulas.h"
+#include "core/fail.h"
 #include "core/operands.h"
 #include "samebits/activation.h"
 #include "samebits/indices.h"
@@ -37,6 +39,16 @@ class Checks {
   void quantized(std::string_view owner, const ConstQuantizedView& view) const;
   // A well-formed vector or matrix of this shape on the device.
   Indices indices(std::string_view name, const IndexView& view, const Dims& shape) const;
+  // Room for a result for each of `count` things, such as "rows".
+  template <class T>
+  T* results(std::string_view name, std::span<T> span, std::int64_t count,
+             std::string_view things) const {
+    if (std::ssize(span) != count) {
+      fail(op_, "{} has {} elements; expected one for each of {} {}", name, span.size(), count,
+           things);
+    }
+    return span.data();
+  }
   // [rows] in fp32.
   RowNumbers numbers(std::string_view name, const ConstView& view, std::int64_t rows) const;
   // That, or one number, from 0 to `greatest`. A GPU's rows are not read.

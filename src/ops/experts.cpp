@@ -12,14 +12,6 @@
 namespace samebits {
 namespace {
 
-template <class T>
-T* results(const Checks& check, std::string_view name, std::span<T> span, std::int64_t count) {
-  if (std::ssize(span) != count) {
-    fail(check.op(), "{} has {} elements; expected {}", name, span.size(), count);
-  }
-  return span.data();
-}
-
 void check_expert_count(const Checks& check, std::int64_t experts) {
   if (experts < 1 || experts > kMaxExperts) {
     fail(check.op(), "there are {} experts; expected 1 to {}", experts, kMaxExperts);
@@ -138,7 +130,7 @@ void route(const View& weights, std::span<std::int64_t> experts, const ConstView
   p.experts = static_cast<int>(logits.shape[1]);
   p.k = static_cast<int>(k);
   p.weights = static_cast<float*>(weights.data);
-  p.choices = results(check, "experts", experts, weights.count());
+  p.choices = check.results("experts", experts, weights.count(), "choices");
   if (p.tokens > 0) backend_for(check.device()).expert_step(p, stream);
 }
 
@@ -164,8 +156,8 @@ void sort_by_expert(const ExpertRows& out, const IndexView& choices, Stream stre
   p.first_expert = options.first_expert;
   p.experts = static_cast<int>(experts);
   p.offsets = out.offsets.data();
-  p.tokens = results(check, "tokens", out.tokens, p.count);
-  p.places = results(check, "places", out.places, p.count);
+  p.tokens = check.results("tokens", out.tokens, p.count, "choices");
+  p.places = check.results("places", out.places, p.count, "choices");
   p.chunk_counts = reinterpret_cast<std::int32_t*>(options.workspace.data());
   backend_for(check.device()).expert_step(p, stream);
 }

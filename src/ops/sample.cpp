@@ -44,14 +44,6 @@ void set_top_k(SampleProblem& problem, const Checks& check,
   }
 }
 
-template <class T>
-T* results(std::string_view name, std::span<T> span, std::int64_t rows) {
-  if (std::ssize(span) != rows) {
-    fail("sample", "{} has {} elements; expected one for each of {} rows", name, span.size(), rows);
-  }
-  return span.data();
-}
-
 }  // namespace
 
 std::optional<SampleProblem> sample_problem(Device device, const Samples& out,
@@ -69,9 +61,9 @@ std::optional<SampleProblem> sample_problem(Device device, const Samples& out,
   problem.top_p = check.setting("top_p", options.top_p, rows, 1);
   problem.min_p = check.setting("min_p", options.min_p, rows, 1);
   set_top_k(problem, check, options.top_k, rows);
-  problem.tokens = results("tokens", out.tokens, rows);
-  problem.logprobs = results("logprobs", out.logprobs, rows);
-  if (!out.ranks.empty()) problem.ranks = results("ranks", out.ranks, rows);
+  problem.tokens = check.results("tokens", out.tokens, rows, "rows");
+  problem.logprobs = check.results("logprobs", out.logprobs, rows, "rows");
+  if (!out.ranks.empty()) problem.ranks = check.results("ranks", out.ranks, rows, "rows");
   if (rows == 0) return std::nullopt;
   return problem;
 }

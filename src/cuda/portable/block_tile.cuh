@@ -25,9 +25,8 @@ struct BlockTile {
 
   // At least as many as the groups have.
   static std::int64_t count(const GroupedProblem& p) {
-    const std::int64_t groups = p.groups.count;
-    const std::int64_t down = p.cuts_k ? groups * ceil_div(p.whole.m, kRows)
-                                       : lesser(groups, p.whole.m) + p.whole.m / kRows;
+    const std::int64_t down =
+        p.cuts_k ? p.groups.count * ceil_div(p.whole.m, kRows) : p.groups.most_tiles_down(kRows);
     return down * ceil_div(p.whole.n, kColumns);
   }
 

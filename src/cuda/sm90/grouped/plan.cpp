@@ -24,12 +24,9 @@ std::span<const int> widths(const GroupedProblem& p) {
   return p.cuts_k ? all.subspan(1) : all;
 }
 
-// Rows of tiles, if the groups are equal, or if they are as unequal as can be.
+// Rows of tiles, if the groups are equal.
 std::int64_t usual_tiles_down(const Groups& groups, int height) {
   return std::max(std::min(groups.count, groups.rows), groups.rows / height);
-}
-std::int64_t most_tiles_down(const Groups& groups, int height) {
-  return std::min(groups.count, groups.rows) + groups.rows / height;
 }
 
 bool can_run(const Gpu& gpu, const GroupedProblem& p, const Shape& shape) {
@@ -59,7 +56,7 @@ GroupedPlan plan_of(const Gpu& gpu, const GroupedProblem& p, Major major, const 
     return plan;
   }
   const int height = shape.tile_rows * shape.cluster_m;
-  const std::int64_t most = most_tiles_down(p.groups, height) * tiling_of(tiled, gemm).across;
+  const std::int64_t most = p.groups.most_tiles_down(height) * tiling_of(tiled, gemm).across;
   gemm.clusters = static_cast<int>(lesser(most, gpu.resident_clusters[gemm.cluster_size()]));
   gemm.band = kBandOfRows / height;
   gemm.streams_weights = p.groups.rows <= std::int64_t{p.groups.count} * height / 2;
