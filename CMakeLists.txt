@@ -196,3 +196,14 @@ if(SAMEBITS_BUILD_TESTS)
     add_subdirectory(benchmarks/cost_model)
   endif()
 endif()
+
+# Sanitizers build the host code again, and much of that is parsing these headers. Other builds
+# leave them to each file, so that a missing include shows, and clang-tidy can read the commands.
+if(SAMEBITS_SANITIZE)
+  target_precompile_headers(samebits_internal PRIVATE <algorithm> <cmath> <functional> <map>
+    <memory> <mutex> <optional> <span> <thread> <variant> <vector> <fmt/format.h>)
+  target_precompile_headers(samebits_cli PRIVATE <fmt/format.h> <nlohmann/json.hpp>)
+  if(SAMEBITS_BUILD_TESTS)
+    target_precompile_headers(samebits_tests PRIVATE <random> <fmt/format.h> <gtest/gtest.h>)
+  endif()
+endif()
