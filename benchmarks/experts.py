@@ -4,12 +4,13 @@ With few tokens, what counts is how fast the chosen experts' weights are read, s
 a copy. With skewed routing, a few experts get a large share of the tokens.
 """
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from timing import gpu_microseconds
+from timing import copy_rate, gpu_microseconds
 from torch import Tensor
 
 import samebits as sb
@@ -50,13 +51,6 @@ class Layer(torch.nn.Module):
         return torch.bmm(top.softmax(-1)[:, None], rows)[:, 0]
 
 
-def copy_rate() -> float:
-    """In bytes a microsecond, read and written."""
-    source = random(1 << 28)
-    copy = partial(torch.empty_like(source).copy_, source)
-    return 2 * source.nbytes / gpu_microseconds({"copy": [copy]})["copy"]
-
-
 def forward_times(layers: list[Layer], x: Tensor, skew: Tensor) -> dict[str, float]:
     with torch.no_grad():
         return gpu_microseconds(
@@ -84,28 +78,40 @@ def backward_times(layer: Layer, x: Tensor, skew: Tensor) -> dict[str, float]:
     return backward | {"recording": times["ours False"]}
 
 
+def operations(x: Tensor) -> int:
+    return 2 * len(x) * CHOSEN * EXPERT_VALUES
+
+
+def forward_report(layers: list[Layer], x: Tensor, skew: Tensor, rate: float) -> str:
+    counts = [one.routed(x, skew)[1].flatten().bincount() for one in layers]
+    read = sum(int(c.count_nonzero()) for c in counts) / LAYERS * 2 * EXPERT_VALUES
+    ours, peer = forward_times(layers, x, skew).values()
+    return (
+        f"{len(x):6} tokens, at most {int(counts[0].max()):5} on an expert:{ours:8.1f} us, "
+        f"{read / ours / rate:.2f} of a copy,{operations(x) / ours / 1e6:4.0f} TFLOP/s, "
+        f"{peer / ours:.2f} times the peer"
+    )
+
+
+def backward_report(layer: Layer, x: Tensor, skew: Tensor) -> str:
+    ours, peer, recording = backward_times(layer, x, skew).values()
+    return (
+        f"backward: {ours:.0f} us, {2 * operations(x) / ours / 1e6:.0f} TFLOP/s, {peer / ours:.2f} "
+        f"times the peer; its forward pass: {operations(x) / recording / 1e6:.0f} TFLOP/s"
+    )
+
+
 def main() -> None:
     torch.manual_seed(0)
     layers, rate = [Layer() for _ in range(LAYERS)], copy_rate()
     print(f"{torch.cuda.get_device_name()}: a copy moves {rate / 1e6:.2f} TB/s")
-    for routing, skew in ("even", 0 * random(EXPERTS)), ("skewed", random(EXPERTS)):
-        for tokens in FEW + MANY:
-            x = random(tokens, WIDTH)
-            counts = [one.routed(x, skew)[1].flatten().bincount() for one in layers]
-            times, flops = forward_times(layers, x, skew), 2 * tokens * CHOSEN * EXPERT_VALUES
-            read = sum(int(c.count_nonzero()) for c in counts) / LAYERS * 2 * EXPERT_VALUES
-            print(
-                f"{routing:7}{tokens:6} tokens, at most {int(counts[0].max()):5} on an expert:"
-                f"{times['ours']:8.1f} us, {read / times['ours'] / rate:.2f} of a copy,"
-                f"{flops / times['ours'] / 1e6:4.0f} TFLOP/s, {times['peer'] / times['ours']:.2f}"
-                " times the peer"
-            )
-        times = backward_times(layers[0], x, skew)
-        print(
-            f"{routing:7}backward: {2 * flops / times['ours'] / 1e6:.0f} TFLOP/s, "
-            f"{times['peer'] / times['ours']:.2f} times the peer; its forward pass: "
-            f"{flops / times['recording'] / 1e6:.0f} TFLOP/s"
-        )
+    routings = {"even": 0 * random(EXPERTS), "skewed": random(EXPERTS)}
+    # The few come first, since the clock is slow for a while after the many.
+    for sizes, (routing, skew) in itertools.product([FEW, MANY], routings.items()):
+        for tokens in sizes:
+            print(f"{routing:7}{forward_report(layers, random(tokens, WIDTH), skew, rate)}")
+    for routing, skew in routings.items():
+        print(f"{routing:7}{backward_report(layers[0], random(MANY[-1], WIDTH), skew)}")
 
 
 if __name__ == "__main__":

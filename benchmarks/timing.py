@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 
@@ -48,6 +49,14 @@ def gpu_microseconds(candidates: Mapping[str, Sequence[Call]], rounds: int = 7) 
     """The time of one call, from a CUDA graph of each candidate's calls."""
     torch.cuda.empty_cache()  # earlier graphs' memory, which cannot be taken back during a capture
     return _medians({name: _graph_timer(calls) for name, calls in candidates.items()}, rounds)
+
+
+def copy_rate() -> float:
+    """In bytes a microsecond, read and written. A graph gives a plain copy of this size to the copy
+    engines, which are slower than a kernel."""
+    source = torch.randn(1 << 27, device="cuda")
+    copy = partial(torch.neg, source, out=torch.empty_like(source))
+    return 2 * source.nbytes / gpu_microseconds({"copy": [copy] * 4})["copy"]
 
 
 def _wall_timer(calls: Sequence[Call], ready: Call) -> Callable[[], float]:

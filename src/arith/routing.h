@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "arith/activations.h"
 #include "arith/formulas.h"
 #include "samebits/experts.h"
 
@@ -23,7 +24,7 @@ struct Router {
 
   // `softmax` is that of the token's logits, if the scoring needs it.
   SAMEBITS_HD float score(float logit, const Softmax& softmax) const {
-    return scoring == Scoring::kSoftmax ? softmax(logit) : 1.0F / (1.0F + exp(-logit));
+    return scoring == Scoring::kSoftmax ? softmax(logit) : sigmoid(logit);
   }
 
   // `total` is the tree of the chosen scores, best first. Sigmoids can all be 0.

@@ -27,9 +27,7 @@ struct RouteProblem {
   std::int64_t* choices = nullptr;
 
   // Without a bias the logits decide, since scores can tie where they do not.
-  SAMEBITS_HD std::uint32_t key(std::int64_t token, int expert,
-                                const arith::Softmax& softmax) const {
-    const float logit = load_float(logits, token, expert);
+  SAMEBITS_HD std::uint32_t key(float logit, int expert, const arith::Softmax& softmax) const {
     if (bias.data == nullptr) return arith::rank_key(logit);
     return arith::rank_key(router.score(logit, softmax) + load_float(bias, 0, expert));
   }
@@ -105,14 +103,10 @@ struct CombineProblem {
   Matrix<void> out;
   int shards = 1;
 
-  // The run of experts that has this row.
-  SAMEBITS_HD int shard_of(int place) const {
-    const int experts = chosen.groups.count / shards;
-    int shard = 0;
-    for (int next = 1; next < shards; ++next) {
-      shard += chosen.groups.start(next * experts) <= place ? 1 : 0;
-    }
-    return shard;
+  // The row after a run of experts' last. The last run, and any later, has all that are left.
+  SAMEBITS_HD int end_of_run(int shard) const {
+    const Groups& groups = chosen.groups;
+    return shard + 1 < shards ? groups.start((shard + 1) * (groups.count / shards)) : groups.rows;
   }
 };
 

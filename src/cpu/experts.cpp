@@ -32,7 +32,7 @@ void run(const RouteProblem& p) {
     const arith::Softmax softmax(largest, tree(p.experts, term));
 
     std::vector<std::uint32_t> keys(p.experts);
-    for (int i = 0; i < p.experts; ++i) keys[i] = p.key(token, i, softmax);
+    for (int i = 0; i < p.experts; ++i) keys[i] = p.key(logit(i), i, softmax);
     std::int64_t* choices = p.choices + token * p.k;
     for (int i = 0; i < p.k; ++i) {
       choices[i] = std::ranges::max_element(keys) - keys.begin();
@@ -97,7 +97,9 @@ void combine(const CombineProblem& p, std::int64_t token) {
   for (int choice = 0; choice < chosen.k; ++choice) {
     const int place = chosen.place(token, choice);
     if (place < 0) continue;
-    std::vector<Term>& terms = runs[p.shard_of(place)];
+    int shard = 0;
+    while (p.end_of_run(shard) <= place) ++shard;
+    std::vector<Term>& terms = runs[shard];
     terms.insert(std::ranges::upper_bound(terms, place, {}, &Term::place),
                  {place, chosen.weight(token, choice)});
   }

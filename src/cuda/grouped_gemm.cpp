@@ -19,7 +19,7 @@ void override_grouped_plans(GroupedPlanPicker pick) { plan_override = std::move(
 GroupedFusions fusions(const Gpu& gpu, const GroupedProblem& problem) {
   const GemmProblem& whole = problem.whole;
   const auto major = grouped_major(gpu, problem);
-  return {.gathers = major.has_value(),
+  return {.gathers = major && can_gather(problem),
           .gates = major == Major::kK && whole.format == Format::kPlain && !whole.has_addend() &&
                    whole.n % 16 == 0};
 }

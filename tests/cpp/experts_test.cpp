@@ -12,20 +12,6 @@ namespace {
 
 constexpr DType kBf16 = DType::kBFloat16;
 
-// Integers on a device.
-struct Numbers {
-  Tensor words;
-
-  Numbers(const std::vector<std::int32_t>& values, Device device)
-      : words(Tensor::copy_of({values.data(), DType::kFloat32, Device::cpu(), {std::ssize(values)}},
-                              device)) {}
-
-  IndexView view() const {
-    const ConstView all = words;
-    return {static_cast<const std::int32_t*>(all.data), all.device, all.shape};
-  }
-};
-
 template <class Void>
 BasicView<Void> item(const BasicView<Void>& all, std::int64_t index) {
   BasicView<Void> part{all.narrow(0, index, 1).data, all.dtype, all.device, {}, {}};
@@ -92,8 +78,7 @@ class Experts : public OnTarget {
     gpu::override_grouped_plans([&](const std::vector<gpu::GroupedPlan>& plans) {
       count = plans.size();
       const gpu::GroupedPlan& plan = plans.at(index);
-      described = formatted("{} x {}, cluster {} x {}", plan.tile_rows, plan.gemm.width,
-                            plan.gemm.cluster_m, plan.gemm.cluster_n);
+      described = formatted("{} x {}", plan.tile_rows, plan.gemm.width);
       return plan;
     });
     for (; index < count && !HasFailure(); ++index) check();
@@ -234,7 +219,7 @@ TEST(GroupedPlans, HaveAStageForEachProducerAndFitInSharedMemory) {
     p.whole.format = format;
     p.whole.scales_each_chain = format == Format::kFp8;
     const auto plans = gpu::grouped_plans(h100, p, major);
-    EXPECT_GE(plans.size(), 6);
+    EXPECT_GE(plans.size(), 2);
     for (const gpu::GroupedPlan& plan : plans) {
       const gpu::SharedLayout layout = gpu::shared_layout(gpu::as_tiled(p, plan), plan.gemm);
       EXPECT_GE(layout.stages, gpu::kProducers);

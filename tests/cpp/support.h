@@ -52,6 +52,20 @@ std::vector<float> floats_of(const ConstView& view);
 // Every byte is 0xFF: a NaN that samebits never computes, so what is left unwritten shows.
 Tensor poisoned(const Dims& shape, DType dtype, Device device = Device::cpu());
 
+// Integers on a device.
+struct Numbers {
+  Tensor words;
+
+  Numbers(const std::vector<std::int32_t>& values, Device device)
+      : words(Tensor::copy_of({values.data(), DType::kFloat32, Device::cpu(), {std::ssize(values)}},
+                              device)) {}
+
+  IndexView view() const {
+    const ConstView all = words;
+    return {static_cast<const std::int32_t*>(all.data), all.device, all.shape};
+  }
+};
+
 // The same tensor among poison: `offset` elements into its memory, with the strides given.
 struct Placed {
   Tensor memory;

@@ -9,9 +9,6 @@ namespace samebits::gpu::attention {
 
 inline constexpr int kRowThreads = kPanelRowBytes / 16;
 
-// __syncthreads, for warps that reach it in different code.
-SAMEBITS_DEVICE void meet() { asm volatile("barrier.sync 0;" ::: "memory"); }
-
 // start_copy, if it `happens`. A branch would keep it from mingling with the products.
 SAMEBITS_DEVICE void start_copy_if(bool happens, const void* to, const void* from, bool wanted) {
   asm volatile(

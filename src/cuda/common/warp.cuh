@@ -59,6 +59,9 @@ SAMEBITS_DEVICE Integer sum_through_lane(Integer value) {
   return value;
 }
 
+// __syncthreads, for warps that reach it in different code.
+SAMEBITS_DEVICE void meet() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 // Lets the next kernel on the stream start, and waits for the one before; see Launch.
 SAMEBITS_DEVICE void overlap_with_neighbours() {
 #if __CUDA_ARCH__ >= 900

@@ -56,12 +56,15 @@ struct Terms {
     const int choice = lesser(lane(), chosen.k - 1);
     const float weight = chosen.weight(token, choice);
     const int place = lane() < chosen.k ? chosen.place(token, choice) : -1;
-    const int shard = p.shard_of(place);
+    const int ends[] = {p.end_of_run(lane()), p.end_of_run(32 + lane())};
+    int shard = 0;
     int rank = 0;
     int next_shard = kMaxExpertShards;
     for (int other = 0; other < chosen.k; ++other) {
       const int its_place = __shfl_sync(~0U, place, other);
-      const int its_shard = __shfl_sync(~0U, shard, other);
+      const int its_shard = __popc(__ballot_sync(~0U, ends[0] <= its_place)) +
+                            __popc(__ballot_sync(~0U, ends[1] <= its_place));
+      if (other == lane()) shard = its_shard;
       if (its_place < 0 || other == lane()) continue;
       const bool is_earlier = its_place < place || (its_place == place && other < lane());
       rank += is_earlier ? 1 : 0;
@@ -110,7 +113,7 @@ class RunTree {
 // A block takes a token.
 template <class T, int kLevels>
 __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ CombineProblem p) {
-  constexpr int kInFlight = 4;
+  constexpr int kInFlight = 8;
   __shared__ Terms terms;
   overlap_with_neighbours();
   if (threadIdx.x < 32) terms.sort(p, blockIdx.x, kLevels);

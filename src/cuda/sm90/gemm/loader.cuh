@@ -92,11 +92,10 @@ class Loader {
     for_each_w_box(tile, stage.k, w_copier(stage));
   }
 
-  // Where a block of w lies in its stage, and the first of its rows that this block loads.
+  // Where a block of w lies in its stage.
   SAMEBITS_DEVICE int w_offset(int block) const {
     return Config::kDepth * p_.shared.x_rows * kXRowBytes + block * Config::kWBlockBytes;
   }
-  SAMEBITS_DEVICE int w_first() const { return w_first_; }
 
  private:
   using Hint = cute::TMA::CacheHintSm90;

@@ -25,7 +25,7 @@ struct DensePolicy {
   // Whether the epilogue finishes a tile only after the next one. If so it has `end_stores` and
   // `between_tiles`, and it decides when the next kernel may start.
   static constexpr bool kDefersTiles = false;
-  // Whether the loader has `gathers` and `gather`, for an x that TMA cannot load.
+  // Whether the loader has `gathers`, `tokens_of` and `gather`, for an x that TMA cannot load.
   static constexpr bool kMayGather = false;
   static constexpr bool kIsGrouped = false;  // see TileTraits
 
@@ -120,8 +120,10 @@ SAMEBITS_DEVICE void produce(const typename Config::Params& params, Pipeline& pi
       const bool has_copies = kTraits.has_scales() && scales.load(cursor);
       if constexpr (Config::kMayGather) {
         if (loader.gathers()) {
-          pipeline.fill_and_write(
-              load, [&](int offset) { loader.gather(cursor.tile, cursor.stage, shared + offset); });
+          const auto tokens = loader.tokens_of(cursor.tile);  // while the stage is still in use
+          pipeline.fill_and_write(load, [&](int offset) {
+            loader.gather(cursor.tile, tokens, cursor.stage, shared + offset);
+          });
           continue;
         }
       }

@@ -36,18 +36,32 @@ class RowGroupEpilogue : Epilogue<Config> {
  private:
   using Out = typename Config::Out;
 
+  static constexpr int kGatePairs = kGatesInChunk / 4;
+
+  template <float (*kSilu)(float)>
+  SAMEBITS_DEVICE static auto gated(const Chunk<Config>& chunk) {
+    Pack<Out, 2 * kGatePairs> result;
+#pragma unroll
+    for (int i = 0; i < kGatePairs; ++i) {
+      const auto [low, high] = arith::widen_pair(chunk.pairs[i]);
+      result.pairs[i] = arith::multiply_pairs(arith::narrow_pair<Out>(kSilu(low), kSilu(high)),
+                                              chunk.pairs[kGatePairs + i]);
+    }
+    return result;
+  }
+
+  // One stage's products hide only part of this, so the usual gates take the shorter formula.
   SAMEBITS_DEVICE static auto activated(const Chunk<Config>& chunk) {
     if constexpr (Config::kGates) {
-      constexpr int kPairs = kGatesInChunk / 4;
-      Pack<Out, 2 * kPairs> result;
+      auto largest = chunk.pairs[0];
 #pragma unroll
-      for (int i = 0; i < kPairs; ++i) {
-        const auto [low, high] = arith::widen_pair(chunk.pairs[i]);
-        const auto gates = arith::narrow_pair<Out>(arith::silu_without_branch(low),
-                                                   arith::silu_without_branch(high));
-        result.pairs[i] = arith::multiply_pairs(gates, chunk.pairs[kPairs + i]);
+      for (int i = 1; i < kGatePairs; ++i) {
+        largest = arith::larger_magnitudes(largest, chunk.pairs[i]);
       }
-      return result;
+      const auto [low, high] = arith::widen_pair(largest);
+      const bool is_usual = fabsf(low) <= arith::kSiluLimit && fabsf(high) <= arith::kSiluLimit;
+      if (unlikely(!__all_sync(~0U, is_usual))) return gated<arith::silu_without_branch>(chunk);
+      return gated<arith::silu_within_limit>(chunk);
     } else {
       return chunk;
     }

@@ -1,5 +1,7 @@
 #include "cuda/sm90/grouped/launch.h"
 
+#include <cstdlib>
+
 #include "cuda/common/tensor_map.h"
 #include "cuda/sm90/gemm/launch.h"
 
@@ -55,9 +57,13 @@ std::optional<Major> grouped_major(const Gpu& gpu, const GroupedProblem& p) {
   }
   const bool clips = p.cuts_k ? can_clip(whole.x.column_stride) && can_clip(whole.w.column_stride)
                               : can_clip(whole.out.row_stride);
-  // With one row, TMA would not mind its stride; but the rows that are gathered are more.
-  const bool has_aligned_rows = p.cuts_k || whole.x.row_stride * size_of(whole.x.dtype) % 16 == 0;
-  return clips && has_aligned_rows ? fit.major : std::nullopt;
+  return clips ? fit.major : std::nullopt;
+}
+
+bool can_gather(const GroupedProblem& p) {
+  const std::int64_t size = size_of(p.whole.x.dtype);
+  const std::int64_t row_bytes = p.whole.x.row_stride * size;
+  return p.whole.k * size % 16 == 0 && row_bytes % 16 == 0 && std::abs(row_bytes) <= kLargestExtent;
 }
 
 void launch_wgmma(const Gpu& gpu, const GroupedProblem& p, const GroupedPlan& plan, Stream stream) {
@@ -74,9 +80,9 @@ void launch_wgmma(const Gpu& gpu, const GroupedProblem& p, const GroupedPlan& pl
   params.groups = p.groups;
   if (p.cuts_k) {
     params.x_map = clipped<5>(batch.x.data, batch.m, {batch.k, batch.x.column_stride})
-                       .map(kOp, kConsumerRows, tile.block_k() / plan.gemm.cluster_n);
+                       .map(kOp, kConsumerRows, tile.block_k());
     params.w_map = clipped<5>(batch.w.data, batch.n, {batch.k, batch.w.column_stride})
-                       .map(kOp, tile.chunk_columns(), tile.block_k() / plan.gemm.cluster_m);
+                       .map(kOp, tile.chunk_columns(), tile.block_k());
     params.inner.moves_x = params.inner.moves_w = true;
   } else {
     const int columns = p.gates ? kGatesInChunk : tile.chunk_columns();
@@ -89,7 +95,7 @@ void launch_wgmma(const Gpu& gpu, const GroupedProblem& p, const GroupedPlan& pl
     params.tokens = p.tokens;
     params.token_count = p.token_count;
     params.x = static_cast<const std::byte*>(batch.x.data);
-    params.x_row_bytes = batch.x.row_stride * size_of(batch.x.dtype);
+    params.x_row_bytes = static_cast<int>(batch.x.row_stride * size_of(batch.x.dtype));
     params.shared.loaded_bytes -= tile.depth() * plan.tile_rows * kBlockRowBytes;
   }
   launch_kernel(gpu, kOp, launch, stream, params);

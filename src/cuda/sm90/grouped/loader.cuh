@@ -26,32 +26,46 @@ class RowGroupLoader : public Loader<Config> {
     if (!gathers()) this->load_x(tile, copy);
   }
 
+  // Lane i has the tokens of a tile's rows i, i + 32 and so on, or -1 for a row of zeros.
+  struct Tokens {
+    int of[kMaxConsumers * kConsumerRows / 32];
+  };
+
+  SAMEBITS_DEVICE Tokens tokens_of(const Tile& tile) const {
+    Tokens tokens;
+    int row = tile.row + lane();
+#pragma unroll
+    for (int& own : tokens.of) {
+      const std::int64_t token = row < tile.end ? p_.tokens.at(row) : -1;
+      own = token >= 0 && token < p_.token_count ? static_cast<int>(token) : -1;
+      row += 32;
+    }
+    return tokens;
+  }
+
   // TMA cannot follow indices, so the whole warp copies the stage's x, eight lanes to a row. It
-  // waits for the copies, while the other producers start on the next stages.
-  SAMEBITS_DEVICE void gather(const Tile& tile, int stage, std::byte* to) const {
+  // waits for the copies, while the other producers start on the next stages. A stage is late if
+  // this takes much more than four instructions a copy.
+  SAMEBITS_DEVICE void gather(const Tile& tile, const Tokens& tokens, int stage,
+                              std::byte* to) const {
     constexpr int kRowLanes = kBlockRowBytes / 16;
     constexpr int kRowsAtOnce = 32 / kRowLanes;
     const int piece = lane() % kRowLanes;
+    const int own_row = lane() / kRowLanes;
     const int first_byte = stage * Config::kDepth * kBlockRowBytes + piece * 16;
-    const int row_bytes = p_.shard_length * (kBlockRowBytes / Config::kBlockK);
-    const int rows = tile.end - tile.row;
+    const int bytes_left = p_.shard_length * (kBlockRowBytes / Config::kBlockK) - first_byte;
     const std::byte* from = p_.x + first_byte;
-#pragma unroll 1
-    for (int first = 0; first < rows; first += 32) {
-      const int tokens = token_of(tile.row + lesser(first + lane(), rows - 1));
+    const std::uint32_t start = cute::cast_smem_ptr_to_uint(to) + own_row * kBlockRowBytes;
 #pragma unroll
-      for (int step = 0; step < 32; step += kRowsAtOnce) {
-        const int within = step + lane() / kRowLanes;
-        const int token = __shfl_sync(~0U, tokens, within);
-        const std::byte* row = from + greater(token, 0) * p_.x_row_bytes;
+    for (int first = 0; first < kMaxConsumers * kConsumerRows; first += kRowsAtOnce) {
+      if (first % kWarpRows == 0 && first >= tile.end - tile.row) break;
+      const int token = __shfl_sync(~0U, tokens.of[first / 32], first % 32 + own_row);
+      const std::byte* row = from + std::int64_t{token} * p_.x_row_bytes;
+      const std::uint32_t place = start + (piece ^ (first % 8 + own_row)) * 16;
 #pragma unroll
-        for (int block = 0; block < Config::kDepth; ++block) {
-          const int left = row_bytes - first_byte - block * kBlockRowBytes;
-          const int bytes = token < 0 ? 0 : lesser(greater(left, 0), 16);
-          const int place = (block * p_.shared.x_rows + first + within) * kBlockRowBytes +
-                            (piece ^ within % 8) * 16;
-          start_copy(first + within < rows, to + place, row + block * kBlockRowBytes, bytes);
-        }
+      for (int block = 0; block < Config::kDepth; ++block) {
+        start_copy(place + (block * p_.shared.x_rows + first) * kBlockRowBytes,
+                   row + block * kBlockRowBytes, token >= 0 && block * kBlockRowBytes < bytes_left);
       }
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
@@ -60,20 +74,12 @@ class RowGroupLoader : public Loader<Config> {
   }
 
  private:
-  // Or -1, for a row of zeros.
-  SAMEBITS_DEVICE int token_of(int row) const {
-    const std::int64_t token = p_.tokens.at(row);
-    return token >= 0 && token < p_.token_count ? static_cast<int>(token) : -1;
-  }
-
-  // If it `happens`: that many bytes, and zeros for the rest of 16.
-  SAMEBITS_DEVICE static void start_copy(bool happens, std::byte* to, const std::byte* from,
-                                         int bytes) {
+  // Of 16 bytes, or of zeros. It has L2 fetch the next stage's too.
+  SAMEBITS_DEVICE static void start_copy(std::uint32_t to, const std::byte* from, bool exists) {
     asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %3, 0;"
-        "@p cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2; }" ::"r"(
-            cute::cast_smem_ptr_to_uint(to)),
-        "l"(from), "r"(bytes), "r"(static_cast<int>(happens))
+        "{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0;"
+        "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, zeros; }" ::"r"(to),
+        "l"(from), "r"(static_cast<int>(exists))
         : "memory");
   }
 
@@ -81,13 +87,10 @@ class RowGroupLoader : public Loader<Config> {
   SAMEBITS_DEVICE void load_gated_w(const Tile& tile, const StageCopy& stage) const {
     static_assert(Config::kChunkColumns == 2 * kGatesInChunk);
     const auto copy = this->w_copier(stage);
-    const int own_rows = Config::kWidth >> (p_.tiling.cluster_m - 1);
 #pragma unroll
     for (int block = 0; block < Config::kDepth; ++block) {
 #pragma unroll
-      for (int done = 0; done < Config::kWidth; done += Config::kChunkColumns) {
-        if (done >= own_rows) break;
-        const int row = this->w_first() + done;
+      for (int row = 0; row < Config::kWidth; row += Config::kChunkColumns) {
         copy(p_.w_map, this->w_offset(block) + row * kBlockRowBytes,
              stage.k + block * Config::kBlockK, tile.column + row / 2,
              p_.inner.moves_w ? tile.inner : 0, 0);

@@ -41,7 +41,7 @@ struct GroupedParams : WgmmaParams {
   Indices tokens;
   int token_count;
   const std::byte* x;
-  std::int64_t x_row_bytes;
+  int x_row_bytes;
   std::int64_t w_scale_bytes;  // from one group's to the next
 };
 

@@ -1,5 +1,6 @@
 // In what tiles the wgmma kernel runs a grouped product. The host does not know how the rows are
 // divided, so a plan suits an even division. It decides speed alone, and runs any division.
+// There are no clusters: the rows that they waste cost as much as their multicast saves.
 #pragma once
 
 #include <optional>
@@ -17,7 +18,7 @@ struct GroupedPlan {
 
 // The problem with its groups as a batch, in which each item has all rows.
 GemmProblem as_batch(const GroupedProblem& problem);
-// The same, but each item has the rows of one cluster's tiles, if the groups divide M.
+// The same, but each item has the rows of one tile, if the groups divide M.
 GemmProblem as_tiled(const GroupedProblem& problem, const GroupedPlan& plan);
 
 // Every plan for operands that lie so.

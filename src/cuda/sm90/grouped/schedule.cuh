@@ -22,7 +22,7 @@ class RowGroupSchedule : public DenseSchedule {
       return exists() ? schedule_->locate(walk_, index_ - walk_.first_tile) : Tile{};
     }
     SAMEBITS_DEVICE void operator++() {
-      index_ += __clusterGridDimInClusters().x;
+      index_ += gridDim.x;
       seek();
     }
     SAMEBITS_DEVICE bool operator!=(std::nullptr_t) const { return exists(); }
@@ -34,7 +34,7 @@ class RowGroupSchedule : public DenseSchedule {
     }
 
     const RowGroupSchedule* schedule_;
-    unsigned index_ = __clusterIdx().x;
+    unsigned index_ = blockIdx.x;
     GroupWalk walk_;
   };
 
@@ -61,8 +61,7 @@ class RowGroupSchedule : public DenseSchedule {
   }
 
  private:
-  // Of a cluster's tiles.
-  SAMEBITS_DEVICE unsigned height() const { return p_.shared.x_rows * p_.tiling.cluster_m; }
+  SAMEBITS_DEVICE unsigned height() const { return p_.shared.x_rows; }
 
   // `index` counts from the group's first tile.
   SAMEBITS_DEVICE Tile locate(const GroupWalk& walk, unsigned index) const {
@@ -70,8 +69,8 @@ class RowGroupSchedule : public DenseSchedule {
     const unsigned down = ceil_div(static_cast<unsigned>(walk.rows.size()), height());
     const auto [row, column] = in_bands(index, down, tiling.across, tiling.band);
     Tile tile{};
-    tile.row = walk.rows.first + (row * tiling.cluster_m + rank_m()) * p_.shared.x_rows;
-    tile.column = (column * tiling.cluster_n + rank_n()) * columns_;
+    tile.row = walk.rows.first + row * p_.shared.x_rows;
+    tile.column = column * columns_;
     tile.inner = walk.group;
     tile.end = lesser(walk.rows.end, tile.row + p_.shared.x_rows);
     return tile;
