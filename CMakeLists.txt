@@ -63,6 +63,7 @@ add_library(samebits_internal STATIC
   src/cpu/experts.cpp
   src/cpu/gemm.cpp
   src/cpu/host.cpp
+  src/cpu/linear_attention.cpp
   src/cpu/port.cpp
   src/cpu/rope.cpp
   src/cpu/row_gradients.cpp
@@ -74,6 +75,8 @@ add_library(samebits_internal STATIC
   src/ops/chain_probe.cpp
   src/ops/checks.cpp
   src/ops/collectives.cpp
+  src/ops/convolution.cpp
+  src/ops/delta_rule.cpp
   src/ops/device.cpp
   src/ops/experts.cpp
   src/ops/gradients.cpp
@@ -92,6 +95,7 @@ add_library(samebits_internal STATIC
   src/ops/scalar_attention.cpp
   src/ops/scalar_gradients.cpp
   src/ops/scalar_sample.cpp
+  src/ops/sequence_checks.cpp
   src/ops/shards.cpp
   src/ops/tensor.cpp)
 target_include_directories(samebits_internal PUBLIC include src)
@@ -131,6 +135,8 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/experts/route.cu
     src/cuda/experts/sort.cu
     src/cuda/fused/reduce_norm.cu
+    src/cuda/linear_attention/scan.cu
+    src/cuda/linear_attention/steps.cu
     src/cuda/portable/attention/backward.cu
     src/cuda/portable/attention/forward.cu
     src/cuda/portable/fma.cu

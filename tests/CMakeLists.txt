@@ -8,6 +8,7 @@ add_executable(samebits_tests
   cpp/experts_test.cpp
   cpp/faults_test.cpp
   cpp/join_test.cpp
+  cpp/linear_attention_test.cpp
   cpp/linear_test.cpp
   cpp/main.cpp
   cpp/parallel_linear_test.cpp

@@ -11,7 +11,7 @@
 /// gets what `quantize` would make of the plain one.
 namespace samebits {
 
-enum class Activation : std::uint8_t { kRelu2, kSiluMul, kGeluTanhMul };
+enum class Activation : std::uint8_t { kRelu2, kSiluMul, kGeluTanhMul, kSigmoidMul };
 
 struct ActivationInfo {
   Activation activation;
@@ -26,6 +26,7 @@ inline constexpr std::array kActivations{
     ActivationInfo{Activation::kRelu2, "relu2", false},
     ActivationInfo{Activation::kSiluMul, "silu_mul", true},
     ActivationInfo{Activation::kGeluTanhMul, "gelu_tanh_mul", true},
+    ActivationInfo{Activation::kSigmoidMul, "sigmoid_mul", true},
 };
 
 /// Applies any of them.

@@ -8,6 +8,7 @@
 #include "samebits/gradients.h"
 #include "samebits/group.h"
 #include "samebits/indices.h"
+#include "samebits/linear_attention.h"
 #include "samebits/logprobs.h"
 #include "samebits/matmul.h"
 #include "samebits/norm.h"

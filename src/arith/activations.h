@@ -27,6 +27,19 @@ SAMEBITS_HD float slope<Activation::kRelu2>(float x) {
   return x < 0.0F ? 0.0F : x + x;
 }
 
+SAMEBITS_HD float sigmoid(float x) { return 1.0F / (1.0F + exp(-x)); }
+
+template <>
+SAMEBITS_HD float activate<Activation::kSigmoidMul>(float x) {
+  return sigmoid(x);
+}
+
+template <>
+SAMEBITS_HD float slope<Activation::kSigmoidMul>(float x) {
+  const float s = sigmoid(x);
+  return s * (1.0F - s);
+}
+
 template <>
 SAMEBITS_HD float activate<Activation::kSiluMul>(float x) {
   return x / (1.0F + exp(-x));
@@ -34,8 +47,8 @@ SAMEBITS_HD float activate<Activation::kSiluMul>(float x) {
 
 template <>
 SAMEBITS_HD float slope<Activation::kSiluMul>(float x) {
-  const float sigmoid = 1.0F / (1.0F + exp(-x));
-  return sigmoid * fmaf(x, 1.0F - sigmoid, 1.0F);
+  const float s = sigmoid(x);
+  return s * fmaf(x, 1.0F - s, 1.0F);
 }
 
 namespace detail {

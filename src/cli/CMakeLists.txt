@@ -4,6 +4,7 @@ add_library(samebits_cli STATIC
   cases.cpp
   check.cpp
   checkpoint.cpp
+  delta_cases.cpp
   digest.cpp
   expert_cases.cpp
   job.cpp

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cli/case_memory.h"
+#include "cli/delta_cases.h"
 #include "cli/expert_cases.h"
 #include "cli/seeded.h"
 #include "core/format.h"
@@ -379,6 +380,7 @@ bool Case::is_fp8_product() const {
 std::span<const Case> stored_cases() { return kCases; }
 
 std::vector<Tensor> evaluate(const Case& c, const Evaluation& how) {
+  if (c.op.starts_with("delta_net")) return evaluate_delta_net(c, how);
   return c.op.starts_with("experts") ? evaluate_experts(c, how) : Evaluator(c, how).run();
 }
 

@@ -27,6 +27,13 @@ int complain(std::string_view message, int status) {
   return status;
 }
 
+// The command that pip installs runs these itself, and starts this program for the rest.
+void add_python_command(CLI::App& app, const std::string& name, const std::string& description) {
+  app.add_subcommand(name, description)->allow_extras()->callback([name] {
+    throw CLI::ValidationError(name, "only the command that `pip install` makes has this");
+  });
+}
+
 int parse_and_run(int argc, char** argv) {
   CLI::App app("Tensor-parallel layers with the same bits on any batch, world size and device.",
                "samebits");
@@ -36,6 +43,8 @@ int parse_and_run(int argc, char** argv) {
   add_reduce_norm_command(app);
   add_check_command(app);
   add_info_command(app);
+  add_python_command(app, "verify", "Check a server's completions against a model");
+  add_python_command(app, "diff", "Find where two traces first differ");
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

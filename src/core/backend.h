@@ -9,6 +9,7 @@
 #include "core/expert_problems.h"
 #include "core/gemm_problem.h"
 #include "core/gradient_problem.h"
+#include "core/linear_attention_step.h"
 #include "core/rope_problem.h"
 #include "core/row_problem.h"
 #include "core/sample_problem.h"
@@ -50,6 +51,7 @@ class Backend {
   virtual GroupedFusions fusions(const GroupedProblem& problem) = 0;
   virtual void grouped_gemm(const GroupedProblem& problem, Stream stream) = 0;
   virtual void expert_step(const ExpertStep& step, Stream stream) = 0;
+  virtual void linear_attention_step(const LinearAttentionStep& step, Stream stream) = 0;
   virtual void rows(const RowProblem& problem, Stream stream) = 0;
   virtual void sum_parts(const PartsProblem& problem, Stream stream) = 0;
   virtual void rope(const RopeProblem& problem, Stream stream) = 0;

@@ -63,6 +63,9 @@ class CpuBackend final : public Backend {
   GroupedFusions fusions(const GroupedProblem&) override { return {}; }
   void grouped_gemm(const GroupedProblem& problem, Stream) override { cpu::grouped_gemm(problem); }
   void expert_step(const ExpertStep& step, Stream) override { cpu::expert_step(step); }
+  void linear_attention_step(const LinearAttentionStep& step, Stream) override {
+    cpu::linear_attention_step(step);
+  }
   void rows(const RowProblem& problem, Stream) override { cpu::rows(problem); }
   void sum_parts(const PartsProblem& problem, Stream) override { cpu::sum_parts(problem); }
   void rope(const RopeProblem& problem, Stream) override { cpu::rope(problem); }

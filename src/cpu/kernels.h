@@ -5,6 +5,7 @@
 #include "core/expert_problems.h"
 #include "core/gemm_problem.h"
 #include "core/gradient_problem.h"
+#include "core/linear_attention_step.h"
 #include "core/rope_problem.h"
 #include "core/row_problem.h"
 #include "core/sample_problem.h"
@@ -14,6 +15,7 @@ namespace samebits::cpu {
 void gemm(const GemmProblem& problem);
 void grouped_gemm(const GroupedProblem& problem);
 void expert_step(const ExpertStep& step);
+void linear_attention_step(const LinearAttentionStep& step);
 void rows(const RowProblem& problem);
 void sum_parts(const PartsProblem& problem);
 void rope(const RopeProblem& problem);

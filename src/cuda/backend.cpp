@@ -12,6 +12,7 @@
 #include "cuda/experts/launch.h"
 #include "cuda/gemm.h"
 #include "cuda/grouped_gemm.h"
+#include "cuda/linear_attention/launch.h"
 #include "cuda/port.h"
 #include "cuda/rowwise/launch.h"
 #include "cuda/sm90/gemm/launch.h"
@@ -130,6 +131,11 @@ class CudaBackend final : public Backend {
   void expert_step(const ExpertStep& step, Stream stream) override {
     const DeviceScope scope(gpu_.index);
     std::visit([&](const auto& problem) { experts::run(gpu_, problem, stream); }, step);
+  }
+
+  void linear_attention_step(const LinearAttentionStep& step, Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    std::visit([&](const auto& problem) { linear_attention::run(gpu_, problem, stream); }, step);
   }
 
   void rows(const RowProblem& problem, Stream stream) override {

@@ -41,6 +41,7 @@ class StandIn final : public Backend {
   GroupedFusions fusions(const GroupedProblem&) override { unused(); }
   void grouped_gemm(const GroupedProblem&, Stream) override { unused(); }
   void expert_step(const ExpertStep&, Stream) override { unused(); }
+  void linear_attention_step(const LinearAttentionStep&, Stream) override { unused(); }
   void rows(const RowProblem&, Stream) override { unused(); }
   void sum_parts(const PartsProblem&, Stream) override { unused(); }
   void rope(const RopeProblem&, Stream) override { unused(); }

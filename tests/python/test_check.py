@@ -84,6 +84,24 @@ def experts(x, seeded, features, shards, variant, goes_back):
     )
 
 
+def delta_net(seeded, sequences, tokens, size, exponent, goes_back):
+    weight = seeded(2, (2 * size + 80, 4), -1)
+    options = {"normalize": True, "gates": ((bell(5, 2) - 3).float(), bell(6, 2).float())}
+
+    def of_sequence(x, decay, beta):
+        mixed = reference.short_convolution(x, weight)[0]
+        q, k, v = mixed.split([size, size, 80], 1)
+        inputs = q[:, None], k[:, None], v.view(-1, 2, 40), decay.float(), beta.float()
+        if not goes_back:
+            return reference.gated_delta_rule(*inputs, **options)[::-1]
+        of_inputs = reference.gated_delta_rule_backward(inputs[2], *inputs, **options)[:5]
+        return *of_inputs, reference.short_convolution_backward(mixed, x, weight)[0]
+
+    x = seeded(1, (sequences, tokens, len(weight)), exponent)
+    found = map(of_sequence, x, *(seeded(seed, (sequences, tokens, 2), 0) for seed in (3, 4)))
+    return map(torch.stack, zip(*found, strict=True))
+
+
 def expected_digest(op, dtype, m, n, k, shards, exponent):
     def seeded(seed, shape, exponent, offset=0.0):
         return (offset + bell(seed, *shape) * 2.0**exponent).to(dtype)
@@ -100,6 +118,8 @@ def expected_digest(op, dtype, m, n, k, shards, exponent):
         return digest_of(reference.addmm(bias, a, b, beta=-1.7, alpha=0.3))
     if op.startswith("experts"):
         return digest_of(*experts(a, seeded, n, shards, schemes, op != "experts"))
+    if op.startswith("delta_net"):
+        return digest_of(*delta_net(seeded, m, n, k, exponent, op != "delta_net"))
     if op == "attention":
         keys, values = (seeded(seed, (n, k), 0) for seed in (2, 3))
         ends = range(n - m + 1, n + 1)

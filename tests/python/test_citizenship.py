@@ -30,6 +30,7 @@ FUNCTIONS = {
     "linear of a vector": (sb.linear, F.linear, [(16,), (8, 16)]),
     "relu2": (sb.relu2, lambda x: x.relu().square(), [(5, 16)]),
     "silu_mul": (sb.silu_mul, lambda x: F.silu(x[:, :8]) * x[:, 8:], [(5, 16)]),
+    "sigmoid_mul": (sb.sigmoid_mul, lambda x: x[:, :8].sigmoid() * x[:, 8:], [(5, 16)]),
     "gelu_tanh_mul": (
         sb.gelu_tanh_mul,
         lambda x: F.gelu(x[:, :8], approximate="tanh") * x[:, 8:],

@@ -49,6 +49,9 @@ OFFSETS, PLACES = (
 )
 WEIGHTS = Given(lambda g: torch.ones(3, 2, device=g.device, requires_grad=True))
 GATHERED = [constant(torch.tensor([0, 1, 0, 1, 2])), PLACES]
+DELTA_SHAPES = [(5, 1, 8), (5, 1, 8), (5, 2, 16), (5, 2), (5, 2), (2,), (2,)]
+DELTA, SLOTS = list(map(plain, DELTA_SHAPES)), constant(torch.tensor([1, 0]))
+STATES = Given(lambda g: torch.ones(2, 2, 8, 16, device=g.device))
 GATED = [name for name, activation in ACTIVATIONS.items() if activation.is_gated]
 # A shape stands for a tensor that requires a gradient.
 SAMPLES = {
@@ -101,6 +104,13 @@ SAMPLES = {
     "dequantize": [*quantized((5, 16)), torch.float32],
     "embedding": [TOKENS, (9, 16), 3],
     "embedding_gradient": [plain((5, 16)), TOKENS, TOKENS, 9],
+    "gated_delta_rule": [
+        *DELTA_SHAPES,
+        Given(lambda g: STATES.make(g).requires_grad_()),
+        *[OFFSETS, 2, None, True, True],
+    ],
+    "gated_delta_rule_gradient": [DELTA[2], STATES, *DELTA, STATES, OFFSETS, 2, None, True],
+    "gated_delta_rule_in_pool": [*DELTA, STATES, OFFSETS, SLOTS, SLOTS, 2, 0.5, True],
     "gather_rows": [plain((5, 16)), TOKENS],
     "grouped_linear": [
         *[(3, 16), (2, 8, 16), (2, 8), OFFSETS, *GATHERED],
@@ -161,6 +171,15 @@ SAMPLES = {
         *[None, None, None, 1.0, 5, 0.9, 0.0, True],
     ],
     "scaled": [(5, 16), 3.3],
+    "short_convolution": [(5, 16), (16, 4), (2, 3, 16), OFFSETS, 2],
+    "short_convolution_gradient": [
+        *map(plain, [(5, 16), (2, 3, 16), (5, 16), (16, 4), (2, 3, 16)]),
+        *[OFFSETS, 2],
+    ],
+    "short_convolution_in_pool": [
+        *map(plain, [(5, 16), (16, 4), (2, 3, 16)]),
+        *[OFFSETS, SLOTS, SLOTS, 2],
+    ],
     "softcap": [(5, 16), 2.0],
     "softcap_gradient": [(5, 16), (5, 16), 2.0, torch.bfloat16],
     "softmax": [(5, 16), 0, torch.float32],

@@ -1,5 +1,6 @@
 """Seeded random calls of every kernel. A new kernel needs a case here, or test_soak.py fails."""
 
+import itertools
 import math
 import os
 import random
@@ -269,9 +270,31 @@ def experts(draw):
         yield case(sb.grouped_linear, x, sb.quantize(weight, "block"), offsets)
 
 
+def linear_attention(draw):
+    def layer(x, weight, decay, beta, *gates, offsets, pools=(None, None), slots=None):
+        options = {"cu_seqlens": offsets, "slots": slots}
+        recent, states = (pool if pool is None else pool.clone() for pool in pools)
+        x, recent = sb.short_convolution(x, weight, state=recent, **options)
+        q, k, v = x.unflatten(1, (-1, size)).split([heads, heads, 2 * heads], 1)
+        options |= {"state": states, "normalize": True, "gates": gates}
+        return *sb.gated_delta_rule(q, k, v, decay, beta, **options), recent
+
+    size, heads = draw.choice([40, 128, 128]), draw.size(1, 8)
+    for count, longest in (draw.size(1, 300), 2), (draw.size(1, 12), draw.size(40, 1500)):
+        lengths = [1 + draw.randrange(longest), *draw.choices(range(longest), k=count - 1)]
+        offsets, channels = draw.indices([0, *itertools.accumulate(lengths)]), 4 * heads * size
+        shapes = (sum(lengths), channels), (channels, 4), *[(sum(lengths), 2 * heads)] * 2
+        inputs = [draw.tensor(*shape) for shape in (*shapes, *[(2 * heads,)] * 2)]
+        states = draw.tensor(count, 2 * heads, size, size, dtype=torch.float32)
+        pools = draw.tensor(count, 3, channels), draw.choice([states, states.mT])
+        slots = draw.indices(draw.sample(range(count), count))
+        yield case(layer, *inputs, offsets=offsets, pools=pools, slots=slots)
+    yield case(layer, *inputs, offsets=offsets, backward=True)
+
+
 def on_one_rank(draw):
     families = products, quantized_products, rows, attention, attention_variants, sampling, experts
-    return [c for family in families for c in family(draw)]
+    return [c for family in (*families, linear_attention) for c in family(draw)]
 
 
 def collectives(draw, g):

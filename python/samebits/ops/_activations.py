@@ -118,6 +118,24 @@ def _gelu_tanh_mul_formula(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[
 _define_gated("gelu_tanh_mul", _gelu_tanh_mul_formula)
 
 
+@overload
+def sigmoid_mul(x: Tensor, *, quant: None = None) -> Tensor: ...
+@overload
+def sigmoid_mul(x: Tensor, *, quant: Quant) -> Quantized: ...
+def sigmoid_mul(x: Tensor, *, quant: Quant | None = None) -> Any:
+    """`sigmoid(gate) * up`, where the last dimension of x is [gate | up]."""
+    return _activate("sigmoid_mul", x, quant)
+
+
+def _sigmoid_mul_formula(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    sigmoid = gate.sigmoid()
+    return gradient * up * sigmoid * (1 - sigmoid), gradient * sigmoid
+
+
+_define_gated("sigmoid_mul", _sigmoid_mul_formula)
+SIGMOID_MUL_APART = ACTIVATIONS["sigmoid_mul"].apart
+
+
 def softcap(x: Tensor, cap: float) -> Tensor:
     """`cap * tanh(x / cap)`, computed in fp32 and rounded once, as Gemma 2 bounds its logits."""
     result: Tensor = call(SOFTCAP, x, cap)

@@ -5,10 +5,11 @@ none of samebits' kernels, and need NumPy. `chain` reproduces outputs recorded f
 tensor cores.
 """
 
-from . import _attention, _experts, _fp8, _numbers, _products, _rows, _sampling
+from . import _attention, _experts, _fp8, _linear_attention, _numbers, _products, _rows, _sampling
 from ._attention import *  # noqa: F403
 from ._experts import *  # noqa: F403
 from ._fp8 import *  # noqa: F403
+from ._linear_attention import *  # noqa: F403
 from ._numbers import *  # noqa: F403
 from ._products import *  # noqa: F403
 from ._rows import *  # noqa: F403
@@ -18,6 +19,7 @@ __all__ = []
 __all__ += _attention.__all__
 __all__ += _experts.__all__
 __all__ += _fp8.__all__
+__all__ += _linear_attention.__all__
 __all__ += _numbers.__all__
 __all__ += _products.__all__
 __all__ += _rows.__all__

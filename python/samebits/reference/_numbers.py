@@ -79,6 +79,10 @@ def exp(x: Tensor) -> Tensor:
     return torch.from_numpy(scaled).float()
 
 
+def _sigmoid(x: Tensor) -> Tensor:
+    return (1 + exp(-x)).reciprocal()
+
+
 def log(x: Tensor) -> Tensor:
     """n * ln 2 + log(1 + f) in fp32, where 1 + f is within a factor of sqrt(2) of 1."""
     x = x.float()

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._numbers import _constant, exp, fma, log, row_mean, row_sum, tanh
+from ._numbers import _constant, _sigmoid, exp, fma, log, row_mean, row_sum, tanh
 
 __all__ = [
     "add_layer_norm",
@@ -19,6 +19,8 @@ __all__ = [
     "relu2_backward",
     "rms_norm",
     "rms_norm_backward",
+    "sigmoid_mul",
+    "sigmoid_mul_backward",
     "silu_mul",
     "silu_mul_backward",
     "softcap",
@@ -174,6 +176,18 @@ def silu_mul_backward(gradient: Tensor, x: Tensor) -> Tensor:
     sigmoid = divisor.reciprocal()
     slope = sigmoid * fma(gate, 1 - sigmoid, torch.ones(1))
     return torch.cat([gradient * up * slope, gradient * (gate / divisor)], -1).to(x.dtype)
+
+
+def sigmoid_mul(x: Tensor) -> Tensor:
+    """x is [gate | up]. Rounds before `up`, as transformers does."""
+    gate, up = x.float().tensor_split(2, -1)
+    return (_sigmoid(gate).to(x.dtype).float() * up).to(x.dtype)
+
+
+def sigmoid_mul_backward(gradient: Tensor, x: Tensor) -> Tensor:
+    gradient, (gate, up) = gradient.float(), x.float().tensor_split(2, -1)
+    s = _sigmoid(gate)
+    return torch.cat([gradient * up * (s * (1 - s)), gradient * s], -1).to(x.dtype)
 
 
 _GELU_LINEAR, _GELU_CUBIC = _constant("0x1.988454p-1"), _constant("0x1.2444f2p-5")
