@@ -1,20 +1,19 @@
 """Tokens a second in vLLM: on samebits in bf16 and FP8, by default, and in its invariant mode.
 
-The model has random weights, and the shape of Qwen3-8B or of 12 layers of Qwen3-30B-A3B. Each
-engine has the GPU to itself in turn, with vLLM's default settings but for the prefix cache.
-It needs `pip install '.[vllm]'`.
+The model has random weights, and the shape of Qwen3-8B, of 12 layers of Qwen3-30B-A3B or of
+Qwen3.5-9B. Each engine has the GPU to itself in turn, with vLLM's default settings but for the
+prefix cache. It needs `pip install '.[vllm]'`.
 """
 
 import argparse
-import math
 import multiprocessing
 import os
-import random
-import statistics
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
+
+from serving import MODELS, WORK, save_config, speed
 
 ENGINES = {
     "samebits": {"SAMEBITS_SHARDS": "8"},
@@ -23,56 +22,8 @@ ENGINES = {
     "invariant": {"VLLM_BATCH_INVARIANT": "1"},
 }
 QUANTIZATION = {"samebits-fp8": "fp8"}
+REFUSED = {"experts": ["samebits-fp8"], "hybrid": ["samebits-fp8", "invariant"]}
 CACHE = "KV cache, tokens"
-STEPS = 64
-REPEATS = 3
-
-
-class Work(NamedTuple):
-    batch: int
-    prompt: int
-    is_decode: bool = True
-    top_p: float = 1.0
-
-
-WORK = {
-    "decode, batch 1": Work(1, 256),
-    "decode, batch 64": Work(64, 256),
-    "prefill, 8 x 2048": Work(8, 2048, is_decode=False),
-    "decode, batch 256, top-p 0.9": Work(256, 32, top_p=0.9),
-    "decode, batch 1, 8192 keys": Work(1, 8192),
-    "decode, batch 8, 8192 keys": Work(8, 8192),
-}
-
-
-MODELS: dict[str, dict[str, Any]] = {
-    "dense": {
-        "model_type": "qwen3",
-        "architectures": ["Qwen3ForCausalLM"],
-        "hidden_size": 4096,
-        "intermediate_size": 12288,
-        "num_hidden_layers": 36,
-        "num_key_value_heads": 8,
-    },
-    "experts": {
-        "model_type": "qwen3_moe",
-        "architectures": ["Qwen3MoeForCausalLM"],
-        "hidden_size": 2048,
-        "moe_intermediate_size": 768,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "norm_topk_prob": True,
-        "num_hidden_layers": 12,
-        "num_key_value_heads": 4,
-    },
-}
-
-
-def save_config(folder: str, model: str) -> None:
-    from transformers import AutoConfig
-
-    common = {"num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 40960}
-    AutoConfig.for_model(**MODELS[model], **common, dtype="bfloat16").save_pretrained(folder)
 
 
 def start(folder: str, quantization: str | None = None) -> Any:
@@ -87,30 +38,14 @@ def start(folder: str, quantization: str | None = None) -> Any:
     )
 
 
-def seconds(llm: Any, work: Work, new_tokens: int) -> float:
-    """Each token is sampled at temperature 1, and comes with its log-probability."""
+def generate(llm: Any, prompts: list[list[int]], new_tokens: int, top_p: float) -> float:
     from vllm import SamplingParams
 
     settings = SamplingParams(
-        max_tokens=new_tokens, top_p=work.top_p, logprobs=0, ignore_eos=True, detokenize=False
+        max_tokens=new_tokens, top_p=top_p, logprobs=0, ignore_eos=True, detokenize=False
     )
-    prompts = [random.choices(range(10000), k=work.prompt) for _ in range(work.batch)]
-    began = time.perf_counter()
     answers = llm.generate([{"prompt_token_ids": p} for p in prompts], settings, use_tqdm=False)
-    elapsed = time.perf_counter() - began
-    if not math.isfinite(total := answers[0].outputs[0].cumulative_logprob):
-        raise RuntimeError(f"the log-probability is {total}, so this is not a model's real work")
-    return elapsed
-
-
-def speed(llm: Any, work: Work) -> float:
-    """Decode's time is that of STEPS + 1 new tokens less that of one, which leaves out prefill."""
-    seconds(llm, work, 4)
-    prefill = statistics.median(seconds(llm, work, 1) for _ in range(REPEATS))
-    if not work.is_decode:
-        return work.batch * work.prompt / prefill
-    whole = statistics.median(seconds(llm, work, STEPS + 1) for _ in range(REPEATS))
-    return work.batch * STEPS / (whole - prefill)
+    return float(answers[0].outputs[0].cumulative_logprob)
 
 
 def measure(engine: str, folder: str) -> tuple[str, dict[str, float]]:
@@ -121,9 +56,9 @@ def measure(engine: str, folder: str) -> tuple[str, dict[str, float]]:
     llm = start(folder, QUANTIZATION.get(engine))
     cache = llm.llm_engine.vllm_config.cache_config
     room = cache.num_gpu_blocks * cache.block_size
-    figures = {name: speed(llm, work) for name, work in WORK.items()} | {CACHE: room}
+    figures = {name: speed(partial(generate, llm), work) for name, work in WORK.items()}
     llm.llm_engine.engine_core.shutdown()
-    return torch.cuda.get_device_name(), figures
+    return torch.cuda.get_device_name(), figures | {CACHE: room}
 
 
 def main() -> None:
@@ -131,9 +66,7 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="dense")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, help="by default, all that apply")
     flags, results = parser.parse_args(), {}
-    engines = flags.engines or [
-        e for e in ENGINES if flags.model == "dense" or e not in QUANTIZATION
-    ]
+    engines = flags.engines or [e for e in ENGINES if e not in REFUSED.get(flags.model, ())]
     with tempfile.TemporaryDirectory() as folder:
         save_config(folder, flags.model)
         for engine in engines:

@@ -144,6 +144,12 @@ def has_hooks(module: Any) -> bool:
     )
 
 
+def saved_buffers(module: torch.nn.Module) -> dict[str, Tensor]:
+    """Its own that a state dict has."""
+    unsaved = module._non_persistent_buffers_set
+    return {name: x for name, x in module.named_buffers("", False) if name not in unsaved}
+
+
 def has_global_forward_hooks() -> bool:
     return bool(modules._global_forward_hooks or modules._global_forward_pre_hooks)
 

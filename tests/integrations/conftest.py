@@ -12,6 +12,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     VLLM_HOST_IP="127.0.0.1",
     VLLM_LOOPBACK_IP="127.0.0.1",
+    SGLANG_HOST_IP="127.0.0.1",
     HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
     NCCL_SOCKET_IFNAME="lo",

@@ -4,20 +4,14 @@ import pytest
 import torch
 import trl_support
 from compressed_support import compress
+from engine_support import SHARDS, assert_are_the_trainers, random_requests
 from fp8_model_support import ROW, WIDTHS, launch, loaded, publish, quantized, served_logits, wide
 from safetensors.torch import load_file
 from support import ROOT, same
 from test_trl import train_in_torchrun
 from torch.distributed.elastic.utils.distributed import get_free_port
 from transformers import AutoTokenizer
-from vllm_support import (
-    SHARDS,
-    assert_are_the_trainers,
-    engine,
-    in_new_process,
-    random_requests,
-    serve,
-)
+from vllm_support import engine, in_new_process, serve
 
 import samebits as sb
 from samebits.models._fp8._formats import published_plan

@@ -73,10 +73,10 @@ def train_each(runs):
 
 
 def test_other_families_agree_at_every_step(tmp_path):
-    """Capped logits, a multimodal checkpoint, and joined projections and experts, with prompts that
-    outgrow the windows."""
+    """Capped logits, multimodal checkpoints, joined projections, linear attention and experts, with
+    prompts that outgrow the windows."""
     runs = [("gemma2", {}), ("gemma3", {}), ("phi3", {"lora": {}}), ("nemotron", {})]
-    runs += [("glm4_moe", {}), ("gpt_oss", {})]
+    runs += [("qwen3_5", {}), ("qwen3_5_text", {"lora": {}}), ("glm4_moe", {}), ("gpt_oss", {})]
     runs = [(trl_support.save_model(tmp_path / name, name), settings) for name, settings in runs]
     logs = in_new_process("cpu", train_each, runs, shards=None)
     assert all(log["aux_loss"] > 0 for log in logs)

@@ -1,11 +1,12 @@
 """The families that have experts, in the real engine."""
 
 import torch
+from engine_support import SHARDS, assert_are_the_trainers
 from expert_support import publish_mxfp4
 from model_support import SPARSE, choices_of, converted, stock
 from test_vllm_families import requests_for, serve_families
 from transformers import AutoModelForCausalLM
-from vllm_support import SHARDS, assert_are_the_trainers, engine, in_new_process, serve
+from vllm_support import engine, in_new_process, serve
 
 import samebits as sb
 

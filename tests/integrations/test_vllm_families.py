@@ -3,15 +3,9 @@
 import collections
 from concurrent.futures import ThreadPoolExecutor
 
+from engine_support import LONGEST, assert_are_the_trainers, random_requests
 from model_support import converted, stock
-from vllm_support import (
-    LONGEST,
-    assert_are_the_trainers,
-    engine,
-    in_new_process,
-    random_requests,
-    serve,
-)
+from vllm_support import engine, in_new_process, serve
 
 # test_vllm_serving.py has Gemma 3.
 FAMILIES = ["gemma2", "mistral", "nemotron", "phi3"]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import MODEL, ROOT
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from verify_support import saved, verify
 
 import samebits as sb
 
@@ -43,15 +44,35 @@ def check_rules(client, trainer):
     assert text_of(ask(client, 0, repetition_penalty=3.0), trainer) != free
 
 
-def test_server_has_the_trainers_bits_before_and_after_an_update(trainer, capsys, monkeypatch):
+def of_every_kind(client):
+    """Requests and their responses, as JSON."""
+    common = {"model": "policy", "max_tokens": 3, "return_token_ids": True}
+    chat = common | {"messages": [{"role": "user", "content": "Hello!"}], "logprobs": True}
+    penalties = {"repetition_penalty": 1.2, "presence_penalty": 0.5, "logit_bias": {"504": 4.0}}
+    text = common | {"prompt": "One, two,", "logprobs": 2}
+    for path, request in (
+        ("chat/completions", chat | penalties | {"seed": 1, "n": 2, "top_logprobs": 2}),
+        ("completions", text | {"seed": 2, "echo": True, "temperature": 0.001}),
+        ("completions", text | {"max_tokens": 0, "echo": True}),
+        ("completions", text | {"prompt": [[5, 6], [7]], "prompt_logprobs": 1, "temperature": 0}),
+    ):
+        yield {"request": request, "response": client.post(path, body=request, cast_to=object)}
+
+
+def test_server_has_the_trainers_bits_before_and_after_an_update(
+    trainer, capsys, monkeypatch, tmp_path
+):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with EXAMPLE["serve"](MODEL, 3) as client:
         check_rules(client, trainer)
+        records = saved(tmp_path / "records", list(of_every_kind(client)))
         EXAMPLE["run"](client, MODEL)
     printed = capsys.readouterr().out
     assert len(re.findall(r"([1-9]\d+) of \1 log-probabilities", printed)) == 2
     before, after = re.findall(r"alone: +(.+)", printed)
     assert before != after
+    status, report = verify(records, "--model", MODEL, "--shards", EXAMPLE["SHARDS"])
+    assert (status, report["completions"], report["draws"]) == (0, 6, 15)
 
     # The same text comes from `generate`, and so from any number of ranks.
     tokenizer = AutoTokenizer.from_pretrained(MODEL)

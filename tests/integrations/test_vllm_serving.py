@@ -3,15 +3,9 @@
 import random
 
 import pytest
+from engine_support import assert_are_the_trainers, random_requests
 from model_support import converted, stock
-from vllm_support import (
-    assert_are_the_trainers,
-    counters,
-    engine,
-    in_new_process,
-    random_requests,
-    serve,
-)
+from vllm_support import counters, engine, in_new_process, serve
 
 REQUESTS = {"cpu": 22, "cuda": 200}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}

@@ -1,5 +1,6 @@
 """When the plug-in acts, and what it refuses before an engine starts."""
 
+import dataclasses
 import importlib.metadata
 import re
 import subprocess
@@ -69,6 +70,8 @@ def test_what_cannot_keep_the_bits_is_refused_with_the_way_out(tmp_path):
     phi, gemma = str(tmp_path / "phi"), str(tmp_path / "gemma")
     with_longrope().save_pretrained(phi)
     converted("gemma3").save_pretrained(gemma)
+    hybrid = {"model": str(tmp_path / "hybrid")}
+    stock("qwen3_5_text").save_pretrained(hybrid["model"])
     long = {"model": phi, "max_model_len": 64}
     draft = {"method": "draft_model", "model": ours, "num_speculative_tokens": 2}
     cases = [
@@ -79,6 +82,10 @@ def test_what_cannot_keep_the_bits_is_refused_with_the_way_out(tmp_path):
         (long | {"hf_overrides": {"samebits_longrope": "long"}}, "^shards=4$"),
         ({"model": phi}, "^shards=4$"),
         ({"model": gemma, "hf_overrides": {"samebits_shards": 2}}, "saved with shards=2"),
+        (hybrid | {"speculative_config": NGRAM}, "roll linear attention's states back.*leave out"),
+        (hybrid | {"mamba_ssm_cache_dtype": "float16"}, "float16 would round the states.*use auto"),
+        (hybrid | {"quantization": "fp8"}, "has linear attention, which has no FP8"),
+        (hybrid | {"mamba_ssm_cache_dtype": "float32"}, "^shards=4$"),
         ({}, "^shards=4$"),
         ({"speculative_config": NGRAM, "logprobs_mode": "processed_logprobs"}, "^shards=4$"),
     ]
@@ -114,13 +121,13 @@ def test_variable_that_is_no_count_is_refused(text):
 
 def test_other_vllm_is_refused_by_name(monkeypatch):
     installed = importlib.metadata.version("vllm")
-    monkeypatch.setattr(_plugin, "VERSION", "0.3")
+    monkeypatch.setattr(_plugin, "VLLM", dataclasses.replace(_plugin.VLLM, version="0.3"))
     with pytest.raises(
-        RuntimeError, match=f"vLLM is {installed}, and the plug-in takes only 0.3.x"
+        RuntimeError, match=f"vLLM is {installed}, and the plug-in takes only 0.3. "
     ):
         _plugin.register("8")
 
 
 def test_extra_installs_the_vllm_that_the_plug_in_takes():
     needs = [need.replace(" ", "") for need in importlib.metadata.requires("samebits")]
-    assert f'vllm=={_plugin.VERSION}.*;extra=="vllm"' in needs
+    assert f'vllm=={_plugin.VLLM.version}.*;extra=="vllm"' in needs

@@ -2,17 +2,11 @@
 
 import pytest
 import torch
+from engine_support import SHARDS, assert_are_the_trainers, random_requests
 from model_support import stock
 from safetensors.torch import load_file, save_file
 from torch.multiprocessing.reductions import reduce_tensor
-from vllm_support import (
-    SHARDS,
-    assert_are_the_trainers,
-    engine,
-    in_new_process,
-    random_requests,
-    serve,
-)
+from vllm_support import engine, in_new_process, serve
 
 import samebits as sb
 

@@ -109,7 +109,32 @@ SPARSE = {
         "norm_topk_prob": True,
     },
 }
-FAMILIES = DENSE | SPARSE
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 16,  # or the error of a gate's gradient is that of a few numbers
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_HYBRID_EXPERTS = {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 32,
+}
+HYBRID = {
+    "qwen3_5_text": {**_HYBRID, "head_dim": 256, "linear_key_head_dim": 128},
+    "qwen3_5_moe_text": {**_HYBRID, **_HYBRID_EXPERTS, "linear_conv_kernel_dim": 3},
+    "qwen3_next": {
+        **_HYBRID,
+        **_HYBRID_EXPERTS,
+        "layer_types": ["full_attention", "linear_attention"],
+        "mlp_only_layers": [0],
+    },
+}
+FAMILIES = DENSE | SPARSE | HYBRID
 _ROUTERS = ("mlp.gate.weight", "mlp.router.weight", "mlp.router.bias", "e_score_correction_bias")
 _VISION = {
     "hidden_size": 8,
@@ -119,10 +144,12 @@ _VISION = {
     "image_size": 4,
     "patch_size": 4,
 }
+_QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
 
 
 def stock(family, seed=0, **changes):
-    """Two layers, with no parameter left at 0 or 1. "gemma3" is the multimodal model."""
+    """Two layers, with no parameter left at 0 or 1. "gemma3", "qwen3_5" and "qwen3_5_moe" are
+    multimodal."""
     settings = {
         "vocab_size": VOCABULARY,
         "hidden_size": 128,
@@ -135,21 +162,26 @@ def stock(family, seed=0, **changes):
         "eos_token_id": None,
         "dtype": torch.bfloat16,
     }
+    kind = transformers.AutoModelForCausalLM
     if family == "gemma3":
         text = stock("gemma3_text", **changes).config
         settings = {"text_config": text, "vision_config": dict(_VISION), "dtype": text.dtype}
         settings |= {"mm_tokens_per_image": 1, "image_token_index": VOCABULARY}
+    elif f"{family}_text" in HYBRID:
+        text = stock(f"{family}_text", **changes).config
+        settings = {"text_config": text, "vision_config": dict(_QWEN_VISION), "dtype": text.dtype}
+        kind = transformers.AutoModelForImageTextToText
     else:
         settings |= copy.deepcopy(FAMILIES.get(family, {})) | changes
     with _building:  # which sets the default dtype of the whole process meanwhile
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(family, **settings)
-        )
+        model = kind.from_config(transformers.AutoConfig.for_model(family, **settings))
     with torch.no_grad():
         for i, (name, parameter) in enumerate(sorted(model.named_parameters())):
             drawn = values(parameter.shape, torch.float32, seed=100 * seed + i)
             parameter.copy_(1 + drawn / 8 if "norm" in name else drawn / 10)
         for name, tensor in model.state_dict().items():
+            if name.endswith("A_log"):  # from a memory of hundreds of tokens to one of one
+                tensor.copy_(torch.linspace(-5, 0, len(tensor), dtype=torch.float32).roll(seed))
             if name.endswith("e_score_correction_bias"):
                 tensor.copy_(values(tensor.shape, torch.float32, seed=seed) / 10)
             if name.endswith(_ROUTERS):  # each expert ties with one on another rank

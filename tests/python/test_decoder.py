@@ -1,5 +1,6 @@
 """The decoder as an engine would use it: built from a description, with its own store of keys."""
 
+import copy
 import json
 import types
 
@@ -12,6 +13,7 @@ import samebits as sb
 from samebits.models import _families
 from samebits.models._layout import Layout
 from samebits.models._paged import PagedKeys
+from samebits.models._pooled import PooledStates
 from samebits.models._served import ServedModel
 
 
@@ -25,12 +27,26 @@ def served(family, group, layers=range(2), **changes):
     return stage
 
 
-def pages_of(stage, device):
-    def empty(attention):
-        shape = 2, 4, 16, attention.cached_heads, attention.head_dim
-        return torch.zeros(shape, dtype=attention.o_proj.weight.dtype, device=device).unbind()
+def memory_of(stage, device):
+    """Each layer's pages or pools. No state starts as zeros."""
 
-    return {int(i): empty(layer.self_attn) for i, layer in stage.model.layers.items()}
+    def empty(layer):
+        mixer, place = layer.mixer, {"dtype": layer.input_layernorm.weight.dtype, "device": device}
+        if hasattr(layer, "self_attn"):
+            return torch.zeros(2, 4, 16, mixer.cached_heads, mixer.head_dim, **place).unbind()
+        recent, states = (torch.ones(2, *shape, **place) for shape in mixer.own_spec.state_shapes)
+        return recent, states.float()
+
+    return {int(i): empty(layer) for i, layer in stage.model.layers.items()}
+
+
+def store_of(memory, positions):
+    table = torch.arange(3, -1, -1, device=positions.device)[None]
+    slots = table[0, positions // 16] * 16 + positions % 16
+    offsets = torch.tensor([0, positions.shape[1]], device=positions.device)
+    keys = PagedKeys(memory, slots, offsets, positions[:, -1] + 1, table)
+    states = PooledStates(memory, offsets, table[:, 2], positions[:, 0])
+    return types.SimpleNamespace(attend=keys.attend, mix=states.mix)
 
 
 def test_every_family_has_a_test_model():
@@ -44,16 +60,14 @@ def test_served_model_has_the_bits_of_the_converted_one(device, family, world_si
 
     def body(g):
         models = [served(family, g, layers) for layers in stages]
-        pages = {i: of for model in models for i, of in pages_of(model, g.device).items()}
-        table, logits = torch.arange(3, -1, -1, device=g.device)[None], []
+        memory = {i: of for model in models for i, of in memory_of(model, g.device).items()}
+        twin, logits = copy.deepcopy(memory), []
         for positions in torch.arange(33, device=g.device)[None].split([31, 1, 1], 1):
-            slots = table[0, positions // 16] * 16 + positions % 16
-            offsets = torch.tensor([0, positions.shape[1]], device=g.device)
-            keys = PagedKeys(pages, slots, offsets, positions[:, -1] + 1, table)
             x = models[0].embed(ROWS[2].to(g.device)[positions])
+            wanted = positions[:, -1] - positions[:, 0]
             for model in models:
-                last = model.run(x, positions, keys, wanted=offsets[1:] - 1)
-                x = model.run(x, positions, keys)
+                last = model.run(x, positions, store_of(twin, positions), wanted)
+                x = model.run(x, positions, store_of(memory, positions))
             assert same(last[:, -1], x[:, -1])
             assert last[:, :-1].isnan().all()
             logits.append(models[-1].lm_head.logits(x[0]))

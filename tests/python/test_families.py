@@ -35,6 +35,8 @@ def row_of_table(family):
         "partial RoPE": attention.partial_rope,
         "two RoPEs": attention.layer_type,
         "layers without RoPE": not other.attention.use_rope,
+        "linear attention": family.is_hybrid,
+        "gated attention": attention.gates_result,
         "sinks": attention.has_sinks,
         "a shared expert": experts and mlp,
         "sigmoid scores with a selection bias": experts and experts.has_selection_bias,
@@ -56,7 +58,7 @@ def test_table_in_the_docs_is_that_of_the_descriptions():
     assert f"---|\n{table}\n\n" in (ROOT / "docs/models.md").read_text("utf-8"), f"\n{table}"
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gemma3", "nemotron", "phi3"])
+@pytest.mark.parametrize("family", ["gemma2", "gemma3", "nemotron", "phi3", "qwen3_5_text"])
 def test_masters_with_lora_on_two_ranks_score_as_their_merged_and_saved_sampler(family, tmp_path):
     model, generator = stock(family).float(), torch.Generator().manual_seed(0)
     for parameter in model.parameters():

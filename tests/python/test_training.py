@@ -8,6 +8,7 @@ import transformers
 from attention_support import error
 from model_support import (
     FAMILIES,
+    HYBRID,
     ROWS,
     SPARSE,
     batch_of,
@@ -103,7 +104,7 @@ def test_loss_that_a_user_has_set_is_kept():
     assert convert(model)(IDS, labels=IDS).loss == 5
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", *SPARSE])
+@pytest.mark.parametrize("family", ["llama", "qwen3", *SPARSE, *HYBRID])
 def test_gradients_are_as_close_to_float64_as_the_stock_models(device, family):
     ids = ROWS[0][None]
     with choices_of(model := converted(family, device)) as choices:
@@ -121,7 +122,7 @@ def test_gradients_have_the_same_bits_on_the_cpu_and_the_gpu(family):
     assert differing(*(gradients(converted(family, on), ids) for on in ("cuda", "cpu"))) == []
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen2_moe"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen2_moe", "qwen3_next"])
 def test_sequences_gradient_ignores_its_batch_padding_and_packing(device, family):
     model = converted(family, device)
 

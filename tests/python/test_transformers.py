@@ -124,7 +124,8 @@ def test_logits_are_the_same_from_a_graph_and_follow_a_loaded_state(family, worl
 
 
 @pytest.mark.parametrize(
-    ("family", "world"), [("gemma2", 1), ("qwen2", 2), ("qwen3", 4), ("qwen2_moe", 2)]
+    ("family", "world"),
+    [("gemma2", 1), ("qwen2", 2), ("qwen3", 4), ("qwen2_moe", 2), ("qwen3_5_text", 1)],
 )
 def test_logits_are_the_same_compiled(device, family, world):
     torch.compiler.reset()
@@ -217,22 +218,25 @@ def test_rank_whose_heads_straddle_two_heads_of_keys(kv_heads, world):
 def test_training_step_has_the_gradients_of_the_stock_model(device, family, world, form):
     ids, mask = batch_of(ROWS[1:], "right", "cpu")
     arguments = {"input_ids": ids, "attention_mask": mask, "labels": ids.where(mask == 1, -100)}
+    padded = arguments
     if form == "packed":
         ids, positions = torch.cat(ROWS[1:])[None], mask.cumsum(1)[mask == 1][None] - 1
         labels = ids.where(positions > 0, -100)
         arguments = {"input_ids": ids, "position_ids": positions, "labels": labels}
 
-    def gradients(model):
+    def gradients(model, arguments=arguments):
         if form == "checkpointed":
             model.gradient_checkpointing_enable()
         own = {name: value.to(model.device) for name, value in arguments.items()}
         (100 * model.train()(**own, use_cache=False).loss).backward()
         return {name: parameter.grad for name, parameter in model.named_parameters()}
 
+    # Some stock models let a packed sequence see the one before it: the hybrid ones, and gpt-oss in
+    # transformers 5.17.
     with choices_of(ours := converted(family)) as choices, torch.no_grad():
-        ours(**arguments)
+        ours(**padded)
     exact, rounded = (
-        gradients(routed_as(m, choices)) for m in (stock(family).float(), stock(family))
+        gradients(routed_as(m, choices), padded) for m in (stock(family).float(), stock(family))
     )
 
     def body(g, model):

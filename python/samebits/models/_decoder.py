@@ -12,15 +12,16 @@ from torch import Tensor
 from ..nn import LayerNorm, RMSNorm
 from ..nn._linear import replicated
 from ..nn._rowwise import Norm
-from ..ops._activations import ADD
+from ..ops._activations import ADD, SIGMOID_MUL_APART
 from ..ops._library import call
-from ..ops._norms import rms_norm
 from ..ops._quantize import Quant
 from ..ops._rope import ROPE
-from ._description import LayerSpec, NormSpec
+from ._delta_net import DeltaNet
+from ._description import LayerSpec
 from ._fp8._linear import input_quant
 from ._fp8._serving import joined
 from ._fp8._sums import PendingSum
+from ._head_norm import HeadRMSNorm
 from ._joined import Joined
 from ._layout import Layout, Rows
 from ._mlp import Mlp
@@ -92,23 +93,11 @@ def add_and_normalize(
     return norm(x), x
 
 
-class HeadRMSNorm(RMSNorm):
-    """Each rank uses the whole weight for its own heads."""
-
-    def __init__(self, size: int, spec: NormSpec, layout: Layout) -> None:
-        place = layout.device, layout.dtype
-        super().__init__(size, spec.eps, True, *place, zero_centered=spec.zero_centered)
-        self.group = layout.group
-
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        weight = replicated(self._used_weight(), self.group)
-        return rms_norm(x, weight, self.eps, zero_centered=self.zero_centered)
-
-
 class Attention(torch.nn.Module):
     window: int | None = None
     softcap: float | None = None
     rope_layer_type: str | None = None
+    _gates_result = False
     _joined: Joined | None = None
     # If there are sinks, every rank has them all, and uses these.
     _own_sinks: slice | None = None
@@ -131,10 +120,12 @@ class Attention(torch.nn.Module):
         run = len(heads) if len(kv_heads) == 1 else math.gcd(len(heads), per_kv_head)
         self._kv_order = [head // per_kv_head - kv_heads.start for head in heads[::run]]
 
-        def rows(count: int, own: range, repeated: int | None) -> Rows:
-            return Rows(count * size, range(own.start * size, own.stop * size), repeated)
+        def rows(count: int, own: range, each: int, repeated: int | None = None) -> Rows:
+            return Rows(count * each, range(own.start * each, own.stop * each), repeated)
 
-        parts = rows(spec.heads, heads, None), *[rows(spec.kv_heads, kv_heads, repeated)] * 2
+        self._gates_result = spec.gates_result
+        queries = rows(spec.heads, heads, size * (1 + spec.gates_result))
+        parts = queries, *[rows(spec.kv_heads, kv_heads, size, repeated)] * 2
         self._widths = [len(part.own) for part in parts]
         if spec.is_joined:
             self._projections = ("qkv_proj",)
@@ -169,15 +160,22 @@ class Attention(torch.nn.Module):
             found = [self._joined(x)]
         return found if len(found) == 3 else found[0].split_with_sizes(self._widths, -1)
 
-    def forward(self, x: Tensor, angles: Angles, keys: KeyStore) -> Tensor:
+    def forward(
+        self, x: Tensor, angles: Angles, keys: KeyStore, wanted: Tensor | None = None
+    ) -> Tensor:
+        """It stores every token's keys, and may give the results of only the `wanted` ones."""
         q, k, v = (t.unflatten(-1, (-1, self.head_dim)) for t in self._projected(x))
+        q, *gate = q.unflatten(2, (-1, 2)).unbind(3) if self._gates_result else [q]
         turns = angles if self.use_rope else None
         scale = None if self.scaling == self.head_dim**-0.5 else self.scaling
         own = self._own_sinks
         sinks = None if own is None else replicated(self.sinks.to(q.dtype), self.group)[own]
         scoring = scale, self.window, self.softcap, sinks
         heads = Heads(q, k, v, self.q_norm, self.k_norm, turns, self._kv_order, *scoring)
-        result: Tensor = self.o_proj(keys.attend(self.layer_idx, heads).flatten(2))
+        found = [*gate, keys.attend(self.layer_idx, heads)]
+        found = found if wanted is None else [t[:, wanted] for t in found]
+        mixed = call(SIGMOID_MUL_APART, *found) if gate else found[0]
+        result: Tensor = self.o_proj(mixed.flatten(2))
         return result
 
 
@@ -193,10 +191,15 @@ def residual_norm(spec: LayerSpec, layout: Layout) -> Norm:
 
 class DecoderLayer(torch.nn.Module):
     _normalizes_results = False
+    _mixer_name = "self_attn"
 
     def __init__(self, spec: LayerSpec, index: int, layout: Layout) -> None:
         super().__init__()
-        self.self_attn = Attention(spec, index, layout)
+        if spec.delta is None:
+            self.self_attn = Attention(spec, index, layout)
+        else:
+            self._mixer_name = "linear_attn"
+            self.linear_attn = DeltaNet(spec, spec.delta, index, layout)
         self.mlp: Mlp | SparseMlp
         if spec.experts is not None:
             self.mlp = SparseMlp(spec, spec.experts, index, layout)
@@ -209,13 +212,20 @@ class DecoderLayer(torch.nn.Module):
             self.pre_feedforward_layernorm = residual_norm(spec, layout)
             self.post_feedforward_layernorm = residual_norm(spec, layout)
 
+    @property
+    def mixer(self) -> Any:
+        """Its attention, or what it has in the place of that."""
+        return getattr(self, self._mixer_name)
+
     def forward(
-        self, x: Tensor, residual: Tensor | None, angles: Angles, keys: KeyStore
+        self, x: Tensor, residual: Tensor | None, angles: Angles, store: Any, wanted: Any = None
     ) -> tuple[Tensor, Tensor]:
-        """The hidden state comes in and goes out as two terms, which the next norm adds."""
-        quant = input_quant(self.self_attn)
+        """The hidden state comes in and goes out as two terms, which the next norm adds. `store` is
+        the mixer's `KeyStore` or `StateStore`."""
+        quant = input_quant(self.mixer)
         normalized, residual = add_and_normalize(self.input_layernorm, x, residual, quant)
-        return self.after_attention(self.self_attn(normalized, angles, keys), residual)
+        mixed = self.mixer(normalized, angles, store, wanted)
+        return self.after_attention(mixed, residual if wanted is None else residual[:, wanted])
 
     def after_attention(self, mixed: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         norm, quant = self.post_attention_layernorm, input_quant(self.mlp)

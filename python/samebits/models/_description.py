@@ -41,6 +41,8 @@ class AttentionSpec:
     layer_type: str | None = None
     #: Whether each head has a score with no value, in the parameter `sinks`.
     has_sinks: bool = False
+    #: Whether `q_proj` also gives each head a gate, whose sigmoid multiplies the head's result.
+    gates_result: bool = False
 
     @classmethod
     def of(cls, config: Any, index: int, **particular: Any) -> "AttentionSpec":
@@ -54,6 +56,46 @@ class AttentionSpec:
             None if sees_all else getattr(config, "sliding_window", None),
         )
         return dataclasses.replace(common, **particular)
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaSpec:
+    """A gated delta net: a short convolution of q, k and v, the gated delta rule, and a norm of
+    each head that SiLU gates."""
+
+    key_heads: int
+    heads: int
+    key_size: int
+    value_size: int
+    #: Of the convolution.
+    width: int
+    #: Whether the projections are `in_proj_qkvz` and `in_proj_ba`, in which each key head's
+    #: features lie together.
+    is_joined: bool
+
+    @classmethod
+    def of(cls, config: Any, index: int, is_joined: bool) -> "DeltaSpec | None":
+        if config.layer_types[index] != "linear_attention":
+            return None
+        heads = config.linear_num_key_heads, config.linear_num_value_heads
+        sizes = config.linear_key_head_dim, config.linear_value_head_dim
+        return cls(*heads, *sizes, config.linear_conv_kernel_dim, is_joined)
+
+    def part(self, ranks: int) -> "DeltaSpec":
+        """What one of that many ranks has."""
+        return dataclasses.replace(
+            self, key_heads=self.key_heads // ranks, heads=self.heads // ranks
+        )
+
+    @property
+    def widths(self) -> list[int]:
+        """Of q, k and v."""
+        return [*[self.key_heads * self.key_size] * 2, self.heads * self.value_size]
+
+    @property
+    def state_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of one sequence: the convolution's, and the rule's."""
+        return (self.width - 1, sum(self.widths)), (self.heads, self.key_size, self.value_size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,6 +171,8 @@ class LayerSpec:
     experts: ExpertsSpec | None = None
     #: Whether the results of both go through a norm before they are added.
     normalizes_results: bool = False
+    #: It takes the place of `attention`, which then describes that of the model's other layers.
+    delta: DeltaSpec | None = None
 
     @classmethod
     def of(
@@ -155,6 +199,8 @@ class Family:
     scales_embeddings: bool = False
     #: Whether the logits follow the config's `final_logit_softcapping`.
     caps_logits: bool = False
+    #: Whether some layers have a gated delta net, and so a state in the place of keys.
+    is_hybrid: bool = False
     #: The `model_type` of the multimodal checkpoints whose `text_config` is of this family.
     multimodal_type: str | None = None
     #: How transformers' class names end, where not as Llama's do.

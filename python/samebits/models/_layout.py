@@ -63,9 +63,9 @@ class OutputSlice(Linear):
             [*pieces, rows.new_full((self.out_features - end, *rows.shape[1:]), others)]
         )
 
-    def _term_of_whole(self, own: Tensor) -> Tensor:
+    def _term_of_whole(self, own: Tensor, others: float = -0.0) -> Tensor:
         runs = [(start + repeated, length - repeated) for start, length, repeated in self._runs]
-        return self._in_whole(self._unrepeated(own), runs, -0.0)
+        return self._in_whole(self._unrepeated(own), runs, others)
 
     def _used(self, parameter: Any) -> Any:
         own = super()._used(parameter)

@@ -7,7 +7,7 @@ from ._description import Family
 
 # Files have the first name of the text model, and transformers' modules the second.
 _TEXT = re.compile(r"^(?:language_model\.(?=model\.|lm_head\.)|(model\.)language_model\.)")
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_VISION = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector)\.")
 
 
 def text_name(name: str) -> str:

@@ -153,6 +153,8 @@ class Rope(torch.nn.Module):
         return self
 
     def forward(self, x: Tensor, position_ids: Tensor, layer_type: None = None) -> Angles:
+        """A multimodal model gives each token's position three times, for an image's axes."""
+        position_ids = position_ids[0] if position_ids.dim() == 3 else position_ids
         positions = position_ids.to(x.device).expand(x.shape[:2])
         return Angles(positions, self.frequencies.to(x.device), self.factor)
 

@@ -6,18 +6,33 @@ from torch import Tensor
 
 from ..ops._reductions import log_softmax
 
+# Rows are taken a few at a time, since the temporaries are several times the logits' size.
+_LOGITS_AT_ONCE = 1 << 24
+
+
+def pieces(rows: int, vocabulary: int) -> list[slice]:
+    """At least one."""
+    step = max(_LOGITS_AT_ONCE // vocabulary, 1)
+    return [slice(first, min(first + step, rows)) for first in range(0, max(rows, 1), step)]
+
 
 def logprobs_at(logits: Tensor, tokens: Tensor, temperature: Tensor | None = None) -> Tensor:
     """Those that `sample` gives, for tokens[rows, n] and temperature[rows]."""
-    if temperature is not None:
-        # By a tensor: on a GPU, PyTorch would multiply by a number's reciprocal.
-        logits = logits.float() / temperature.where(temperature > 0, 1)[:, None]
-    return log_softmax(logits, dtype=torch.float32).gather(1, tokens)
+
+    def of_rows(rows: slice) -> Tensor:
+        own = logits[rows]
+        if temperature is not None:
+            # By a tensor: on a GPU, PyTorch would multiply by a number's reciprocal.
+            own = own.float() / temperature[rows].where(temperature[rows] > 0, 1)[:, None]
+        return log_softmax(own, dtype=torch.float32).gather(1, tokens[rows])
+
+    return torch.cat([of_rows(rows) for rows in pieces(*logits.shape)])
 
 
 def ranks_of(logits: Tensor, tokens: Tensor) -> Tensor:
     """How many logits of each row are at least that of its token."""
-    return (logits >= logits.gather(1, tokens[:, None])).sum(1)
+    own = logits.gather(1, tokens[:, None])
+    return torch.cat([(logits[rows] >= own[rows]).sum(1) for rows in pieces(*logits.shape)])
 
 
 def top_tokens(logits: Tensor, count: int) -> Tensor:
@@ -34,6 +49,9 @@ def top_tokens(logits: Tensor, count: int) -> Tensor:
     return tokens.where(place < 0, tied.gather(1, place.clamp(min=0)))
 
 
-def with_repetition_penalty(logits: Tensor, penalty: Tensor) -> Tensor:
-    """Of fp32 logits[rows, n] whose tokens have appeared, and penalty[rows or 1, 1]."""
-    return torch.where(logits > 0, logits / penalty, logits * penalty)
+def with_top_tokens(logits: Tensor, tokens: Tensor, count: int) -> Tensor:
+    """[rows, 1 + count]: each row's token, and then its most likely ones."""
+    if count == 0:
+        return tokens[:, None]
+    top = torch.cat([top_tokens(logits[rows], count) for rows in pieces(*logits.shape)])
+    return torch.cat([tokens[:, None], top], 1)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..nn._divisible import Divisible
 from ..ops._embedding import scaled
 from . import _multimodal
-from ._decoder import DecoderLayer, Heads, KeyStore, add, add_and_normalize, residual_norm
+from ._decoder import DecoderLayer, add, add_and_normalize, residual_norm
 from ._description import Family
 from ._expert_files import ExpertLoader, current_name
 from ._fp8 import _serving
@@ -22,20 +22,9 @@ from ._support import checked_layers
 from ._vocabulary import VocabularySlice
 
 
-@dataclasses.dataclass(frozen=True)
-class _ForSome:
-    """Stores every token's keys, and gives attention's result for some tokens."""
-
-    keys: KeyStore
-    tokens: Tensor
-
-    def attend(self, layer: int, heads: Heads) -> Tensor:
-        return self.keys.attend(layer, heads)[:, self.tokens]
-
-
 def _place(layer: DecoderLayer, device: torch.device) -> None:
     """Gives a layer from the meta device its memory."""
-    layer.self_attn.join(device)
+    layer.mixer.join(device)
     layer.mlp.join(device)
     for module in layer.modules():
         _serving.place(module, device)
@@ -64,6 +53,7 @@ class ServedModel(torch.nn.Module):
                 "model.norm.weight",
                 "model.norm.bias",
                 "lm_head.weight",
+                "mtp.",
             ),
         )
 
@@ -94,30 +84,27 @@ class ServedModel(torch.nn.Module):
         result: Tensor = self.model.embed_tokens.embed(tokens)
         return result if self._embedding_scale is None else scaled(result, self._embedding_scale)
 
-    def run(
-        self, x: Tensor, positions: Tensor, keys: KeyStore, wanted: Tensor | None = None
-    ) -> Tensor:
+    def run(self, x: Tensor, positions: Tensor, store: Any, wanted: Tensor | None = None) -> Tensor:
         """From [batch, tokens, hidden] to the next stage's input, or in the last to the head's.
+        `store` is a `KeyStore`, and for a hybrid model a `StateStore` too.
 
         The last stage can be told which tokens' results are `wanted`. The others then stop once
         their keys are stored, and give NaN.
         """
         *earlier, last = layers = self.model.layers.values()
-        kinds = [layer.self_attn.rope_layer_type for layer in layers]
+        kinds = [layer.mixer.rope_layer_type for layer in layers]
         by_kind = {kind: self.model.rotary_emb(x, positions, kind) for kind in set(kinds)}
         angles, residual = by_kind[kinds[-1]], None
         for layer, kind in zip(earlier, kinds, strict=False):
-            x, residual = layer(x, residual, by_kind[kind], keys)
+            x, residual = layer(x, residual, by_kind[kind], store)
         if not self.is_last:
-            return add(*last(x, residual, angles, keys))
+            return add(*last(x, residual, angles, store))
         if wanted is None:
-            hidden: Tensor = add_and_normalize(self.model.norm, *last(x, residual, angles, keys))[0]
+            hidden: Tensor = add_and_normalize(self.model.norm, *last(x, residual, angles, store))[
+                0
+            ]
             return hidden
-        normalized, residual = add_and_normalize(
-            last.input_layernorm, x, residual, last.self_attn.input_quant
-        )
-        mixed = last.self_attn(normalized, angles, _ForSome(keys, wanted))
-        terms = last.after_attention(mixed, residual[:, wanted])
+        terms = last(x, residual, angles, store, wanted)
         result = torch.full_like(x, torch.nan)
         result[:, wanted] = add_and_normalize(self.model.norm, *terms)[0]
         return result

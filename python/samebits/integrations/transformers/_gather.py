@@ -18,10 +18,10 @@ from ._adapters import in_use, is_adapter, is_peft_model, without_peft
 
 # What wrappers for checkpointing and compiling put into a module's name.
 _WRAPPERS = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod)\.")
-_NO_IMAGES = "no image reaches it, so leave it out with exclude_modules='.*vision_tower.*'"
+_NO_IMAGES = "no image reaches it, so leave it out with exclude_modules='.*(vision_tower|visual).*'"
 
 
-def _undivided(module: Any, own: Any) -> Any:
+def undivided(module: Any, own: Any) -> Any:
     if not isinstance(own, Tensor):
         return own
     if isinstance(module, Stored) or not is_part(module, own):
@@ -108,7 +108,7 @@ def sampler_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
             continue
         if isinstance(own, torch.nn.Parameter):  # a merged weight must not be kept alive
             seen.add(own)
-        yield name, _undivided(module, own)
+        yield name, undivided(module, own)
 
 
 def full_state_dict(model: Any, merged: bool) -> dict[str, Any]:
@@ -121,7 +121,7 @@ def full_state_dict(model: Any, merged: bool) -> dict[str, Any]:
         if is_parameter and own in tied:
             state[name] = tied[own]
             continue
-        value = _undivided(module, own)
+        value = undivided(module, own)
         has_values = isinstance(value, Tensor) and not value.is_meta
         state[name] = value.to("cpu", copy=True) if has_values else value
         if is_parameter:

@@ -17,6 +17,7 @@ from ...ops._attention_steps import Keys
 from ...ops._library import can_read, require
 from ._drift import SharedWeights
 from ._packing import packed_step, sequence_begins
+from ._states import Sequences, past_of
 from ._step import Step, cache_in, refuse_packed_cache, require_alike
 from ._windows import use_rings
 
@@ -94,6 +95,28 @@ def _check_positions(model: Any, positions: Tensor, slots: Tensor, mask: Tensor 
     )
 
 
+def _text_positions(positions: Tensor | None) -> Tensor | None:
+    """A multimodal model may give a position for each of an image's axes too."""
+    if positions is None or positions.dim() != 3:
+        return positions
+    require(
+        (positions == positions[:1]).all(),
+        "forward: the axes of position_ids differ, as an image's do; a converted model takes text",
+    )
+    return positions[0]
+
+
+def _real_tokens(mask: Tensor | None, batch: int, slots: Tensor) -> Tensor | None:
+    if mask is None:
+        return None
+    if mask.dim() == 4:
+        raise RuntimeError(
+            "forward: a mask of four dimensions cannot say which tokens linear attention's state "
+            "takes in; give one of two dimensions, and position_ids for packed rows"
+        )
+    return mask.index_select(1, slots.clamp(max=mask.shape[1] - 1)).expand(batch, -1) != 0
+
+
 def _is_being_captured(x: Tensor) -> bool:
     return not torch.compiler.is_compiling() and not can_read(x)
 
@@ -112,7 +135,8 @@ def prepare(
     x = arguments.get("inputs_embeds") if x is None else x
     if x is None:
         return None  # the model says what is missing
-    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+    mask = arguments.get("attention_mask")
+    positions = arguments["position_ids"] = _text_positions(arguments.get("position_ids"))
     if isinstance(mask, dict):
         mask = mask["full_attention" if "full_attention" in mask else "sliding_attention"]
     cache = cache_in(arguments)
@@ -121,12 +145,13 @@ def prepare(
         use_rings(cache)
 
     batch, tokens = x.shape[:2]
-    past = 0 if cache is None else cache.get_seq_length()
+    past = past_of(cache)
     slots = torch.arange(tokens, device=x.device) + past
     mask = None if mask is None or x.numel() == 0 else mask.to(x.device)
     if mask is not None:
         _check_mask(mask, batch, tokens, past)
-    refuse_packed_cache(cache, past, mask)
+    is_hybrid = "linear_attention" in (getattr(model.config, "layer_types", None) or ())
+    refuse_packed_cache(cache, past, None if is_hybrid else mask)  # none can pick from a state
     begins = None if x.numel() == 0 else sequence_begins(arguments, x, mask, cache)
     places = slots[None]
     if begins is not None:
@@ -141,6 +166,9 @@ def prepare(
     else:
         step = Step(Keys(), slots, cache)
     step.past, step.mask = past, mask
+    if is_hybrid:
+        real = _real_tokens(mask, batch, slots)
+        step.sequences = Sequences((batch, tokens), real, step.keys.cu_seqlens_q, step.is_packed)
     positions = places if positions is None else positions
     _check_positions(model, positions, slots, mask)
     if group is not None and not _is_being_captured(x):
@@ -167,5 +195,5 @@ def mask_for_static_cache(attention_mask: Tensor | None, **arguments: Any) -> Te
     every layer has a window, a text can outgrow the cache, and the width goes up by its size."""
     if attention_mask is None:
         return None
-    room = max(layer.max_cache_len for layer in cache_in(arguments).layers)
+    room = max(getattr(layer, "max_cache_len", 1) for layer in cache_in(arguments).layers)
     return F.pad(attention_mask, (0, -attention_mask.shape[1] % room))

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from ..._torch_compat import become, unwrapped
-from ...models import _decoder
-from ...models._description import Family, LayerSpec
+from ...models import _decoder, _delta_net
+from ...models._description import AttentionSpec, Family, LayerSpec
 from ...models._families import FAMILIES
 from ...models._layout import Layout
-from ...models._sparse_mlp import ClampedExperts, Router, SiluExperts
+from ...models._sparse_mlp import ClampedExperts, Router, SiluExperts, SparseMlp
 from ...nn import Experts, Linear
 from ...nn._divisible import Divisible
 from ...nn._linear_base import LinearBase
 from ...nn._rowwise import Norm
 from ...nn._state import gather_own_state
 from ...ops._embedding import embedding, scaled
-from ._step import CachedKeys, cache_in
+from ._step import CachedStore, cache_in
 from ._stock import role_of, stock_class
 
 # What a user may have changed on a module since it was made from the config.
@@ -40,16 +40,25 @@ _SCALED_EMBEDDINGS = {
 }
 
 
+def _store_in(arguments: dict[str, Any]) -> CachedStore:
+    mask = arguments.get("attention_mask")
+    if mask is not None and mask.numel() > 0:
+        raise RuntimeError(
+            "forward: a hook has given a layer its own attention_mask; a converted model takes "
+            "one for all layers, as an argument of the model"
+        )
+    return CachedStore(arguments["samebits_step"], cache_in(arguments))
+
+
 class Attention(_decoder.Attention):
     def forward(self, hidden_states: Tensor, **arguments: Any) -> tuple[Tensor, None]:  # type: ignore[override]
-        mask = arguments.get("attention_mask")
-        if mask is not None and mask.numel() > 0:
-            raise RuntimeError(
-                "forward: a hook has given a layer its own attention_mask; a converted model takes "
-                "one for all layers, as an argument of the model"
-            )
-        keys = CachedKeys(arguments["samebits_step"], cache_in(arguments))
-        return super().forward(hidden_states, arguments["position_embeddings"], keys), None
+        angles = arguments["position_embeddings"]
+        return super().forward(hidden_states, angles, _store_in(arguments)), None
+
+
+class DeltaNet(_delta_net.DeltaNet):
+    def forward(self, hidden_states: Tensor, **arguments: Any) -> Tensor:  # type: ignore[override]
+        return super().forward(hidden_states, None, _store_in(arguments))
 
 
 class SinkAttention(Attention):
@@ -98,12 +107,13 @@ class DecoderLayer(_decoder.DecoderLayer):
         if self._compute_dtype is not None:
             hidden_states = _as_computed(hidden_states, self._compute_dtype)
         arguments["samebits_step"].compare_once(hidden_states)
-        mixed = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **arguments)[0]
+        mixed = self.mixer(hidden_states=self.input_layernorm(hidden_states), **arguments)
+        mixed = mixed if isinstance(mixed, Tensor) else mixed[0]
         return _decoder.add(*self.after_attention(mixed, hidden_states))
 
 
 # The decoder's classes that transformers has to recognize.
-_RECOGNIZED = DecoderLayer, SinkAttention, Router, SiluExperts, ClampedExperts
+_RECOGNIZED = DecoderLayer, DeltaNet, SinkAttention, SparseMlp, Router, SiluExperts, ClampedExperts
 
 
 @functools.cache
@@ -154,9 +164,8 @@ def convert_like(module: Any, ours: Any) -> None:
 def mark_for_adapters(model: Any) -> None:
     """An adapter on a layer that has this mark is taken over, or refused."""
     for module in model.modules():
-        if isinstance(module, (Divisible, Embedding, Router)) and not getattr(
-            module, "quant", None
-        ):
+        is_ours = isinstance(module, (Divisible, Embedding, Router, _delta_net.Filters))
+        if is_ours and not getattr(module, "quant", None):
             vars(module)["_samebits_converted"] = True
 
 
@@ -205,15 +214,21 @@ def convert_norm(module: Any, layer: LayerSpec) -> None:
     convert_like(module, _decoder.residual_norm(layer, Layout(None, 1, "meta")))
 
 
-def _as_it_is(spec: LayerSpec, layer: Any) -> LayerSpec:
-    """A layer may have been pruned."""
-    stock, size = layer.self_attn, layer.self_attn.head_dim
+def _attention_as_it_is(spec: AttentionSpec, stock: Any) -> AttentionSpec:
+    size = stock.head_dim
     heads = stock.o_proj.in_features // size
-    if spec.attention.is_joined:
+    if spec.is_joined:
         kv_heads = (stock.qkv_proj.out_features // size - heads) // 2
     else:
         kv_heads = stock.k_proj.out_features // size
-    attention = dataclasses.replace(spec.attention, heads=heads, kv_heads=kv_heads, head_size=size)
+    return dataclasses.replace(spec, heads=heads, kv_heads=kv_heads, head_size=size)
+
+
+def _as_it_is(spec: LayerSpec, layer: Any) -> LayerSpec:
+    """A layer may have been pruned."""
+    attention = spec.attention
+    if spec.delta is None:
+        attention = _attention_as_it_is(attention, layer.self_attn)
     mlp, experts, dense = spec.mlp, spec.experts, layer.mlp
     if experts is not None:
         for name in "alpha", "limit":
@@ -237,7 +252,8 @@ def convert_layers(layers: Any, family: Family, specs: list[LayerSpec], layout: 
     ]
     for layer, ours in zip(layers, built, strict=True):
         ours.__class__ = DecoderLayer
-        ours.self_attn.__class__ = SinkAttention if hasattr(ours.self_attn, "sinks") else Attention
+        attention = SinkAttention if hasattr(ours.mixer, "sinks") else Attention
+        ours.mixer.__class__ = DeltaNet if hasattr(ours, "linear_attn") else attention
         for module in ours.modules():
             kind: type = type(module)
             if kind in _RECOGNIZED:

@@ -17,10 +17,13 @@ def prepare(
 ) -> tuple[tuple[()], dict[str, Any]]:
     """The hook before the `forward` that surrounds the text model's."""
     arguments = {names[i]: value for i, value in enumerate(positional)} | named
-    if arguments.get("pixel_values") is not None:
-        raise RuntimeError(_NO_IMAGES.format("pixel_values"))
-    if (arguments.get("mm_encoder_outputs") or {}).get("image") is not None:
+    for name in "pixel_values", "pixel_values_videos":
+        if arguments.get(name) is not None:
+            raise RuntimeError(_NO_IMAGES.format(name))
+    if any(x is not None for x in (arguments.get("mm_encoder_outputs") or {}).values()):
         raise RuntimeError(_NO_IMAGES.format("mm_encoder_outputs"))
+    if getattr(model, "rope_deltas", None) is not None:
+        model.rope_deltas = None  # an earlier call's, from which it would make up positions
     if (kinds := arguments.pop("token_type_ids", None)) is not None:
         require((kinds != 1).all(), _NO_IMAGES.format("the tokens whose token_type_ids are 1"))
     mask = arguments.get("attention_mask")

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...ops._attention import RealKeys
 from ...ops._attention_steps import Keys
 from ...ops._library import can_read, require
+from ._states import past_of
 from ._step import Step
 
 
@@ -46,7 +47,7 @@ def sequence_begins(
 ) -> Tensor | None:
     """The tokens at which a sequence begins, or None if no row is packed."""
     batch, tokens = x.shape[:2]
-    positions, past = arguments.get("position_ids"), 0 if cache is None else cache.get_seq_length()
+    positions, past = arguments.get("position_ids"), past_of(cache)
     has_offsets = any(arguments.get(f"cu_seq_lens_{of}") is not None for of in "qk")
     is_prepared = mask is not None and mask.dim() == 4
     if not has_offsets and (positions is None or tokens == 1 or is_prepared):

@@ -15,8 +15,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..._torch_compat import has_gradient_hooks, has_hooks, unwrapped
 from ...models import _decoder
+from ...models._delta_net import Filters
 from ...models._description import Family, LayerSpec
 from ...models._families import FAMILIES
+from ...models._head_norm import HeadRMSNorm
 from ...models._layout import Layout
 from ...models._mlp import GATES, Gate
 from ...models._multimodal import check_text_config
@@ -110,17 +112,21 @@ def _replaced(
     yield from ((head, (torch.nn.Linear,), False) for head in heads_of(model))
     yield base.norm, (stock_class(family, "RMSNorm"),), False
     yield base.rotary_emb, (stock_class(family, "RotaryEmbedding"),), False
-    for layer, spec in zip(base.layers, specs, strict=True):
+    for index, (layer, spec) in enumerate(zip(base.layers, specs, strict=True)):
+        if hasattr(layer, "linear_attn") != (spec.delta is not None):
+            refuse(f"layer {index} is not of the kind that the config's layer_types has for it")
         for path, ours in _decoder.DecoderLayer(spec, 0, Layout(None, 1, "meta")).named_modules():
             stock = operator.attrgetter(path)(layer) if path else layer
             if isinstance(ours, LinearBase):
                 yield stock, (torch.nn.Linear,), not path.endswith("shared_expert_gate")
+            elif isinstance(ours, Filters):
+                yield stock, (torch.nn.Conv1d,), False
             elif isinstance(ours, (Gate, ReLUSquared)):
                 names = [k for k, kind in GATES.items() if kind is type(ours)] or ["relu2"]
                 yield stock, tuple(type(ACT2FN[name]) for name in names), True
             else:
                 kind = stock_class(family, role_of(type(ours)))
-                yield stock, (kind,), isinstance(ours, (_decoder.HeadRMSNorm, Experts))
+                yield stock, (kind,), isinstance(ours, (HeadRMSNorm, Experts))
 
 
 def check_modules(model: Any, family: Family, specs: list[LayerSpec], is_divided: bool) -> None:

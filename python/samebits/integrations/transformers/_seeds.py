@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.generation import logits_process
 
-from ...models._scores import with_repetition_penalty
+from ...models._penalties import with_repetition_penalty
 from ...ops._sampling import sample
 from ._override import Override
 

@@ -11,9 +11,11 @@ from ..._torch_compat import is_in_backward
 from ...distributed._collective_ops import REQUIRE_ALIKE
 from ...distributed._group import Group
 from ...models._decoder import Heads
+from ...models._delta_net import DeltaInputs
 from ...ops._attention import attend
 from ...ops._attention_steps import Keys
 from ...ops._library import call
+from ._states import Sequences
 from ._windows import Ring, held_keys
 
 # The caches that have keys which autograd could not record, though it was recording their call.
@@ -72,6 +74,8 @@ class Step:
         #: How many tokens the cache had, and the mask that the model was given.
         self.past: int | Tensor = 0
         self.mask: Tensor | None = None
+        #: For a hybrid model.
+        self.sequences: Sequences | None = None
         self._held: dict[tuple[int | None, int], Keys | None] = {}
         self._earlier: dict[int, tuple[Any, Any]] = {}
 
@@ -101,6 +105,12 @@ class Step:
         if self._real_first is not None:
             k, v = k[self._real_first], v[self._real_first]
         return attended(q.flatten(0, 1), k, v, self.keys).view(q.shape)
+
+    def mix(self, inputs: DeltaInputs, cache: Any, layer: int) -> Tensor:
+        assert self.sequences is not None
+        if cache is not None and self.is_packed:
+            _packed.add(cache)
+        return self.sequences.mix(inputs, cache, layer)
 
     def _keys_among(self, k: Tensor, cache: Any, layer: int, window: int | None) -> Keys:
         """For the k that the cache has returned. Layers that drop the same keys share the work."""
@@ -149,11 +159,14 @@ class Step:
         return torch.cat([keys, k], 2), torch.cat([values, v], 2)
 
 
-class CachedKeys:
-    """The decoder's `KeyStore`, over the cache that a layer was given, if any."""
+class CachedStore:
+    """The decoder's `KeyStore` and `StateStore`, over the cache that a layer was given, if any."""
 
     def __init__(self, step: Step, cache: Any) -> None:
         self._step, self._cache = step, cache
 
     def attend(self, layer: int, heads: Heads) -> Tensor:
         return self._step.attend(heads, self._cache, layer)
+
+    def mix(self, layer: int, inputs: DeltaInputs) -> Tensor:
+        return self._step.mix(inputs, self._cache, layer)

@@ -4,7 +4,8 @@ import importlib
 from typing import Any
 
 from ..._torch_compat import unwrapped
-from ...models._decoder import Attention, DecoderLayer, HeadRMSNorm
+from ...models._decoder import Attention, DecoderLayer
+from ...models._delta_net import DeltaNet, GatedRMSNorm
 from ...models._description import Family
 from ...models._mlp import Mlp
 from ...models._sparse_mlp import Router, SparseMlp
@@ -17,7 +18,8 @@ _ROLES: dict[type, str] = {
     SparseMlp: "SparseMoeBlock",
     Router: "TopKRouter",
     Experts: "Experts",
-    HeadRMSNorm: "RMSNorm",
+    DeltaNet: "GatedDeltaNet",
+    GatedRMSNorm: "RMSNormGated",
     RMSNorm: "RMSNorm",
     LayerNorm: "RMSNorm",
 }

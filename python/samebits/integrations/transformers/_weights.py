@@ -4,8 +4,10 @@ import functools
 from typing import Any
 
 import torch
+from transformers import initialization
 
 from ..._torch_compat import unwrapped
+from ...nn import RMSNorm
 from ._layers import convert_linear, is_parallel
 from ._override import Override
 from ._stock import decoder_of
@@ -84,12 +86,23 @@ def _initialize(stock: Any, module: Any) -> None:
             parameter.detach().copy_(module.local_slice(getattr(whole, name).detach()))
 
 
+def _initialize_around_zero(owner: Any, module: Any) -> None:
+    """transformers may know a zero-centered RMSNorm only by the class that it no longer has."""
+    if not (isinstance(module, RMSNorm) and module.zero_centered):
+        type(owner)._init_weights(owner, module)
+        return
+    for parameter in module.parameters(recurse=False):
+        initialization.zeros_(parameter)
+
+
 def adapt(model: Any, is_divided: bool) -> None:
     if _is_tied(model):
         unwrapped(model.lm_head).weight = model.get_input_embeddings().weight
         model.register_load_state_dict_pre_hook(_note_tie)
         model.register_load_state_dict_post_hook(_tie_again)
     model.set_output_embeddings = Override(model, _set_head)
-    if is_divided:
-        for owner in {model, model.base_model, decoder_of(model)}:
+    for owner in {model, model.base_model, decoder_of(model)}:
+        if unwrapped(decoder_of(model).norm).zero_centered and "_init_weights" not in vars(owner):
+            owner._init_weights = Override(owner, _initialize_around_zero)
+        if is_divided:
             owner._init_weights = functools.partial(_initialize, owner._init_weights)

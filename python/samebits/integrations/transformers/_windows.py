@@ -60,11 +60,14 @@ class Ring(StaticLayer):
         raise RuntimeError("the cache has been used by a converted model; make a new one")
 
 
+_KNOWN = Ring, DynamicSlidingWindowLayer
+
+
 def use_rings(cache: Any) -> None:
     for index, layer in enumerate(cache.layers):
         if type(layer) is StaticSlidingWindowLayer:
             cache.layers[index] = Ring(layer)
-        elif layer.is_sliding and type(layer) not in (Ring, DynamicSlidingWindowLayer):
+        elif getattr(layer, "is_sliding", False) and type(layer) not in _KNOWN:
             raise RuntimeError(
                 f"forward: the cache has a {type(layer).__name__}, and samebits cannot tell which "
                 f"keys that drops; {_KEEP_ALL}"

@@ -5,41 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.v1.attention import backend
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from ...models._decoder import Attention, Heads, KeyStore
+from ...models._decoder import Attention
 from ...models._paged import PagedKeys
-
-
-class _Builder(backend.AttentionMetadataBuilder):  # type: ignore[misc]
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-
-    @classmethod
-    def get_cudagraph_support(cls, *_: object, **__: object) -> Any:
-        return backend.AttentionCGSupport.ALWAYS
-
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: object) -> Any:
-        """Its tensors are views of buffers that stay where they are, so a graph can hold them."""
-        return common_attn_metadata
-
-
-class _Backend(backend.AttentionBackend):  # type: ignore[misc]
-    @staticmethod
-    def get_name() -> str:
-        return "SAMEBITS"
-
-    @staticmethod
-    def get_builder_cls() -> type:
-        return _Builder
-
-    @staticmethod
-    def get_impl_cls() -> type:
-        raise NotImplementedError("the decoder calls its own attention")
+from ._backend import Backend
 
 
 class CacheLayer(torch.nn.Module, AttentionLayerBase):  # type: ignore[misc]
@@ -55,7 +27,7 @@ class CacheLayer(torch.nn.Module, AttentionLayerBase):  # type: ignore[misc]
         config.compilation_config.static_forward_context[self.layer_name] = self
 
     def get_attn_backend(self) -> type:
-        return _Backend
+        return Backend
 
     def get_kv_cache_config(self, vllm_config: Any) -> Any:
         spec = AttentionSpec(
@@ -75,23 +47,7 @@ class CacheLayer(torch.nn.Module, AttentionLayerBase):  # type: ignore[misc]
         return keys, values
 
 
-class _NoKeys:
-    """For the step in which vLLM measures how much memory is left for a cache. Nothing reads its
-    results, so it only takes the memory that attention would."""
-
-    def attend(self, layer: int, heads: Heads) -> Tensor:
-        return torch.zeros_like(heads.finished()[0])
-
-
-class _Groups(dict[int, PagedKeys]):
-    """For each layer, the keys of its group. vLLM gives each group its own pages and table, so that
-    it can free those which a window has passed."""
-
-    def attend(self, layer: int, heads: Heads) -> Tensor:
-        return self[layer].attend(layer, heads)
-
-
-def _keys_of_group(step: Any, slots: Tensor, layers: Mapping[int, CacheLayer]) -> PagedKeys:
+def keys_of_group(step: Any, slots: Tensor, layers: Mapping[int, CacheLayer]) -> PagedKeys:
     pages = {index: layer.pages() for index, layer in layers.items()}
     # A narrower table lets attention plan for the keys that there are. In a graph it is whole.
     page_size = next(iter(pages.values()))[0].shape[1]
@@ -99,18 +55,3 @@ def _keys_of_group(step: Any, slots: Tensor, layers: Mapping[int, CacheLayer]) -
     return PagedKeys(
         pages, slots[None], step.query_start_loc, step.seq_lens[: step.num_reqs], table
     )
-
-
-def keys_of_step(layers: Mapping[int, CacheLayer]) -> KeyStore:
-    context = get_forward_context()
-    if context.attn_metadata is None:
-        return _NoKeys()
-    groups: dict[int, dict[int, CacheLayer]] = {}
-    for index, layer in layers.items():
-        groups.setdefault(id(context.attn_metadata[layer.layer_name]), {})[index] = layer
-    found = _Groups()
-    for members in groups.values():
-        name = next(iter(members.values())).layer_name
-        keys = _keys_of_group(context.attn_metadata[name], context.slot_mapping[name], members)
-        found.update(dict.fromkeys(members, keys))
-    return found

@@ -18,6 +18,7 @@ class Platform(CpuPlatform):  # type: ignore[misc]
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         """vLLM's are for a Triton that compiles for the CPU. This one interprets."""
+        _hooks.interpret_tritons_library()
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:

@@ -1,12 +1,15 @@
 """Every place where the plug-in reaches into vLLM, because vLLM offers no way in."""
 
 import functools
+import importlib
 import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from ...models._scores import logprobs_at
 
 _has_new_weights = threading.Event()
 
@@ -87,7 +90,15 @@ def score_prompts() -> None:
     from . import _logprobs
 
     prompt_logprob.compute_topk_scores = _logprobs.prompt_scores
-    prompt_logprob.compute_token_logprobs = _logprobs.token_logprobs
+    prompt_logprob.compute_token_logprobs = logprobs_at
+
+
+def leave_new_blocks_as_they_are() -> None:
+    """vLLM clears a hybrid model's blocks, which may have held states, with a kernel that takes
+    seconds in Triton's interpreter. samebits reads only what it has written."""
+    from vllm.v1.worker.utils import KVBlockZeroer
+
+    KVBlockZeroer.zero_block_ids = lambda self, blocks: None
 
 
 @functools.cache
@@ -98,3 +109,13 @@ def define_missing_cpu_operator() -> torch.library.Library:
     library.define("init_cpu_memory_env(int[] nodes) -> ()")
     library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
     return library
+
+
+def interpret_tritons_library() -> None:
+    """If Triton was imported before its interpreter was chosen, as a trainer in the engine's
+    process does, then its own functions are still of the kind that only compiles."""
+    triton = importlib.import_module("triton")
+    for module in triton.language, triton.language.standard:
+        for name, function in vars(module).items():
+            if isinstance(function, triton.JITFunction):
+                setattr(module, name, triton.jit(function.fn))

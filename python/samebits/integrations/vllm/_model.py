@@ -1,4 +1,4 @@
-"""The model class that vLLM loads for every family."""
+"""The model classes that vLLM loads: one for hybrid families, and one for all others."""
 
 import copy
 from collections.abc import Iterable
@@ -8,14 +8,20 @@ import torch
 from torch import Tensor
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.utils import get_pp_indices
+from vllm.model_executor.layers.mamba.mamba_utils import MambaStateCopyFuncCalculator
+from vllm.platforms import current_platform
 from vllm.sequence import IntermediateTensors
 
 from ...distributed._group import Group
+from ...models._delta_net import DeltaNet
 from ...models._layout import Layout
 from ...models._served import ServedModel
-from . import _fp8, _hooks
-from ._attention import CacheLayer, keys_of_step
+from .._engines import plan_of, published_settings
+from . import _hooks
+from ._attention import CacheLayer
+from ._pools import StateLayer, state_dtypes
 from ._settings import family_of
+from ._store import store_of_step
 
 
 def _layout(config: Any) -> Layout:
@@ -27,6 +33,7 @@ def _layout(config: Any) -> Layout:
 
 class SamebitsForCausalLM(ServedModel):
     supports_pp = True
+    is_hybrid = False
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         config, stages = vllm_config.model_config, get_pp_group()
@@ -37,26 +44,27 @@ class SamebitsForCausalLM(ServedModel):
         # vLLM unties a head that the checkpoint has too. See `process_weights_after_loading`.
         self._may_untie = config.word_embeddings_untied_by_checkpoint
         described.tie_word_embeddings = config.hf_config.tie_word_embeddings or self._may_untie
-        plan = _fp8.plan_of(config)
+        plan = plan_of(config.hf_config)
         super().__init__(family_of(config), described, _layout(config), range(*layers), plan)
-        if _fp8.published_settings(config) and vllm_config.load_config.load_format != "dummy":
+        if published_settings(config.hf_config) and vllm_config.load_config.load_format != "dummy":
             self.fp8_loader.start_checkpoint()
         self.config, self._head_dtype = described, config.head_dtype
-        self._caches: dict[int, CacheLayer] = {}
+        self._caches: dict[int, CacheLayer | StateLayer] = {}
         for layer in self.model.layers.values():
-            own = layer.self_attn
-            own.attn = CacheLayer(vllm_config, own)
+            own = layer.mixer
+            own.attn = (StateLayer if isinstance(own, DeltaNet) else CacheLayer)(vllm_config, own)
             self._caches[own.layer_idx] = own.attn
         if self._may_untie and self.is_last:
             self.lm_head.weight = torch.nn.Parameter(self.lm_head.weight.clone(), False)
         _hooks.reload_in_place(self)
 
-    @staticmethod
-    def get_model_state_cls() -> type:
-        from ._state import ModelState  # only a worker can import what this needs
+    def get_model_state_cls(self) -> type:
+        from ._state import HybridModelState, ModelState  # only a worker can import what they need
 
         _hooks.score_prompts()
-        return ModelState
+        if current_platform.is_cpu():
+            _hooks.leave_new_blocks_as_they_are()
+        return HybridModelState if self.is_hybrid else ModelState
 
     def make_empty_intermediate_tensors(
         self, batch_size: int, dtype: torch.dtype, device: torch.device
@@ -79,7 +87,7 @@ class SamebitsForCausalLM(ServedModel):
             x = self.embed(input_ids) if inputs_embeds is None else inputs_embeds
         else:
             x = intermediate_tensors["hidden_states"]
-        x = self.run(x[None], positions[None], keys_of_step(self._caches), wanted)[0]
+        x = self.run(x[None], positions[None], store_of_step(self._caches), wanted)[0]
         return x if self.is_last else IntermediateTensors({"hidden_states": x})
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
@@ -107,3 +115,22 @@ class SamebitsForCausalLM(ServedModel):
             if torch.equal(head.weight, embeddings.weight):
                 head.weight = embeddings.weight
         self._may_untie = False
+
+
+class SamebitsHybridForCausalLM(SamebitsForCausalLM):
+    is_hybrid = True
+    has_inner_state = True
+    get_mamba_state_dtype_from_config = staticmethod(state_dtypes)
+
+    @staticmethod
+    def get_mamba_state_shape_from_config(vllm_config: Any) -> tuple[tuple[int, ...], ...]:
+        """Of one rank."""
+        config, ranks = vllm_config.model_config, vllm_config.parallel_config.tensor_parallel_size
+        described, family = config.hf_text_config, family_of(config)
+        layers = (family.layer(described, i) for i in range(described.num_hidden_layers))
+        return next((x.delta.part(ranks).state_shapes for x in layers if x.delta), ((0,), (0,)))
+
+    @staticmethod
+    def get_mamba_state_copy_funcs(kinds: Iterable[object]) -> dict[object, Any]:
+        """For the prefix cache, which copies a state from one block to the next."""
+        return dict.fromkeys(kinds, MambaStateCopyFuncCalculator.gated_delta_net_state_copy_func())

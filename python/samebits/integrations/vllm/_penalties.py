@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...models._scores import with_repetition_penalty
+from ...models._penalties import with_penalties
 
 
 class Penalties:
@@ -37,9 +37,6 @@ class Penalties:
         counts = state.output_bin_counts[slots, seen]
         for draft in drafts.unbind(1):
             counts = counts + (seen == draft[:, None])
-        values = with_repetition_penalty(
-            logits.gather(1, seen), state.repetition_penalty.gpu[slots]
-        )
-        values = values - state.frequency_penalty.gpu[slots] * counts
-        values = values - state.presence_penalty.gpu[slots] * (counts > 0)
+        settings = state.repetition_penalty, state.frequency_penalty, state.presence_penalty
+        values = with_penalties(logits.gather(1, seen), counts, *(x.gpu[slots] for x in settings))
         return logits.scatter_(1, seen, values)

@@ -1,40 +1,39 @@
 """What happens when vLLM finds the plug-in turned on."""
 
 import functools
-import importlib.metadata
 import os
 
 from ...models._families import FAMILIES
+from .._engines import Engine
 
-#: The releases of vLLM whose internals `_hooks.py` knows. pyproject.toml's extra has the same.
-VERSION = "0.35"
-
-
-def _shards(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise RuntimeError(
-            f"samebits: SAMEBITS_SHARDS={text!r}; expected an integer of at least 1, such as 8. "
-            "Unset it to run stock vLLM"
-        )
-    return int(text)
+VLLM = Engine(
+    "vLLM",
+    "0.35",
+    "--max-model-len",
+    "--hf-overrides",
+    {
+        "fp8": "block",
+        "fp8_per_block": "block",
+        "fp8_per_channel": "token",
+        "fp8_per_tensor": "tensor",
+        "mxfp8": "mxfp8",
+    },
+)
 
 
 def register(variable: str) -> None:
-    shards, version = _shards(variable), importlib.metadata.version("vllm")
-    if not version.startswith(VERSION + "."):
-        raise RuntimeError(
-            f"samebits: vLLM is {version}, and the plug-in takes only {VERSION}.x. Install "
-            f"'vllm=={VERSION}.*', or unset SAMEBITS_SHARDS to run stock vLLM"
-        )
+    shards = VLLM.shards_in(variable)
+    VLLM.check_version()
     from vllm import ModelRegistry
 
     from . import _hooks, _settings
-    from ._model import SamebitsForCausalLM
+    from ._model import SamebitsForCausalLM, SamebitsHybridForCausalLM
 
     _hooks.install(functools.partial(_settings.configure, shards))
     for family in FAMILIES.values():
+        model = SamebitsHybridForCausalLM if family.is_hybrid else SamebitsForCausalLM
         for architecture in family.architectures.values():
-            ModelRegistry.register_model(architecture, SamebitsForCausalLM)
+            ModelRegistry.register_model(architecture, model)
 
 
 def platform() -> str | None:

@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import gather_draft_sampled
 
+from ...models._scores import with_top_tokens
 from ...ops._sampling import Samples, draw
 from . import _logprobs
 from ._penalties import Penalties
@@ -87,7 +88,7 @@ class Sampler:
     def _scores(self, logits: Tensor, batch: Any, drawn: Tensor, top: int, named: int) -> Any:
         """With the `top` most likely tokens, or for a request that names some, with those."""
         slots = batch.expanded_idx_mapping
-        tokens = _logprobs.with_top_tokens(logits, drawn, top)
+        tokens = with_top_tokens(logits, drawn, top)
         if named > 0:
             state = self._stock.logprob_token_ids_state
             tokens = torch.nn.functional.pad(tokens, (0, max(named - top, 0)))

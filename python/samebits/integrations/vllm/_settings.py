@@ -10,15 +10,10 @@ from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from ...distributed._parallel_linear import shards_per_rank
 from ...models._description import Family
 from ...models._families import FAMILIES
-from ...models._fp8._recipe import check_shards
-from ...models._layout import Layout
-from ...models._multimodal import check_text_config
-from ...models._rope import rope_of
-from ...models._support import checked_layers
-from . import _fp8
+from .._engines import DEFINITION
+from ._plugin import VLLM
 
 logger = init_logger("vllm.samebits")
 
@@ -129,56 +124,47 @@ def _speed_up_problems(config: Any) -> Iterator[str]:
         yield f"enable_adaptive_verification {_SAMPLER}; leave it out"
 
 
+def _state_problems(config: Any) -> Iterator[str]:
+    """Of a hybrid model."""
+    cache, dtype = config.cache_config, str(config.model_config.dtype).removeprefix("torch.")
+    if config.speculative_config is not None:
+        yield (
+            "speculation would have to roll linear attention's states back after a wrong draft; "
+            "leave out --speculative-config"
+        )
+    if cache.use_replayssm:
+        yield f"--use-replayssm {_KERNELS}; leave it out"
+    for flag, value, exact in (
+        ("--mamba-ssm-cache-dtype", cache.mamba_ssm_cache_dtype, "float32"),
+        ("--mamba-cache-dtype", cache.mamba_cache_dtype, dtype),
+    ):
+        if value not in ("auto", "float32", exact):
+            yield f"{flag} {value} would round the states, which a trainer does not; use auto"
+
+
+def _settle_hybrid(config: Any) -> None:
+    config.cache_config.mamba_ssm_cache_dtype = "float32"  # whatever the checkpoint suggests
+    # Without images all axes have the same positions, which is ordinary RoPE.
+    config.model_config.hf_text_config.rope_parameters.pop("mrope_section", None)
+
+
 def family_of(model_config: Any) -> Family:
-    family, kind = (
-        FAMILIES.get(model_config.hf_text_config.model_type),
-        model_config.hf_config.model_type,
-    )
-    if family is None or model_config.architecture != family.architectures.get(kind):
-        known = ", ".join(sorted(a for f in FAMILIES.values() for a in f.architectures.values()))
+    return VLLM.family_of(model_config.architecture, model_config.hf_config.model_type)
+
+
+def _settle_model(model: Any, shards: int, ranks: int) -> None:
+    """The choice of FP8 moves into the model's config, so that vLLM sets up no kernel for it."""
+    from vllm.config.quantization import resolve_quantization_config
+
+    family, flag = family_of(model), model.quantization
+    if model.quantization_config not in (None, resolve_quantization_config(flag, None)):
         raise ValueError(
-            f"samebits: the architecture is {model_config.architecture} with model_type="
-            f"{kind!r}; expected one of {known}. Unset "
-            "SAMEBITS_SHARDS to run it on stock vLLM"
+            f"samebits: --quantization-config {_KERNELS}; leave it out, and use --quantization "
+            f"with one of {list(VLLM.quants)}"
         )
-    return family
-
-
-def _text_config(model_config: Any, family: Family) -> Any:
-    """In a multimodal model's config, --hf-overrides puts samebits' settings beside it."""
-    outer, text = model_config.hf_config, model_config.hf_text_config
-    if text is not outer:
-        check_text_config("samebits", family, text)
-        for name in [name for name in vars(outer) if name.startswith("samebits_")]:
-            setattr(text, name, vars(outer).pop(name))
-    return text
-
-
-def _check_model(config: Any, shards: int) -> None:
-    family, ranks = family_of(config.model_config), config.parallel_config.tensor_parallel_size
-    described = _text_config(config.model_config, family)
-    specs = checked_layers("samebits", family, described, Layout(None, shards))
-    spec = specs[0]
-    _fp8.take_over(config.model_config)
-    if plan := _fp8.plan_of(config.model_config):
-        check_shards("samebits", plan, specs, shards)
-    shards_per_rank(spec.attention.heads, shards, ranks)
-    longest = rope_of("samebits", described, specs, torch.device("meta")).longest
-    if longest is not None and (length := config.model_config.max_model_len) > longest:
-        raise ValueError(
-            f"samebits: --max-model-len is {length}, but LongRoPE's short factors are for "
-            f"{longest} positions. Lower it, or give the trainer the long ones too, and pass "
-            """--hf-overrides '{"samebits_longrope": "long"}'"""
-        )
-    if getattr(described, "is_causal", True) is False:
-        raise ValueError("samebits: is_causal=False; expected a causal model")
-    if (saved := getattr(described, "samebits_shards", None)) not in (None, shards):
-        raise ValueError(
-            f"samebits: the model was saved with shards={saved!r}, so SAMEBITS_SHARDS={shards} "
-            f"would not give its trainer's bits. Use {saved!r}, or pass "
-            f"""--hf-overrides '{{"samebits_shards": {shards}}}'"""
-        )
-    described.samebits_shards = shards
+    VLLM.settle(family, model.hf_config, flag, shards)
+    VLLM.checked_layers(family, model.hf_config, ranks, model.max_model_len)
+    model.quantization = model.quantization_config = None
 
 
 def _choose_graphs(config: Any) -> None:
@@ -198,13 +184,14 @@ def configure(shards: int, config: Any) -> None:
     if config.model_config is None:
         return
     problems = [*_flag_problems(config), *_precision_problems(config), *_speed_up_problems(config)]
+    family = FAMILIES.get(config.model_config.hf_text_config.model_type)
+    if is_hybrid := family is not None and family.is_hybrid:
+        problems += _state_problems(config)
     if problems:
         raise ValueError("\n".join(f"samebits: {problem}" for problem in problems))
-    _check_model(config, shards)
+    _settle_model(config.model_config, shards, config.parallel_config.tensor_parallel_size)
+    if is_hybrid:
+        _settle_hybrid(config)
     _choose_graphs(config)
     config.parallel_config.enable_batch_sharded_sampling = False
-    logger.info_once(
-        "samebits serves this model, with shards=%d. A generated token's log-probability is the "
-        "model's at the request's temperature, before penalties, grammars and truncation.",
-        shards,
-    )
+    logger.info_once("samebits serves this model, with shards=%d. %s", shards, DEFINITION)

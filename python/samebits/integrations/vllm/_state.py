@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
 from ._sampler import Sampler
 
@@ -53,3 +54,7 @@ class ModelState(DefaultModelState):  # type: ignore[misc]
         if self._scored_grammars or self.model_config.masked_token_ids:
             self._sampler.unmasked = logits.clone()
         return logits
+
+
+class HybridModelState(ModelState, MambaHybridModelState):  # type: ignore[misc]
+    """vLLM's part moves states between the blocks of its prefix cache."""

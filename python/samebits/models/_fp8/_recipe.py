@@ -47,11 +47,13 @@ def named_plan(op: str, quant: object) -> Plan:
 
 def check_shards(op: str, plan: Plan, specs: Sequence[LayerSpec], shards: int) -> None:
     """A shard's edge must not fall among values that share a scale."""
+    way_out = "use a 16-bit checkpoint, and do not ask to quantize it"
     if any(spec.experts for spec in specs):
         raise RuntimeError(
-            f"{op}: the model has experts, and only dense models run in FP8; use a 16-bit "
-            "checkpoint, and do not ask to quantize it"
+            f"{op}: the model has experts, and only dense models run in FP8; {way_out}"
         )
+    if any(spec.delta for spec in specs):
+        raise RuntimeError(f"{op}: the model has linear attention, which has no FP8; {way_out}")
     sums = [
         (name, width, recipe.group_size)
         for index, spec in enumerate(specs)
