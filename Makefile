@@ -25,7 +25,7 @@ define compile
 endef
 
 .PHONY: run command tests test test-gpu test-integrations soak test-sanitizers test-asan test-tsan
-.PHONY: memcheck benchmark cost-model wheel clean
+.PHONY: test-vllm test-sglang memcheck benchmark cost-model wheel clean
 .NOTPARALLEL:
 
 run: command
@@ -56,13 +56,26 @@ test-gpu: tests
 	$(WITH_PACKAGE) tests/soak/soak.py --seconds 15
 	SAMEBITS_PORTABLE=1 $(WITH_PACKAGE) tests/soak/soak.py --seconds 10
 
-# vLLM pins its own PyTorch, so it has its own environment, into which the wheel goes as a user's
-# would. With a GPU, the cases that need one run too.
+# vLLM and SGLang pin different PyTorches, so each has an environment, into which the wheel goes as a
+# user's would. With a GPU, the cases that need one run too.
 ENGINES := .venv-engines
-test-integrations: tests wheel $(ENGINES)/bin/uv
-	$(ENGINES)/bin/uv pip install --quiet --python $(ENGINES) --reinstall-package samebits \
-	  "$$(echo dist/samebits-*.whl)[trl,vllm]" -r tests/integrations/requirements.txt
-	$(ENGINES)/bin/python -m pytest -q tests/integrations $(ARGS)
+SGLANG := .venv-sglang
+test-integrations: test-vllm test-sglang
+
+# $(call install,environment,extras)
+define install
+	@test -d $(1) || python3 -m venv --without-pip $(1)
+	$(ENGINES)/bin/uv pip install --quiet --python $(1) --reinstall-package samebits \
+	  "$$(echo dist/samebits-*.whl)[$(2)]" -r tests/integrations/requirements.txt
+endef
+
+test-vllm: tests wheel $(ENGINES)/bin/uv
+	$(call install,$(ENGINES),trl$(COMMA)vllm)
+	$(ENGINES)/bin/python -m pytest -q tests/integrations --ignore-glob='*/test_sglang_*' $(ARGS)
+
+test-sglang: tests wheel $(ENGINES)/bin/uv
+	$(call install,$(SGLANG),sglang)
+	$(SGLANG)/bin/python -m pytest -q tests/integrations/test_sglang_*.py $(ARGS)
 
 $(ENGINES)/bin/uv:
 	python3 -m venv $(ENGINES)
@@ -99,8 +112,10 @@ benchmark: tests
 	$(WITH_PACKAGE) benchmarks/attention_variants.py
 	SAMEBITS_PORTABLE=1 $(WITH_PACKAGE) benchmarks/attention_variants.py
 	$(WITH_PACKAGE) benchmarks/experts.py
+	$(WITH_PACKAGE) benchmarks/delta_rule.py
 	$(WITH_PACKAGE) benchmarks/model.py
 	$(WITH_PACKAGE) benchmarks/training.py
+	$(WITH_PACKAGE) benchmarks/tracing.py
 	$(WITH_PACKAGE) benchmarks/row_kernels.py
 	$(WITH_PACKAGE) benchmarks/operators.py
 	$(WITH_PACKAGE) benchmarks/cpu_linear.py
