@@ -6,11 +6,16 @@ import typing as _typing
 from . import _old_pickles as _old_pickles
 from . import compat, nn, transformers
 from ._mode._switch import disable, enable, mode
+from ._tracing._diff import Difference
+from ._tracing._public import diff, trace
+from ._tracing._trace import Trace
 from .distributed._group import Group
 from .distributed._launch import launch
 from .nn._clip import clip_grad_norm_
-from .ops._activations import gelu_tanh_mul, relu2, silu_mul, softcap
+from .ops._activations import gelu_tanh_mul, relu2, sigmoid_mul, silu_mul, softcap
 from .ops._attention import attention
+from .ops._convolution import short_convolution
+from .ops._delta_rule import gated_delta_rule
 from .ops._grouped import grouped_linear
 from .ops._library import cmake_prefix_path
 from .ops._logprobs import token_logprobs
@@ -24,16 +29,20 @@ from .ops._routing import route
 from .ops._sampling import sample
 
 __all__ = [
+    "Difference",
     "Group",
     "Quantized",
+    "Trace",
     "add_layer_norm",
     "add_rms_norm",
     "attention",
     "clip_grad_norm_",
     "cmake_prefix_path",
     "compat",
+    "diff",
     "disable",
     "enable",
+    "gated_delta_rule",
     "gelu_tanh_mul",
     "grouped_linear",
     "launch",
@@ -50,11 +59,14 @@ __all__ = [
     "rope",
     "route",
     "sample",
+    "short_convolution",
+    "sigmoid_mul",
     "silu_mul",
     "softcap",
     "softmax",
     "sum",
     "token_logprobs",
+    "trace",
     "transformers",
 ]
 

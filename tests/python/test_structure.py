@@ -23,7 +23,9 @@ IMPORTS = {
     "transformers": ["integrations"],
     "trl": ["integrations"],
     "compat": ["_mode", "nn"],
-    "__init__": ["_old_pickles", "compat", "transformers"],
+    "_tracing": ["_mode", "integrations"],
+    "_command": ["_tracing"],
+    "__init__": ["_old_pickles", "_tracing", "compat", "transformers"],
 }
 # The same for each directory of src/. "samebits" is the public headers.
 INCLUDES = {
@@ -45,11 +47,13 @@ INCLUDES = {
     "cuda/sm90/gemm": ["cuda/sm90", "cuda/portable", "cuda/rowwise"],
     "cuda/sm90/grouped": ["cuda/sm90/gemm"],
     "cuda/experts": ["cuda/common"],
+    "cuda/linear_attention": ["cuda/common"],
     "cuda/collective": ["comm", "cuda/rowwise"],
     "cuda/fused": ["cuda/collective", "cuda/sm90/gemm"],
     "cuda": [
         "cuda/experts",
         "cuda/fused",
+        "cuda/linear_attention",
         "cuda/portable/attention",
         "cuda/sm90/attention/backward",
         "cuda/sm90/attention/decode",
@@ -107,7 +111,7 @@ def test_only_its_integration_imports_a_host():
         for name in imported(parts, tree)
         if (host := name.split(".")[0]) in HOSTS
     }
-    assert uses
+    uses.remove((("integrations", "sglang"), "transformers"))  # for a config as a trainer has it
     assert {(at, host) for at, host in uses if at not in [("integrations", host), (host,)]} == set()
 
 

@@ -1,0 +1,1 @@
+"""Internal: `samebits.trace` and `samebits.diff`."""
