@@ -10,9 +10,13 @@ nav:
   - Guarantees: laws.md
   - Guides:
       - vLLM: vllm.md
+      - SGLang: sglang.md
+      - Verifying a server: verifying.md
+      - Finding a difference: tracing.md
       - Models: models.md
       - FP8 models: fp8-models.md
       - Mixture of experts: experts.md
+      - Linear attention: linear-attention.md
       - Training: training.md
       - Sampling: sampling.md
       - PyTorch: pytorch.md
