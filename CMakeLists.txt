@@ -71,6 +71,8 @@ add_library(samebits_internal STATIC
   src/cpu/sample.cpp
   src/cpu/targets.cpp
   src/cpu/thread_pool.cpp
+  src/cpu/training.cpp
+  src/ops/adamw.cpp
   src/ops/attention.cpp
   src/ops/chain_probe.cpp
   src/ops/checks.cpp
@@ -78,6 +80,7 @@ add_library(samebits_internal STATIC
   src/ops/convolution.cpp
   src/ops/delta_rule.cpp
   src/ops/device.cpp
+  src/ops/exact_sums.cpp
   src/ops/experts.cpp
   src/ops/gradients.cpp
   src/ops/group.cpp
@@ -122,7 +125,8 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/sm90/gemm/wgmma_mxfp8_to_bf16.cu
     src/cuda/sm90/gemm/wgmma_mxfp8_to_fp16.cu
     src/cuda/sm90/grouped/grouped_bf16.cu
-    src/cuda/sm90/grouped/grouped_fp16.cu)
+    src/cuda/sm90/grouped/grouped_fp16.cu
+    src/cuda/sm90/grouped/sequence_sums.cu)
   set(portable_kernels
     src/cuda/attention/backward/arrange_kernel.cu
     src/cuda/attention/backward/order_kernel.cu
@@ -151,7 +155,9 @@ if(SAMEBITS_WITH_CUDA)
     src/cuda/rowwise/rope.cu
     src/cuda/rowwise/row_gradients.cu
     src/cuda/rowwise/sample.cu
-    src/cuda/rowwise/softmax.cu)
+    src/cuda/rowwise/softmax.cu
+    src/cuda/training/adamw.cu
+    src/cuda/training/sums.cu)
   target_sources(samebits_internal PRIVATE ${hopper_kernels} ${portable_kernels}
     src/cuda/attention.cpp
     src/cuda/attention/backward/prepare.cpp

@@ -19,6 +19,7 @@ add_executable(samebits_tests
   cpp/sample_test.cpp
   cpp/stress_test.cpp
   cpp/support.cpp
+  cpp/training_test.cpp
   cpp/waiting_test.cpp)
 target_compile_options(samebits_tests PRIVATE -Og)  # builds sooner, and runs about as fast
 target_include_directories(samebits_tests PRIVATE .)

@@ -7,6 +7,7 @@
 
 #include "samebits/activation.h"
 #include "samebits/attention.h"
+#include "samebits/exact_sums.h"
 #include "samebits/indices.h"
 #include "samebits/view.h"
 
@@ -43,6 +44,9 @@ struct NormGradientOptions {
   std::span<std::byte> workspace = {};
   /// As in the forward pass.
   bool zero_centered = false;
+  /// [1, N], in place of `of_weight`, for an x that is [rows, N]. Each row's term of the weight's
+  /// gradient is added to these. That needs the workspace too.
+  std::optional<ExactSums> weight_sums = std::nullopt;
 };
 
 SAMEBITS_API void rms_norm_backward(const View& of_x, const ConstView& gradient, const ConstView& x,

@@ -102,6 +102,11 @@ class SAMEBITS_API Group {
   void reduce_scatter(const View& out, const ConstView& x, Stream stream,
                       const ReduceOptions& options = {});
 
+  /// The same for integers on the group's device, which add modulo 2^64. If the call gives up,
+  /// `out` has numbers that `read_sums` takes for an overflow.
+  void reduce_scatter_integers(std::span<std::int64_t> out, std::span<const std::int64_t> x,
+                               Stream stream);
+
   /// Stacks every rank's x[M, ...] into out[W * M, ...], in the order of the ranks. `x` may be this
   /// rank's own rows of `out`.
   void all_gather(const View& out, const ConstView& x, Stream stream);

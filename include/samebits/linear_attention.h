@@ -55,6 +55,8 @@ struct ConvolutionGradients {
   View of_weight;
   /// Of the state before the forward pass.
   std::optional<View> of_state = std::nullopt;
+  /// Of the sums before their activation, like x. It is not written at a token of no sequence.
+  std::optional<View> of_sums = std::nullopt;
 };
 
 struct ConvolutionGradientOptions {

@@ -1,9 +1,11 @@
 #pragma once
 
 #include "samebits/activation.h"
+#include "samebits/adamw.h"
 #include "samebits/attention.h"
 #include "samebits/device.h"
 #include "samebits/error.h"
+#include "samebits/exact_sums.h"
 #include "samebits/experts.h"
 #include "samebits/gradients.h"
 #include "samebits/group.h"

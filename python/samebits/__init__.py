@@ -4,13 +4,14 @@ import importlib as _importlib
 import typing as _typing
 
 from . import _old_pickles as _old_pickles
-from . import compat, nn, transformers
+from . import compat, nn, optim, transformers
 from ._mode._switch import disable, enable, mode
 from ._tracing._diff import Difference
 from ._tracing._public import diff, trace
 from ._tracing._trace import Trace
 from .distributed._group import Group
 from .distributed._launch import launch
+from .integrations._gradients import Gradients
 from .nn._clip import clip_grad_norm_
 from .ops._activations import gelu_tanh_mul, relu2, sigmoid_mul, silu_mul, softcap
 from .ops._attention import attention
@@ -30,6 +31,7 @@ from .ops._sampling import sample
 
 __all__ = [
     "Difference",
+    "Gradients",
     "Group",
     "Quantized",
     "Trace",
@@ -53,6 +55,7 @@ __all__ = [
     "mean",
     "mode",
     "nn",
+    "optim",
     "quantize",
     "relu2",
     "rms_norm",

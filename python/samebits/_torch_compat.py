@@ -4,6 +4,7 @@ The exceptions are the methods that modules override: `_apply` and `_load_from_s
 """
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -30,11 +31,19 @@ has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 has_kernel_or_fallback = torch._C._dispatch_has_computed_kernel_for_dispatch_key
 parse_dispatch_key = torch._C._dispatch_key_parse
 
+#: What wrappers for checkpointing and compiling put into a module's name.
+WRAPPER_NAMES = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod)\.")
+
 _EVERY_MODULES = frozenset(vars(torch.nn.Module()))
 
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def is_whole_backward() -> bool:
+    """False within `torch.autograd.grad`, and within a `backward` that was given inputs."""
+    return bool(torch.autograd._is_checkpoint_valid())
 
 
 def is_in_forward_mode() -> bool:

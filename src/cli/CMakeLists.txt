@@ -18,7 +18,8 @@ add_library(samebits_cli STATIC
   report.cpp
   safetensors.cpp
   seeded.cpp
-  text.cpp)
+  text.cpp
+  training_trial.cpp)
 target_include_directories(samebits_cli PUBLIC .. ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(samebits_cli PUBLIC samebits_format dependency::json dependency::xxhash)
 

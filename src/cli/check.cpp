@@ -93,7 +93,9 @@ void check_laws(const std::vector<Device>& devices,
                       {"device", listed(exact), "the kernels and the scalar arithmetic",
                        [&] { return try_device_law(cases, exact); }},
                       {"release", listed(exact), "the kernels and the stored digests",
-                       [&] { return try_release_law(cases, exact); }}};
+                       [&] { return try_release_law(cases, exact); }},
+                      {"training", listed(worlds), "a layer trained in several layouts",
+                       [&] { return try_training_law(worlds); }}};
   int number = 0;
   int broken = 0;
   for (const Law& law : laws) {

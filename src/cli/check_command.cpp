@@ -17,7 +17,7 @@ std::vector<Device> named_devices(std::string_view text) {
 }  // namespace
 
 void add_check_command(CLI::App& app) {
-  CLI::App& command = *app.add_subcommand("check", "Try the six laws on this machine");
+  CLI::App& command = *app.add_subcommand("check", "Try the seven laws on this machine");
   const auto text = std::make_shared<std::string>();
   const CLI::Option* device =
       command.add_option("--device", *text, "Only the CPU, the GPUs, or one GPU (default: all)")

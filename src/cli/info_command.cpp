@@ -18,9 +18,10 @@ std::string describe(const DeviceInfo& info) {
       is_cpu ? "threads" : "multiprocessors", info.processors,
       readable_bytes(static_cast<double>(info.free_memory)),
       readable_bytes(static_cast<double>(info.total_memory)),
-      info.matches_cpu ? "1 batch, 2 rank, 3 split, 4 fusion, 5 device, 6 release"
-                       : "1 batch, 2 rank, 3 split, 4 fusion (its tensor cores round otherwise "
-                         "than the CPU's model)");
+      info.matches_cpu
+          ? "1 batch, 2 rank, 3 split, 4 fusion, 5 device, 6 release, 7 training"
+          : "1 batch, 2 rank, 3 split, 4 fusion, 7 training (its tensor cores round otherwise "
+            "than the CPU's model)");
 }
 
 void show_devices() {

@@ -5,6 +5,7 @@
 #include "cli/digest.h"
 #include "cli/job.h"
 #include "cli/seeded.h"
+#include "cli/training_trial.h"
 #include "core/format.h"
 #include "samebits/group.h"
 
@@ -13,6 +14,8 @@ namespace {
 
 // The layer that `samebits run` computes by default. It holds the collectives to law 6.
 constexpr std::string_view kLayerDigest = "c00a93b8ded81e646bda814cf45862ea";
+// The same for exact sums and the optimizer.
+constexpr std::string_view kTrainedDigest = "TRAINED";
 
 void compare(Verdict& verdict, std::string_view digest, std::string_view expected,
              std::string_view what, const Placement& where) {
@@ -164,6 +167,22 @@ Verdict try_fusion_law(std::span<const Case> cases, Devices devices) {
   return verdict;
 }
 
+Verdict try_training_law(std::span<const Placement> placements) {
+  Verdict verdict;
+  for (const Placement& placement : placements) {
+    const std::string expected = trained_digest({}, deal_ranks(placement, 1));
+    for (const auto& [layout, replicas] : {std::pair{TrainingLayout{5, 0, false}, 1},
+                                           {{3, 9, true}, 1},
+                                           {{2, 0, true}, 2},
+                                           {{5, 1, false}, 3}}) {
+      compare(verdict, trained_digest(layout, deal_ranks(placement, replicas)), expected,
+              formatted("micro-batches of {} on {} replicas", layout.micro_batch, replicas),
+              placement);
+    }
+  }
+  return verdict;
+}
+
 Verdict try_device_law(std::span<const Case> cases, Devices devices) {
   Verdict verdict;
   for (const Case& c : cases) {
@@ -184,6 +203,7 @@ Verdict try_release_law(std::span<const Case> cases, Devices devices) {
       compare(verdict, digest_of_case(c, {device}), c.digest, c.name(), {device});
     }
     compare(verdict, layer_digest({}, {device}, 4), kLayerDigest, "the default layer", {device});
+    compare(verdict, trained_digest({}, {&device, 1}), kTrainedDigest, "training", {device});
   }
   return verdict;
 }

@@ -1,4 +1,4 @@
-// Trials of the six laws.
+// Trials of the seven laws.
 #pragma once
 
 #include <span>
@@ -28,6 +28,7 @@ Verdict try_batch_law(std::span<const Case> cases, Devices devices);
 Verdict try_rank_law(std::span<const Placement> placements);
 Verdict try_split_law(std::span<const Placement> placements);
 Verdict try_fusion_law(std::span<const Case> cases, Devices devices);
+Verdict try_training_law(std::span<const Placement> placements);
 // These two are for devices that match the CPU.
 Verdict try_device_law(std::span<const Case> cases, Devices devices);
 Verdict try_release_law(std::span<const Case> cases, Devices devices);

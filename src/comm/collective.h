@@ -49,10 +49,11 @@ struct Parts {
 struct Collective {
   // What a rank makes of the pieces that it is offered.
   enum class Work : std::uint8_t {
-    kCopy,       // each into its part of the output
-    kSum,        // their tree
-    kNormalize,  // that, through a RowProblem
-    kEncode,     // it is offered none, and quantizes its own x with the largest of `scales`
+    kCopy,         // each into its part of the output
+    kSum,          // their tree
+    kNormalize,    // that, through a RowProblem
+    kEncode,       // it is offered none, and quantizes its own x with the largest of `scales`
+    kAddIntegers,  // their sum, as 64-bit integers
   };
   enum Output { kData, kScale, kTotal, kOutputs };
   static constexpr std::uint64_t kNotLent = 0;

@@ -42,7 +42,8 @@ std::string to_string(const Request& request) {
   std::string text(to_string(request.operation));
   if (request.operation == Operation::kBarrier) return text;
   const int shown = std::min<int>(request.dimensions, Request::kShownSizes);
-  text += formatted(" of {} [{}{}]", to_string(request.dtype),
+  const bool has_integers = (request.options & Request::kIntegers) != 0;
+  text += formatted(" of {} [{}{}]", has_integers ? "int64" : to_string(request.dtype),
                     fmt::join(request.sizes, request.sizes + shown, ", "),
                     shown < request.dimensions ? ", ..." : "");
   const auto mention = [&](Request::Option option, std::string_view words) {

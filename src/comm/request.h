@@ -32,6 +32,7 @@ struct alignas(16) Request {
     kQuantizes = 4,
     kGathers = 8,
     kScalesEachRank = 16,
+    kIntegers = 32,  // of 64 bits, whatever the dtype
   };
 
   static Request of(Operation operation, DType dtype, const Dims& shape, unsigned options = 0,

@@ -13,6 +13,7 @@
 #include "core/rope_problem.h"
 #include "core/row_problem.h"
 #include "core/sample_problem.h"
+#include "core/training_step.h"
 #include "samebits/device.h"
 
 namespace samebits {
@@ -65,6 +66,7 @@ class Backend {
   virtual std::int64_t attention_gradients_workspace_bytes(const AttentionProblem& problem) = 0;
   virtual void attention_gradients(const AttentionGradientProblem& problem, std::byte* workspace,
                                    Stream stream) = 0;
+  virtual void training_step(const TrainingStep& step, Stream stream) = 0;
 
   virtual std::unique_ptr<Port> open_port() = 0;
 };

@@ -86,6 +86,7 @@ class CpuBackend final : public Backend {
   void attention_gradients(const AttentionGradientProblem& problem, std::byte*, Stream) override {
     cpu::attention_gradients(problem);
   }
+  void training_step(const TrainingStep& step, Stream) override { cpu::training_step(step); }
 
   std::unique_ptr<Port> open_port() override { return cpu::open_port(); }
 };

@@ -84,6 +84,16 @@ void sum_piece(const Piece& piece, std::byte* to) {
   std::memset(to + extent.real_bytes, 0, extent.bytes - extent.real_bytes);
 }
 
+void add_integers(const Piece& piece) {
+  const Extent extent = piece.of(piece.call.x);
+  auto* HWY_RESTRICT sums = reinterpret_cast<std::uint64_t*>(piece.target(Collective::kData));
+  std::memset(sums, 0, extent.bytes);
+  for (int peer = 0; peer < piece.world_size; ++peer) {
+    const auto* terms = reinterpret_cast<const std::uint64_t*>(piece.inbound.sources[peer]);
+    for (int i = 0; i < extent.real_bytes / 8; ++i) sums[i] += terms[i];
+  }
+}
+
 void measure_rows(float* scales, const RowProblem& norm) {
   with_float(norm.out.dtype, [&]<class T>(T) HWY_ATTR {
     for (std::int64_t row = 0; row < norm.rows.count; ++row) {
@@ -151,6 +161,8 @@ void combine_piece(const Piece& piece) {
       return normalize(piece);
     case Collective::Work::kEncode:
       return encode(piece);
+    case Collective::Work::kAddIntegers:
+      return add_integers(piece);
   }
 }
 

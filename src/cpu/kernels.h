@@ -9,6 +9,7 @@
 #include "core/rope_problem.h"
 #include "core/row_problem.h"
 #include "core/sample_problem.h"
+#include "core/training_step.h"
 
 namespace samebits::cpu {
 
@@ -25,6 +26,7 @@ void attention(const AttentionProblem& problem);
 void row_gradients(const RowGradientProblem& problem);
 void embedding_gradient(const EmbeddingGradientProblem& problem);
 void attention_gradients(const AttentionGradientProblem& problem);
+void training_step(const TrainingStep& step);
 // Does a collective's work on one piece.
 void combine(const Piece& piece);
 

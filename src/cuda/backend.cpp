@@ -16,6 +16,7 @@
 #include "cuda/port.h"
 #include "cuda/rowwise/launch.h"
 #include "cuda/sm90/gemm/launch.h"
+#include "cuda/training/launch.h"
 
 namespace samebits::gpu {
 namespace {
@@ -190,6 +191,11 @@ class CudaBackend final : public Backend {
                            Stream stream) override {
     const DeviceScope scope(gpu_.index);
     attention::run(gpu_, problem, workspace, stream);
+  }
+
+  void training_step(const TrainingStep& step, Stream stream) override {
+    const DeviceScope scope(gpu_.index);
+    std::visit([&](const auto& problem) { training::run(gpu_, problem, stream); }, step);
   }
 
   std::unique_ptr<Port> open_port() override { return gpu::open_port(gpu_); }

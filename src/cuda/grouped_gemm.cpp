@@ -39,4 +39,12 @@ void grouped_gemm(const Gpu& gpu, const GroupedProblem& problem, Stream stream) 
   }
 }
 
+void training::run(const Gpu& gpu, const ProductTerms& problem, Stream stream) {
+  if (fits_wgmma(gpu, problem)) {
+    launch_wgmma(gpu, problem, stream);
+  } else {
+    launch_mma_sync(gpu, problem, stream);
+  }
+}
+
 }  // namespace samebits::gpu

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "core/training_step.h"
 #include "cuda/sm90/grouped/plan.h"
 
 namespace samebits::gpu {
@@ -15,4 +16,9 @@ void grouped_gemm(const Gpu& gpu, const GroupedProblem& problem, Stream stream);
 using GroupedPlanPicker = std::function<GroupedPlan(const std::vector<GroupedPlan>&)>;
 void override_grouped_plans(GroupedPlanPicker pick);
 
+namespace training {
+
+void run(const Gpu& gpu, const ProductTerms& problem, Stream stream);
+
+}  // namespace training
 }  // namespace samebits::gpu

@@ -105,6 +105,24 @@ void Group::reduce_scatter(const View& out, const ConstView& x, Stream stream,
   member_->run(scattering(request, out, x, world_size()), stream);
 }
 
+void Group::reduce_scatter_integers(std::span<std::int64_t> out, std::span<const std::int64_t> x,
+                                    Stream stream) {
+  const Checks check("reduce_scatter", device());
+  const std::int64_t count = std::ssize(x);
+  const std::int64_t own = rows_per_rank(count, world_size());
+  // Each travels as two words.
+  const ConstView terms{x.data(), DType::kFloat32, device(), {count, 2}};
+  const View sums{check.results("out", out, own, "sums"), DType::kFloat32, device(), {own, 2}};
+  check.input("x", terms);
+  check.input("out", sums);
+  check.apart(sums, "x", terms);
+  Collective call =
+      scattering(Request::of(Operation::kReduceScatter, terms.dtype, {count}, Request::kIntegers),
+                 sums, terms, world_size());
+  call.work = Collective::Work::kAddIntegers;
+  member_->run(call, stream);
+}
+
 void Group::all_gather(const View& out, const ConstView& x, Stream stream) {
   const Checks check("all_gather", device());
   check_message(check, x);

@@ -98,10 +98,15 @@ void short_convolution_backward(const ConvolutionGradients& out, const ConstView
     for (const ConstView& other : tensors) check.apart(*out.of_state, "another tensor", other);
     tensors.push_back(*out.of_state);
   }
+  if (out.of_sums) {
+    output_vectors(check, "of_sums", *out.of_sums, x.shape, x.dtype);
+    for (const ConstView& other : tensors) check.apart(*out.of_sums, "another tensor", other);
+    tensors.push_back(*out.of_sums);
+  }
   Workspace memory = Workspace::checked(
       check, options.workspace, short_convolution_backward_workspace_bytes(x, weight), tensors);
   const Scratch scratch(memory, x, weight);
-  first.of_sums = second.of_sums = vectors_of(scratch.of_sums);
+  first.of_sums = second.of_sums = vectors_of(out.of_sums.value_or(scratch.of_sums));
   first.terms = static_cast<float*>(scratch.terms.data);
   if (forward.sequences.count() > 0) {
     backend_for(x.device).linear_attention_step(first, stream);

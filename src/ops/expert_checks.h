@@ -27,7 +27,9 @@ void check_matrix(const Checks& check, std::string_view name, const ConstView& v
 // The groups that `offsets` makes of that many rows.
 Groups checked_groups(const Checks& check, const IndexView& offsets, std::int64_t rows);
 
-// For checked arguments.
+// For checked arguments. The first has no output yet.
+GroupedProblem weight_gradient_problem(const ConstView& gradient, const ConstView& x,
+                                       const Groups& groups);
 GatherProblem gather_problem(const View& out, const ConstView& x, const Indices& tokens);
 void clear_other_rows(const View& out, const Groups& groups, Stream stream);
 

@@ -5,6 +5,7 @@
 #include "ops/backends.h"
 #include "ops/checks.h"
 #include "ops/problems.h"
+#include "ops/sum_checks.h"
 #include "ops/workspace.h"
 
 namespace samebits {
@@ -96,17 +97,23 @@ std::string_view backward_name(Norm norm) {
 void norm_backward(Norm norm, const View& of_x, const ConstView& gradient, const ConstView& x,
                    Stream stream, const NormGradientOptions& options) {
   auto problem = norm_gradient_problem(x.device, norm, of_x, gradient, x, options);
-  if (!options.of_weight) return run(x.device, problem, stream);
-  const ConstView tensors[] = {of_x, gradient, x, *options.of_weight};
-  Workspace workspace = Workspace::checked({backward_name(norm), x.device}, options.workspace,
-                                           rms_norm_backward_workspace_bytes(x), tensors);
+  if (!options.of_weight && !options.weight_sums) return run(x.device, problem, stream);
+  const Checks check(backward_name(norm), x.device);
+  const ConstView tensors[] = {of_x, gradient, x, options.of_weight.value_or(of_x)};
+  Workspace workspace =
+      Workspace::checked(check, options.workspace, rms_norm_backward_workspace_bytes(x), tensors);
   const WeightScratch scratch(workspace, x);
-  if (problem) {
-    problem->moments = static_cast<arith::Moments*>(scratch.moments.data);
-    problem->weight_parts = static_cast<float*>(scratch.parts.data);
+  if (problem) problem->moments = static_cast<arith::Moments*>(scratch.moments.data);
+  if (options.of_weight) {
+    if (problem) problem->weight_parts = static_cast<float*>(scratch.parts.data);
+    run(x.device, problem, stream);
+    return sum(*options.of_weight, scratch.parts.transpose(0, 1), stream);
   }
+  RowTerms terms = checked_row_terms(check, *options.weight_sums, gradient, {.factors = x});
+  if (!problem) return;
+  terms.moments = problem->moments;
   run(x.device, problem, stream);
-  sum(*options.of_weight, scratch.parts.transpose(0, 1), stream);
+  backend_for(x.device).training_step(terms, stream);
 }
 
 }  // namespace
@@ -184,6 +191,9 @@ std::optional<RowGradientProblem> norm_gradient_problem(Device device, Norm norm
     check.output("of_weight", *of_weight, {x.shape[-1]});
     check.floating("of_weight", *of_weight);
     check.apart(*of_weight, "of_x", of_x);
+    if (options.weight_sums) fail(check.op(), "give of_weight or weight_sums, not both");
+  }
+  if (options.of_weight || options.weight_sums) {
     // They are read again after `of_x` is written.
     check.apart(of_x, "x", x);
     check.apart(of_x, "gradient", gradient);

@@ -182,6 +182,19 @@ std::int64_t grouped_linear_workspace_bytes(const View& out, const Operand& x,
   return GroupedLinear(out, x, weight, offsets, options).workspace_bytes();
 }
 
+GroupedProblem weight_gradient_problem(const ConstView& gradient, const ConstView& x,
+                                       const Groups& groups) {
+  GroupedProblem p;
+  p.groups = groups;
+  p.cuts_k = true;
+  p.whole.m = gradient.shape[1];
+  p.whole.n = x.shape[1];
+  p.whole.k = x.shape[0];
+  p.whole.x = matrix_of(gradient.transpose(0, 1));
+  p.whole.w = matrix_of(x.transpose(0, 1));
+  return p;
+}
+
 void grouped_weight_gradient(const View& of_weight, const ConstView& gradient, const ConstView& x,
                              const IndexView& offsets, Stream stream) {
   const Checks check("grouped_weight_gradient", x.device);
@@ -189,18 +202,12 @@ void grouped_weight_gradient(const View& of_weight, const ConstView& gradient, c
   check_matrix(check, "gradient", gradient, "[rows, N]");
   check.shape("gradient", gradient, {x.shape[0], gradient.shape[1]});
   check.dtype("gradient", gradient, x.dtype);
-  GroupedProblem p;
-  p.groups = checked_groups(check, offsets, x.shape[0]);
+  GroupedProblem p =
+      weight_gradient_problem(gradient, x, checked_groups(check, offsets, x.shape[0]));
   check.output("of_weight", of_weight, {p.groups.count, gradient.shape[1], x.shape[1]});
   check.floating("of_weight", of_weight);
   check.apart(of_weight, "gradient", gradient);
   check.apart(of_weight, "x", x);
-  p.cuts_k = true;
-  p.whole.m = gradient.shape[1];
-  p.whole.n = x.shape[1];
-  p.whole.k = x.shape[0];
-  p.whole.x = matrix_of(gradient.transpose(0, 1));
-  p.whole.w = matrix_of(x.transpose(0, 1));
   p.whole.out = matrix_of(of_weight);
   p.out_stride = of_weight.strides[0];
   if (of_weight.count() > 0) backend_for(check.device()).grouped_gemm(p, stream);

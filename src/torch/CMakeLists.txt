@@ -11,7 +11,8 @@ endif()
 
 add_library(samebits_torch MODULE
   activations.cpp affine_norms.cpp attention.cpp collectives.cpp errors.cpp experts.cpp gradients.cpp
-  groups.cpp linear_attention.cpp matmul.cpp quantized.cpp rowwise.cpp sample.cpp tensors.cpp)
+  groups.cpp linear_attention.cpp matmul.cpp quantized.cpp rowwise.cpp sample.cpp tensors.cpp
+  training.cpp)
 target_compile_definitions(samebits_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 # Searched last, because PyTorch carries an fmt of its own.
 target_compile_options(samebits_torch PRIVATE "-idirafter${torch_dir}/include")

@@ -21,9 +21,13 @@ void all_reduce_op(const TorchTensor& out, const TorchTensor& x, std::int64_t gr
 void reduce_scatter_op(const TorchTensor& out, const TorchTensor& x, std::int64_t group,
                        bool widens) {
   const Call call("reduce_scatter", x);
-  find_group("reduce_scatter", group)
-      ->reduce_scatter(call.view("out", out), call.view("x", x), call.stream(),
-                       {accumulator(widens)});
+  const auto found = find_group("reduce_scatter", group);
+  if (x.scalar_type() == ScalarType::Long) {
+    return found->reduce_scatter_integers(call.integers("out", out), call.integers("x", x),
+                                          call.stream());
+  }
+  found->reduce_scatter(call.view("out", out), call.view("x", x), call.stream(),
+                        {accumulator(widens)});
 }
 
 void all_gather_op(const TorchTensor& out, const TorchTensor& x, std::int64_t group) {

@@ -17,6 +17,17 @@ TorchTensor softcap_gradient_op(const TorchTensor& gradient, const TorchTensor& 
   return of_x.tensor;
 }
 
+TorchTensor norm_input_gradient(Call& call, const TorchTensor& gradient, const ConstView& x,
+                                bool centers, NormGradientOptions options) {
+  const auto of_x = call.allocate(x.shape, x.dtype);
+  if (options.of_weight || options.weight_sums) {
+    options.workspace = call.workspace(rms_norm_backward_workspace_bytes(x));
+  }
+  (centers ? layer_norm_backward : rms_norm_backward)(of_x.view, call.view("gradient", gradient), x,
+                                                      call.stream(), options);
+  return of_x.tensor;
+}
+
 // The weight's gradient is empty unless it is wanted.
 std::tuple<TorchTensor, TorchTensor> norm_gradient_op(const TorchTensor& gradient,
                                                       const TorchTensor& x,
@@ -28,16 +39,24 @@ std::tuple<TorchTensor, TorchTensor> norm_gradient_op(const TorchTensor& gradien
   const ConstView input = call.view("x", x);
   NormGradientOptions options{call.view("weight", weight), eps, call.view("of_total", of_total)};
   options.zero_centered = zero_centered;
-  const auto of_x = call.allocate(input.shape, input.dtype);
   const ConstView like = options.weight.value_or(input);
   const auto of_weight = call.allocate(wants_weight ? like.shape : Dims{0}, like.dtype);
-  if (wants_weight) {
-    options.of_weight = of_weight.view;
-    options.workspace = call.workspace(rms_norm_backward_workspace_bytes(input));
-  }
-  (centers ? layer_norm_backward : rms_norm_backward)(of_x.view, call.view("gradient", gradient),
-                                                      input, call.stream(), options);
-  return {of_x.tensor, of_weight.tensor};
+  if (wants_weight) options.of_weight = of_weight.view;
+  return {norm_input_gradient(call, gradient, input, centers, options), of_weight.tensor};
+}
+
+TorchTensor add_norm_terms_op(const TorchTensor& sums, const TorchTensor& overflow,
+                              std::int64_t unit_exponent, const TorchTensor& gradient,
+                              const TorchTensor& x, const TorchTensor& weight,
+                              const OptionalTensor& of_total, double eps, bool centers,
+                              bool zero_centered) {
+  Call call(centers ? "layer_norm_backward" : "rms_norm_backward", x);
+  return norm_input_gradient(call, gradient, call.view("x", x), centers,
+                             {.weight = call.view("weight", weight),
+                              .eps = eps,
+                              .of_total = call.view("of_total", of_total),
+                              .zero_centered = zero_centered,
+                              .weight_sums = call.sums(sums, overflow, unit_exponent)});
 }
 
 template <auto kBackward>
@@ -66,6 +85,7 @@ TorchTensor embedding_gradient_op(const TorchTensor& gradient, const TorchTensor
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("softcap_gradient", boxed<softcap_gradient_op>);
   library.impl("norm_gradient", boxed<norm_gradient_op>);
+  library.impl("add_norm_terms", boxed<add_norm_terms_op>);
   library.impl("softmax_gradient", boxed<softmax_gradient_op<softmax_backward>>);
   library.impl("log_softmax_gradient", boxed<softmax_gradient_op<log_softmax_backward>>);
   library.impl("embedding_gradient", boxed<embedding_gradient_op>);
@@ -78,6 +98,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(samebits, library) {
   library.def(
       "norm_gradient(Tensor gradient, Tensor x, Tensor? weight, Tensor? of_total, float eps, "
       "bool centers, bool zero_centered, bool wants_weight) -> (Tensor, Tensor)");
+  library.def(
+      "add_norm_terms(Tensor(a!) sums, Tensor(b!) overflow, int unit_exponent, Tensor gradient, "
+      "Tensor x, Tensor weight, Tensor? of_total, float eps, bool centers, bool zero_centered) "
+      "-> Tensor");
   library.def("softmax_gradient(Tensor gradient, Tensor y, int dim, ScalarType dtype) -> Tensor");
   library.def(
       "log_softmax_gradient(Tensor gradient, Tensor y, int dim, ScalarType dtype) -> Tensor");

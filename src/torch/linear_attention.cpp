@@ -82,10 +82,11 @@ TorchTensor pooled_convolution_op(const TorchTensor& x, const TorchTensor& weigh
                   {call.sequences(offsets, count, slots, past), call.output("state", pool)});
 }
 
-std::tuple<TorchTensor, TorchTensor, TorchTensor> convolution_gradient_op(
+// The last result is the gradient before the activation.
+std::tuple<TorchTensor, TorchTensor, TorchTensor, TorchTensor> convolution_gradient_op(
     const TorchTensor& gradient, const OptionalTensor& of_final, const TorchTensor& x,
     const TorchTensor& weight, const OptionalTensor& state, const OptionalTensor& offsets,
-    std::int64_t count) {
+    std::int64_t count, bool wants_sums) {
   SequenceCall call("short_convolution_backward", x);
   const ConstView rows = call.vectors("x", x);
   const ConstView taps = call.view("weight", weight);
@@ -96,10 +97,11 @@ std::tuple<TorchTensor, TorchTensor, TorchTensor> convolution_gradient_op(
   const auto of_x = call.allocate(rows.shape, rows.dtype);
   const auto of_weight = call.allocate(taps.shape, taps.dtype);
   const auto of_state = call.allocate(options.state ? options.state->shape : Dims{0}, rows.dtype);
-  short_convolution_backward({of_x.view, of_weight.view, wanted(state.has_value(), of_state)},
-                             call.vectors("gradient", gradient), rows, taps, call.stream(),
-                             options);
-  return {of_x.tensor, of_weight.tensor, of_state.tensor};
+  const auto of_sums = call.allocate_if(wants_sums, rows.shape, rows.dtype);
+  short_convolution_backward(
+      {of_x.view, of_weight.view, wanted(state.has_value(), of_state), wanted(wants_sums, of_sums)},
+      call.vectors("gradient", gradient), rows, taps, call.stream(), options);
+  return {of_x.tensor, of_weight.tensor, of_state.tensor, of_sums.tensor};
 }
 
 struct DeltaCall : SequenceCall {
@@ -205,7 +207,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(samebits, library) {
       "Tensor slots, Tensor? past, SymInt count) -> Tensor");
   library.def(
       "short_convolution_gradient(Tensor gradient, Tensor? of_final, Tensor x, Tensor weight, "
-      "Tensor? state, Tensor? offsets, SymInt count) -> (Tensor, Tensor, Tensor)");
+      "Tensor? state, Tensor? offsets, SymInt count, bool wants_sums) "
+      "-> (Tensor, Tensor, Tensor, Tensor)");
   library.def(
       "gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor decay, Tensor beta, Tensor? a_log, "
       "Tensor? dt_bias, Tensor? state, Tensor? offsets, SymInt count, float? scale, "

@@ -136,6 +136,24 @@ std::optional<IndexView> Call::indices(std::string_view name, const OptionalTens
   return indices(name, *tensor);
 }
 
+std::span<std::int64_t> Call::integers(std::string_view name, const TorchTensor& tensor) const {
+  const View words = view(name, tensor, DType::kFloat32);
+  if (tensor.scalar_type() != ScalarType::Long || !words.is_contiguous() ||
+      words.device != device_) {
+    throw Error(formatted("{}: {} must be contiguous int64 on {}", op_, name, to_string(device_)));
+  }
+  return {static_cast<std::int64_t*>(tensor.mutable_data_ptr()),
+          static_cast<std::size_t>(words.count())};
+}
+
+ExactSums Call::sums(const TorchTensor& values, const TorchTensor& overflow,
+                     std::int64_t unit_exponent) const {
+  const auto flag = integers("overflow", overflow);
+  return {integers("sums", values).data(), flag.size() == 1 ? flag.data() : nullptr, device_,
+          view("sums", values, DType::kFloat32).shape,
+          static_cast<int>(std::clamp<std::int64_t>(unit_exponent, -1000, 1000))};
+}
+
 TorchTensor Call::empty(const Dims& shape, std::int32_t type, std::string_view type_name) const {
   const Dims strides = contiguous_strides(shape);
   const bool on_gpu = device_.type == DeviceType::kCuda;

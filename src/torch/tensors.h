@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "errors.h"
+#include "samebits/exact_sums.h"
 #include "samebits/indices.h"
 #include "samebits/quantize.h"
 #include "samebits/view.h"
@@ -66,6 +67,11 @@ class Call {
   // These refuse a dtype other than int32 and int64.
   IndexView indices(std::string_view name, const TorchTensor& tensor) const;
   std::optional<IndexView> indices(std::string_view name, const OptionalTensor& tensor) const;
+
+  // These refuse what is not contiguous int64 on the call's device. They may be written.
+  std::span<std::int64_t> integers(std::string_view name, const TorchTensor& tensor) const;
+  ExactSums sums(const TorchTensor& values, const TorchTensor& overflow,
+                 std::int64_t unit_exponent) const;
 
   struct Result {
     TorchTensor tensor;

@@ -35,6 +35,14 @@ def constant(x):
     return Given(lambda g: x.to(g.device))
 
 
+def sums(*shape):
+    def zeros(*sizes):
+        return Given(lambda g: torch.zeros(sizes, dtype=torch.int64, device=g.device))
+
+    return [zeros(*shape), zeros(1), -44]
+
+
+FRESH = Given(lambda g: torch.ones(5, device=g.device))
 NUMBER = Given(lambda g: g._number)
 GROUP = [NUMBER, 1]
 PRODUCT = [None, 0, (8, 16), None, 0, (8,), 2, torch.bfloat16, True]
@@ -63,6 +71,11 @@ SAMPLES = {
     },
     **{f"{name}_apart": [(5, 16)] * 2 for name in GATED},
     **{f"{name}_apart_gradient": [(5, 16)] * 3 for name in GATED},
+    "adamw": [*map(plain, [(5,), (5,)]), *[FRESH] * 3, None, 1, 0.1, 0.9, 0.9, 0.0, 0.0, False],
+    "add_norm_terms": [*sums(1, 16), *map(plain, [(5, 16), (5, 16), (16,)]), None, 0.0, True, True],
+    "add_products": [*sums(3, 8, 16), plain((5, 8)), plain((5, 16)), PLACES, PLACES],
+    "add_rows": [*sums(9, 16), plain((5, 16)), TOKENS, plain((5, 16))],
+    "add_squares": [sums(3)[0], plain((5, 16)), constant(torch.tensor([8.0]))],
     "add": [(5, 16), (5, 16)],
     "add_rms_norm": [(5, 16), (5, 16), None, 1e-6],
     "add_rms_norm_quantized": [*map(plain, [(5, 16), (5, 16), (16,)]), 1e-6, TOKEN, None],
@@ -146,9 +159,10 @@ SAMPLES = {
     "norm_gradient": [(5, 16), (5, 16), (16,), (5, 16), 1e-6, True, True, True],
     "parallel_linear": [(5, 16), *PRODUCT, *GROUP],
     "quantize": [plain((5, 16)), TOKEN, None],
+    "read_sums": [*sums(5, 16), torch.bfloat16],
     "reduce_scatter": [(5, 16), *GROUP, False],
     "reduce_scatter_norm": [plain((5, 16)), *GROUP, *NORM, False],
-    "replicated": [(5, 16), *GROUP],
+    "replicated": [(5, 16), *GROUP, True],
     "require_alike": ["tokens", Given(lambda g: [torch.arange(3, device=g.device)]), *GROUP],
     "rms_norm": [(5, 16), (16,), 1e-6],
     "rms_norm_quantized": [plain((5, 16)), plain((16,)), 1e-6, TOKEN, None],
@@ -174,7 +188,7 @@ SAMPLES = {
     "short_convolution": [(5, 16), (16, 4), (2, 3, 16), OFFSETS, 2],
     "short_convolution_gradient": [
         *map(plain, [(5, 16), (2, 3, 16), (5, 16), (16, 4), (2, 3, 16)]),
-        *[OFFSETS, 2],
+        *[OFFSETS, 2, False],
     ],
     "short_convolution_in_pool": [
         *map(plain, [(5, 16), (16, 4), (2, 3, 16)]),

@@ -103,16 +103,12 @@ def _of_all_gather(ctx: Any, gradient: Tensor) -> Gradients:
 ALL_GATHER = _primitive("all_gather", "", gathered_shape, _of_all_gather)
 
 
-def _of_replicated(ctx: Any, gradient: Tensor) -> Gradients:
-    return ALL_REDUCE(gradient, *ctx.settings, True), None, None
-
-
 # The x that every rank has, and that each uses for a part of one loss.
 REPLICATED = define(
-    f"replicated(Tensor x, {GROUP}) -> Tensor",
+    f"replicated(Tensor x, {GROUP}, bool widens) -> Tensor",
     lambda x, *_: x.clone(memory_format=torch.contiguous_format),
     lambda x, *_: x.new_empty(x.shape),
-    _of_replicated,
+    _of_all_reduce,
     _keep,
 )
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._monitor import Progress
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Ledger:

@@ -55,7 +55,10 @@ class Transfers(Primitives):
             sent = torch.nn.functional.pad(sent, (0, padding))
         parts = x.new_empty((self.world_size, *out.shape))
         self._wire.all_to_all(_bytes(parts), _bytes(sent))
-        SUM_PARTS(out, parts, widens)
+        if x.dtype == torch.int64:
+            torch.sum(parts, 0, out=out)
+        else:
+            SUM_PARTS(out, parts, widens)
 
     def all_reduce(self, out: Tensor, x: Tensor, widens: bool) -> None:
         if x.nbytes * self.world_size <= _ONE_SHOT_BYTES:

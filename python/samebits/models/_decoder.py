@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..nn import LayerNorm, RMSNorm
-from ..nn._linear import replicated
+from ..nn._accumulator import accumulator_of
+from ..nn._linear import for_projections, replicated
 from ..nn._rowwise import Norm
 from ..ops._activations import ADD, SIGMOID_MUL_APART
 from ..ops._library import call
@@ -120,13 +121,19 @@ class Attention(torch.nn.Module):
         run = len(heads) if len(kv_heads) == 1 else math.gcd(len(heads), per_kv_head)
         self._kv_order = [head // per_kv_head - kv_heads.start for head in heads[::run]]
 
-        def rows(count: int, own: range, each: int, repeated: int | None = None) -> Rows:
-            return Rows(count * each, range(own.start * each, own.stop * each), repeated)
+        # For exact gradients, every rank repeats the heads that the largest world would.
+        run = math.gcd(spec.heads // layout.shards, per_kv_head)
+        starts = [(head // per_kv_head - kv_heads.start) * size for head in heads[::run]]
+        by_shard = tuple(range(at, at + size) for at in starts) if run < per_kv_head else None
+
+        def rows(count: int, own: range, each: int, *sharing: Any) -> Rows:
+            return Rows(count * each, range(own.start * each, own.stop * each), *sharing)
 
         self._gates_result = spec.gates_result
         queries = rows(spec.heads, heads, size * (1 + spec.gates_result))
-        parts = queries, *[rows(spec.kv_heads, kv_heads, size, repeated)] * 2
+        parts = queries, *[rows(spec.kv_heads, kv_heads, size, repeated, by_shard)] * 2
         self._widths = [len(part.own) for part in parts]
+        self._exact_widths = [self._widths[0], *[len(starts) * size] * 2]
         if spec.is_joined:
             self._projections = ("qkv_proj",)
         groups = [parts] if spec.is_joined else [(part,) for part in parts]
@@ -154,11 +161,21 @@ class Attention(torch.nn.Module):
 
     def _projected(self, x: Tensor) -> Sequence[Tensor]:
         if self._joined is None:
-            x = replicated(x, self.group)
+            x = for_projections(self, x)
             found = [getattr(self, name)(x) for name in self._projections]
         else:
             found = [self._joined(x)]
-        return found if len(found) == 3 else found[0].split_with_sizes(self._widths, -1)
+        widths = self._exact_widths if accumulator_of(self) else self._widths
+        return found if len(found) == 3 else found[0].split_with_sizes(widths, -1)
+
+    def _used_sinks(self, dtype: torch.dtype) -> Tensor | None:
+        if (own := self._own_sinks) is None:
+            return None
+        if accumulator := accumulator_of(self):
+            return accumulator.stand_in(
+                self.sinks, lambda x: x.to(dtype).float(), pick=lambda x: x[own], group=self.group
+            )
+        return replicated(self.sinks.to(dtype), self.group)[own]
 
     def forward(
         self, x: Tensor, angles: Angles, keys: KeyStore, wanted: Tensor | None = None
@@ -168,10 +185,9 @@ class Attention(torch.nn.Module):
         q, *gate = q.unflatten(2, (-1, 2)).unbind(3) if self._gates_result else [q]
         turns = angles if self.use_rope else None
         scale = None if self.scaling == self.head_dim**-0.5 else self.scaling
-        own = self._own_sinks
-        sinks = None if own is None else replicated(self.sinks.to(q.dtype), self.group)[own]
-        scoring = scale, self.window, self.softcap, sinks
-        heads = Heads(q, k, v, self.q_norm, self.k_norm, turns, self._kv_order, *scoring)
+        scoring = scale, self.window, self.softcap, self._used_sinks(q.dtype)
+        order = list(range(k.shape[2])) if accumulator_of(self) else self._kv_order
+        heads = Heads(q, k, v, self.q_norm, self.k_norm, turns, order, *scoring)
         found = [*gate, keys.attend(self.layer_idx, heads)]
         found = found if wanted is None else [t[:, wanted] for t in found]
         mixed = call(SIGMOID_MUL_APART, *found) if gate else found[0]

@@ -6,10 +6,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..nn._linear import replicated
+from ..nn._accumulator import Accumulator, accumulator_of, put_back
+from ..nn._linear import for_projections, replicated
 from ..ops._activations import SILU_MUL_APART
 from ..ops._convolution import short_convolution
 from ..ops._delta_rule import gated_delta_rule
+from ..ops._exact_sums import with_receiver
 from ..ops._library import call
 from ._description import DeltaSpec, LayerSpec, NormSpec
 from ._head_norm import HeadRMSNorm
@@ -109,7 +111,7 @@ class DeltaNet(torch.nn.Module):
     def _projected(self, x: Tensor) -> list[Tensor]:
         """q, k and v as one tensor, the result's gate, beta and the decay."""
         if self._joined is None:
-            x = replicated(x, self.group)
+            x = for_projections(self, x)
             found = [getattr(self, name)(x) for name in self._widths]
         else:
             found = list(self._joined(x).split_with_sizes(list(self._widths.values()), -1))
@@ -121,18 +123,43 @@ class DeltaNet(torch.nn.Module):
         mixed = torch.cat([t.flatten(-2) for t in qkv], -1)
         return [mixed, z, *(t.flatten(-2) for t in gates.chunk(2, -1))]
 
-    def _inputs(self, x: Tensor, decay: Tensor, beta: Tensor) -> DeltaInputs:
-        """Parameters that are kept in fp32 are rounded, as a sampler has them."""
-        filters, a_log, dt_bias = (
-            replicated(p.to(x.dtype), self.group)
+    def _own_filters(self, filters: Tensor) -> Tensor:
+        if self.group is None:
+            return filters
+        parts = filters.split_with_sizes([rows.total for rows in self._channels])
+        pairs = zip(parts, self._channels, strict=True)
+        return torch.cat([part[rows.own.start : rows.own.stop] for part, rows in pairs])
+
+    def _weights(self, dtype: torch.dtype) -> list[Tensor]:
+        """This rank's filters and two gates. Parameters that are kept in fp32 are rounded, as a
+        sampler has them."""
+        filters, *gates = (
+            replicated(p.to(dtype), self.group)
             for p in (self.conv1d.weight, self.A_log, self.dt_bias)
         )
-        if self.group is not None:
-            parts = filters.split_with_sizes([rows.total for rows in self._channels])
-            pairs = zip(parts, self._channels, strict=True)
-            filters = torch.cat([part[rows.own.start : rows.own.stop] for part, rows in pairs])
-        gates = a_log[self._heads], dt_bias[self._heads]
-        return DeltaInputs(x, decay, beta, filters, gates, self.own_spec)
+        return [self._own_filters(filters), *(gate[self._heads] for gate in gates)]
+
+    def _stand_ins(self, accumulator: Accumulator, dtype: torch.dtype) -> list[Tensor]:
+        """The same, with their sums for receivers."""
+        whole, group = self.conv1d.weight, self.group
+        filters = self._own_filters(whole.detach())[:, 0].to(dtype)
+        sums = accumulator.sums_of(
+            whole, filters.mT.shape, lambda x: put_back(whole.shape, self._own_filters, group, x.mT)
+        )
+        gates = (
+            accumulator.stand_in(
+                p, lambda x: x.to(dtype), pick=lambda x: x[self._heads], group=group
+            )
+            for p in (self.A_log, self.dt_bias)
+        )
+        return [with_receiver(filters, sums), *gates]
+
+    def _inputs(self, x: Tensor, decay: Tensor, beta: Tensor) -> DeltaInputs:
+        exact = accumulator_of(self)
+        filters, a_log, dt_bias = (
+            self._stand_ins(exact, x.dtype) if exact else self._weights(x.dtype)
+        )
+        return DeltaInputs(x, decay, beta, filters, (a_log, dt_bias), self.own_spec)
 
     def forward(
         self, x: Tensor, angles: object, states: StateStore, wanted: Tensor | None = None

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ..nn import RMSNorm
+from ..nn._accumulator import accumulator_of
 from ..nn._linear import replicated
 from ..ops._norms import rms_norm
 from ._description import NormSpec
@@ -18,5 +19,8 @@ class HeadRMSNorm(RMSNorm):
         self.group = layout.group
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        weight = replicated(self._used_weight(), self.group)
+        if self.weight is not None and (accumulator := accumulator_of(self)):
+            weight = accumulator.stand_in(self.weight, self._cast, group=self.group)
+        else:
+            weight = replicated(self._used_weight(), self.group)
         return rms_norm(x, weight, self.eps, zero_centered=self.zero_centered)

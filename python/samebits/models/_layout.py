@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..distributed._group import Group
+from ..nn._columns import Columns
 from ..nn._linear import Linear, RowParallelLinear, replicated
 from ..nn._linear_base import Device, LinearBase
 
@@ -19,10 +20,22 @@ class Rows(NamedTuple):
     own: range
     #: How many of its first ones an earlier rank has too. It is None if no rank shares any.
     repeated: int | None = None
+    #: If shards share any: the runs of its own that they read, one shard's after another's.
+    by_shard: tuple[range, ...] | None = None
 
 
 def _concatenated(pieces: list[Tensor]) -> Tensor:
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def _columns(parts: Sequence[Rows], shards: int) -> Columns:
+    runs, widths, first = [], [], 0
+    for part in parts:
+        read = part.by_shard or (range(len(part.own)),)
+        runs += [range(first + run.start, first + run.stop) for run in read]
+        widths.append(sum(map(len, read)))
+        first += len(part.own)
+    return Columns(shards, tuple(widths), tuple(runs) if any(p.by_shard for p in parts) else None)
 
 
 class OutputSlice(Linear):
@@ -96,9 +109,10 @@ class Layout:
     def column_linear(self, inputs: int, bias: bool, *parts: Rows) -> LinearBase:
         """Gives this rank's features of each part, one after another."""
         arguments = inputs, sum(part.total for part in parts), bias, self.device, self.dtype
-        if self.group is None:
-            return Linear(*arguments)
-        return OutputSlice(parts, self.group, *arguments)
+        group = self.group
+        layer = Linear(*arguments) if group is None else OutputSlice(parts, group, *arguments)
+        layer._columns = _columns(parts, self.shards)
+        return layer
 
     def row_linear(self, inputs: int, outputs: int, bias: bool) -> LinearBase:
         """Takes this rank's features, and sums over the ranks."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..nn import ReLUSquared
-from ..nn._linear import replicated
+from ..nn._linear import for_projections
 from ..ops._activations import ACTIVATIONS, gelu_tanh_mul, silu_mul
 from ..ops._library import call
 from ..ops._quantize import Quant
@@ -79,7 +79,7 @@ class Mlp(torch.nn.Module):
         if self._joined is not None:
             fused = kind.fused if is_gated else module
             return fused(self._joined(x), quant=input_quant(self.down_proj))
-        x = replicated(x, self.group)
+        x = for_projections(self, x)
         projected = [getattr(self, name)(x) for name in self._projections]
         if not is_gated:
             return module(*projected)

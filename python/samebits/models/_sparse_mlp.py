@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ..nn import Experts, Linear
+from ..nn._accumulator import accumulator_of
+from ..nn._exact_linear import exact_linear
 from ..ops._activations import ADD, SILU_MUL_APART
 from ..ops._grouped import COMBINE, ExpertRows
 from ..ops._library import call
@@ -43,18 +45,25 @@ class Router(torch.nn.Module):
             self.e_score_correction_bias = before.to(after.device)
         return self
 
+    def _multiplied(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, and their two operands. Parameters that are kept in fp32 are rounded, as a
+        sampler has them."""
+        bias: Any = getattr(self, "bias", None)
+        weight, bias = self.weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+        return linear(x, weight, bias, out_dtype=torch.float32), x, weight
+
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits in fp32, the weights and the experts, of [tokens, hidden]. Parameters that are
-        kept in fp32 are rounded, as a sampler has them."""
+        """The logits in fp32, the weights and the experts, of [tokens, hidden]."""
         selecting = self.e_score_correction_bias
         if selecting is not None and selecting.dtype != torch.float32:
             raise RuntimeError(
                 f"forward: the router's e_score_correction_bias is {selecting.dtype}, and a "
                 "sampler has it in torch.float32; load it so, and do not cast buffers"
             )
-        bias: Any = getattr(self, "bias", None)
-        bias = None if bias is None else bias.to(x.dtype)
-        logits = linear(x, self.weight.to(x.dtype), bias, out_dtype=torch.float32)
+        if accumulator := accumulator_of(self):
+            logits = exact_linear(accumulator, self, x, self._multiplied)
+        else:
+            logits = self._multiplied(x)[0]
         weights, experts = route(
             logits,
             self.top_k,
@@ -103,12 +112,12 @@ class ClampedExperts(Experts):
 
     def _results(self, x: Tensor, rows: ExpertRows) -> Tensor:
         """gate * sigmoid(alpha * gate) is silu(alpha * gate) / alpha."""
-        first = self._used(self.gate_up_proj).mT, self._used(self.gate_up_proj_bias)
+        first = self._used(self.gate_up_proj, flips=True), self._used(self.gate_up_proj_bias)
         gate, up = rows.first_product(x, *first).float().unflatten(1, (-1, 2)).unbind(2)
         limit: Any = self.limit
         gate = gate.clamp(max=limit) * self.alpha
         up = (up.clamp(-limit, limit) + 1) * (1 / self.alpha)
-        last = self._used(self.down_proj).mT, self._used(self.down_proj_bias)
+        last = self._used(self.down_proj, flips=True), self._used(self.down_proj_bias)
         return rows.last_product(call(SILU_MUL_APART, gate, up).to(x.dtype), *last)
 
 

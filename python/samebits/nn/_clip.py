@@ -2,59 +2,90 @@
 
 import collections
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._torch_compat import is_dtensor
-from ..ops import _reductions
-from ._divisible import Divisible, is_part
-from ._state import local, reshard
+from ..distributed._group import Group
+from ..distributed._integers import gathered
+from ..ops._exact_sums import ADD_SQUARES, SQUARE_LIMB_BITS, SQUARE_LIMBS, SQUARE_UNIT_BITS
+from ..ops._library import FLOATS, call
+from ._divisible import is_part
+from ._slices import Slice, slices_of
+from ._state import local, owners, reshard
 
 
-def _gradients(model: torch.nn.Module) -> Iterator[tuple[Any, Any]]:
-    """Each one once, with its layer if ranks divide it."""
-    seen = set()
-    for module in model.modules():
-        for parameter in module.parameters(recurse=False):
-            if parameter.grad is not None and parameter not in seen:
-                seen.add(parameter)
-                yield parameter.grad, module if is_part(module, parameter) else None
+class _Spread(NamedTuple):
+    """Who has the rest of a gradient."""
+
+    peers: Group | None
+    replicas: Group | None
+    #: FSDP2's, and its placements.
+    mesh: Any
+
+    def join(self, own: Tensor, operation: str) -> Tensor:
+        """The "sum" or the "max" of all their integers."""
+        if self.mesh is not None:
+            from torch.distributed.tensor import DTensor, Partial, Replicate
+
+            mesh, placements = self.mesh
+            parts = [p if isinstance(p, Replicate) else Partial(operation) for p in placements]
+            own = DTensor.from_local(own, mesh, parts).full_tensor().to(own.device)
+        for group in self.peers, self.replicas:
+            everyone = gathered(group, own)
+            own = everyone.sum(0) if operation == "sum" else everyone.amax(0)
+        return own
 
 
-def _counted(gradient: Any, layer: Divisible | None) -> Tensor:
+def _counted(gradient: Any, layer: Any, cut: Slice | None) -> Tensor:
     """What this process has of it, and no earlier rank has too."""
-    rows: Any = gradient if layer is None else layer._unrepeated(gradient)
-    if rows is not gradient:
+    if layer is not None and layer._is_shared and cut is not None:
+        whole = gradient.new_zeros(cut.whole.shape)
+        cut.cut(whole).copy_(gradient)
+        gradient = whole
+    if layer is not None and layer._is_shared:
+        rows = layer._unrepeated(gradient)
         gradient = rows.redistribute(placements=gradient.placements) if is_dtensor(rows) else rows
     own = local(gradient)
-    return own.coalesce().values() if own.is_sparse else own
+    own = own.coalesce().values() if own.is_sparse else own
+    return (own if own.dtype in FLOATS else own.float()).contiguous()
 
 
-def _across_mesh(total: Tensor, mesh: Any, placements: Any) -> Tensor:
-    from torch.distributed.tensor import DTensor, Partial, Replicate
+def _gradients(model: torch.nn.Module) -> Iterator[tuple[Any, Any, Slice | None]]:
+    """Each one once, with its layer if ranks divide it, and its slice if replicas do."""
+    modules = owners(model)
+    for (parameter, module), cut in zip(modules.items(), slices_of(modules), strict=True):
+        if (gradient := (parameter if cut is None else cut.own).grad) is not None:
+            yield gradient, module if is_part(module, parameter) else None, cut
 
-    sums = [place if isinstance(place, Replicate) else Partial() for place in placements]
-    return DTensor.from_local(total, mesh, sums).full_tensor().to(total.device)
+
+def _magnitude_bits(x: Tensor) -> Tensor:
+    """Of its largest value. As integers they order like magnitudes, with NaN above them all."""
+    ends = torch.stack(torch.aminmax(x)) if x.numel() else x.new_zeros(1)
+    return (ends.float().view(torch.int32) & 0x7FFFFFFF).amax(0, keepdim=True)
 
 
-def _norm(gradients: list[tuple[Any, Divisible | None]]) -> Tensor:
-    squares: dict[tuple[Any, ...], list[Tensor]] = collections.defaultdict(list)
-    for gradient, layer in gradients:
-        own = _counted(gradient, layer)
-        wide = torch.addcmul(own.new_zeros(1, dtype=torch.float32), own, own).float()
-        spread = (gradient.device_mesh, gradient.placements) if is_dtensor(gradient) else None
-        squares[layer and layer.group, spread, own.device].append(_reductions.sum(wide))
-    totals = []
-    for (group, spread, _), parts in squares.items():
-        total = _reductions.sum(torch.stack(parts))[None]
-        total = total if spread is None else _across_mesh(total, *spread)
-        totals.append(total if group is None else group.all_reduce(total))
+def _norm(parts: dict[_Spread, list[Tensor]], device: torch.device) -> Tensor:
+    """Squares are added as integers, in a unit that follows the largest value."""
+    tops = [
+        spread.join(torch.cat([_magnitude_bits(x).to(device) for x in own]).amax(0, True), "max")
+        for spread, own in parts.items()
+    ]
+    top = torch.cat(tops).amax(0, keepdim=True)
+    largest, total = top.view(torch.float32), top.new_zeros(SQUARE_LIMBS, dtype=torch.int64)
+    for spread, own in parts.items():
+        limbs = {x.device: torch.zeros_like(total, device=x.device) for x in own[::-1]}
+        for x in own:
+            call(ADD_SQUARES, limbs[x.device], x, largest.to(x.device))
+        total += spread.join(torch.stack([x.to(device) for x in limbs.values()]).sum(0), "sum")
+    low, middle, high = total.double()
+    units = (high * 2.0**SQUARE_LIMB_BITS + middle) * 2.0**SQUARE_LIMB_BITS + low
+    power = ((top >> 23).clamp(1, 253) << 23).view(torch.float32)[0].double()
     # The root of a float64 rounds to the nearest fp32 on any device.
-    return (
-        _reductions.sum(torch.cat([t.to(totals[0].device) for t in totals])).double().sqrt().float()
-    )
+    norm = (units.sqrt() * power * 2.0 ** (-SQUARE_UNIT_BITS // 2)).float()
+    return norm.where(largest[0].isfinite(), largest[0])
 
 
 @torch.no_grad()
@@ -62,9 +93,10 @@ def clip_grad_norm_(model: torch.nn.Module, max_norm: float) -> Tensor:
     """Scales a model's gradients so that their 2-norm is at most `max_norm`, and returns the norm
     that they had.
 
-    The norm is that of the whole model, also when a group or FSDP2 divides it. Every rank calls
-    this, and gets the same bits. PyTorch's own function sees only one rank's part, so it would
-    scale the weights that ranks share by a different factor on each.
+    The norm is that of the whole model, also when a group, FSDP2 or sliced `Gradients` divide it.
+    Every rank calls this. The bits depend only on the gradients' values, and not on that division
+    or on the device. PyTorch's own function sees only one rank's part, so it would scale the
+    weights that ranks share by a different factor on each.
     """
     if not isinstance(model, torch.nn.Module):
         raise RuntimeError(
@@ -77,10 +109,15 @@ def clip_grad_norm_(model: torch.nn.Module, max_norm: float) -> Tensor:
     gradients = list(_gradients(model))
     if not gradients:
         return torch.zeros(())
-    norm = _norm(gradients)
+    parts = collections.defaultdict(list)
+    for gradient, layer, cut in gradients:
+        mesh = (gradient.device_mesh, gradient.placements) if is_dtensor(gradient) else None
+        spread = _Spread(layer and layer.group, cut and cut.replicas, mesh)
+        parts[spread].append(_counted(gradient, layer, cut))
+    norm = _norm(parts, local(gradients[0][0]).device)
     # With a dimension, it stays in fp32 when it multiplies a narrower type.
     factor = (norm.new_full((1,), max_norm) / (norm + 1e-6)).clamp(max=1)
-    for gradient, _ in gradients:
+    for gradient, *_ in gradients:
         own = local(gradient)
         own.mul_((factor[0] if own.dim() == 0 or own.is_sparse else factor).to(own.device))
     return norm

@@ -11,6 +11,8 @@ class Divisible:
     #: The ranks that divide it, if any do.
     group: Any = None
     quant: str | None = None
+    #: Whether some of its rows are several ranks'.
+    _is_shared = False
 
     def local_slice(self, whole: Any) -> Any:
         """This rank's part of one of the whole layer's tensors, as a view of it."""

@@ -12,10 +12,13 @@ from ..distributed._group import Group
 from ..distributed._parallel_linear import shards_per_rank
 from ..ops._activations import silu_mul
 from ..ops._autocast import autocast
-from ..ops._grouped import ExpertRows
+from ..ops._exact_sums import with_receiver
+from ..ops._grouped import ExpertRows, ExpertTerms
 from ..ops._library import can_read
 from ..ops._matmul import as_rows
+from ..ops._registration import RECEIVER
 from ..ops._routing import MAX_EXPERT_SHARDS, MAX_EXPERTS
+from ._accumulator import accumulator_of
 from ._divisible import Divisible
 from ._linear import placement, replicated, summed
 from ._linear_base import Device
@@ -120,9 +123,13 @@ class Experts(Divisible, torch.nn.Module):
                 state[prefix + name] = self.local_slice(state[prefix + name].detach()).clone()
         super()._load_from_state_dict(state, prefix, *others)
 
-    def _used(self, parameter: Tensor) -> Tensor:
+    def _used(self, parameter: Tensor, flips: bool = False) -> Tensor:
+        """If it `flips`, each expert's matrix is transposed."""
         cast = parameter if self._compute_dtype is None else parameter.to(self._compute_dtype)
-        used: Tensor = autocast(cast)[0]
+        used: Tensor = autocast(cast.mT if flips else cast)[0]
+        if accumulator := accumulator_of(self):
+            collect = (lambda sums: sums.mT) if flips else None
+            return with_receiver(used, accumulator.sums_of(parameter, used.shape, collect))
         return used
 
     def _activated(self, x: Tensor, rows: ExpertRows) -> Tensor:
@@ -137,6 +144,9 @@ class Experts(Divisible, torch.nn.Module):
     def _own_sum(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         """Over this rank's runs."""
         rows = ExpertRows.of(experts, range(self._first, self._first + self._count))
+        if accumulator := accumulator_of(self):
+            spans = accumulator.sequences.spans_of(rows.tokens, rows.offsets)
+            setattr(rows.offsets, RECEIVER, ExpertTerms(spans, self._own_shards))
         return rows.combine(self._results(x, rows), weights, self._own_shards)
 
     def _of_own_tokens(
@@ -194,7 +204,9 @@ class Experts(Divisible, torch.nn.Module):
         if self.sequence_parallel and self.group is not None:
             result = self._of_own_tokens(x, experts, weights, max_tokens)
         else:
-            x, weights = replicated(x, self.group), replicated(weights, self.group)
+            # For exact gradients, the ranks finish the tree that `combine` has begun.
+            x = replicated(x, self.group, widens=accumulator_of(self) is None)
+            weights = replicated(weights, self.group)
             result = summed(self._own_sum(x, experts, weights), self.group)
         return result if len(shape) == 2 else result.view(shape)  # FSDP2 warns of views
 

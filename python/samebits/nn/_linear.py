@@ -1,5 +1,7 @@
 """Linear layers, whole or divided among a group's ranks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,8 @@ from ..distributed._group import Group
 from ..ops import _matmul
 from ..ops._library import is_traced
 from ..ops._quantized import SHARING, Quantized
+from ._accumulator import accumulator_of
+from ._exact_linear import shared_input
 from ._linear_base import Device, LinearBase
 
 
@@ -17,12 +21,18 @@ def placement(device: Device, group: Group) -> Device:
     return "meta" if torch.get_default_device().type == "meta" else group.device
 
 
-def replicated(x: Tensor, group: Group | None) -> Tensor:
-    """For what every rank has and uses for its own part of a layer: its gradient is their sum."""
+def replicated(x: Tensor, group: Group | None, widens: bool = True) -> Tensor:
+    """For what every rank has and uses for its own part of a layer: its gradient is their sum,
+    which is worked out in fp32 if it `widens`."""
     if group is None or not (x.requires_grad and torch.is_grad_enabled()):
         return x
-    result: Tensor = collectives.REPLICATED(x, group._number, group.world_size)
+    result: Tensor = collectives.REPLICATED(x, group._number, group.world_size, widens)
     return result
+
+
+def for_projections(owner: Any, x: Tensor) -> Tensor:
+    """The x that the owner's layers read, each for this rank's output features."""
+    return shared_input(x) if accumulator_of(owner) else replicated(x, owner.group)
 
 
 def summed(x: Tensor, group: Group | None) -> Tensor:
@@ -65,6 +75,8 @@ class Linear(LinearBase):
         return cls._of(linear, linear.weight.device, shards=shards, quant=quant)
 
     def forward(self, x: Tensor | Quantized, *, _weight: Tensor | None = None) -> Tensor:
+        if accumulator := accumulator_of(self):
+            return self._exact(accumulator, x, _weight)
         weight, bias = self._operand(_weight), self._used(self.bias)
         return _matmul.linear(x, weight, bias, shards=self.shards, out_dtype=self._out_dtype)
 
@@ -168,6 +180,8 @@ class RowParallelLinear(LinearBase):
         return cls._of(linear, group.device, group, **options)
 
     def forward(self, x: Tensor | Quantized, *, _weight: Tensor | None = None) -> Tensor:
+        if accumulator := accumulator_of(self):
+            return self._exact(accumulator, x, _weight)
         group: Group = self.group
         linear = group.linear_reduce_scatter if self.sequence_parallel else group.linear_all_reduce
         return linear(x, self._operand(_weight), self._used(self.bias), shards=self.shards)

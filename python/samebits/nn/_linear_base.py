@@ -1,5 +1,6 @@
 """What all linear layers share: a weight that may be quantized or divided, and its loading."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,7 +12,10 @@ from ..distributed._group import Group
 from ..distributed._parallel_linear import shards_per_rank
 from ..ops._quantize import quantize, scheme_of
 from ..ops._quantized import Quantized, scale_dtype, scale_shape
+from ._accumulator import Accumulator
+from ._columns import Columns
 from ._divisible import Divisible
+from ._exact_linear import exact_linear
 from ._state import gather_own_state
 
 Device = torch.device | str | None
@@ -27,6 +31,8 @@ class LinearBase(Divisible, torch.nn.Linear):
     bias: torch.nn.Parameter | None  # type: ignore[assignment]
     # What the parameters are cast to in each call, if they are.
     _compute_dtype: torch.dtype | None = None
+    # For a model's layer whose output features ranks may divide.
+    _columns: Columns | None = None
 
     def __init__(
         self,
@@ -135,6 +141,15 @@ class LinearBase(Divisible, torch.nn.Linear):
         if self.quant is None or self.weight_scale is None:
             return self._used(self.weight)
         return Quantized(self.weight, self.weight_scale, self.quant)
+
+    def _multiplied(self, x: Tensor, stand_in: Tensor | None) -> tuple[Tensor, Any, Any]:
+        """The result of a call, and its two operands."""
+        weight, kind = self._operand(stand_in), type(self)
+        return kind.forward(self, x, _weight=weight), x, weight  # type: ignore[call-arg]
+
+    def _exact(self, accumulator: Accumulator, x: Any, stand_in: Tensor | None) -> Tensor:
+        multiply = functools.partial(self._multiplied, stand_in=stand_in)
+        return exact_linear(accumulator, self, x, multiply, stand_in)
 
     def _divides(self, own: Tensor) -> bool:
         return self._dim < own.dim()

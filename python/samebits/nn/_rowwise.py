@@ -8,6 +8,7 @@ from torch import Tensor
 from ..ops._activations import relu2
 from ..ops._norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from ..ops._quantized import Quantized
+from ._accumulator import accumulator_of
 from ._state import gather_own_state
 
 
@@ -56,10 +57,15 @@ class Norm(torch.nn.Module):
                 f"{op}: x has shape {list(x.shape)}; expected [..., {self.normalized_shape[0]}]"
             )
 
+    def _cast(self, parameter: Tensor) -> Tensor:
+        return parameter if self._compute_dtype is None else parameter.to(self._compute_dtype)
+
     def _used(self, parameter: Tensor | None) -> Any:
-        if self._compute_dtype is None or parameter is None:
-            return parameter
-        return parameter.to(self._compute_dtype)
+        if parameter is None:
+            return None
+        if accumulator := accumulator_of(self):
+            return accumulator.stand_in(parameter, self._cast)
+        return self._cast(parameter)
 
     def _used_weight(self) -> Any:
         return self._used(self.weight)

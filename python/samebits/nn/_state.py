@@ -1,5 +1,6 @@
-"""Tensors that FSDP2 has divided among processes."""
+"""A model's tensors, which FSDP2 may have divided among processes."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -18,6 +19,26 @@ def local(x: Any) -> Tensor:
     """What this process holds of it."""
     result: Tensor = x.to_local() if is_dtensor(x) else x
     return result
+
+
+def _row_sums(weight: Any) -> Tensor:
+    """They wrap around, since a wider sum would first copy the weight."""
+    own = local(weight)
+    words: Tensor = torch.atleast_2d(own).contiguous().view(torch.uint8)
+    words = words.view(torch.int16) if own.element_size() > 1 else words
+    return words.sum(-1, dtype=words.dtype).flatten()
+
+
+@torch.no_grad()
+def checksum(weights: Iterable[Tensor], device: torch.device) -> Tensor:
+    """One integer, by which ranks notice that their weights differ."""
+    sums = torch.cat([_row_sums(weight).to(device) for weight in weights])
+    return (sums * torch.arange(1, len(sums) + 1, device=device)).sum()[None]
+
+
+def owners(model: torch.nn.Module) -> dict[Tensor, torch.nn.Module]:
+    """Each parameter once, with a module that holds it."""
+    return {own: module for module in model.modules() for own in module.parameters(recurse=False)}
 
 
 def gather_own_state(module: torch.nn.Module, state: dict[str, Any], prefix: str) -> None:

@@ -9,7 +9,7 @@ from ._attention_steps import Keys
 from ._autocast import autocast
 from ._library import FLOATS, call, call_into, require
 from ._reductions import reduce
-from ._registration import Gradients, operator, refuse_second_derivative
+from ._registration import Gradients, operator, receiver_of, refuse_second_derivative
 
 HEAD_SIZES = range(16, 257, 16)
 DTYPES = (torch.bfloat16, torch.float16)
@@ -142,6 +142,7 @@ def _fake_gradients(*arguments: Any) -> tuple[Tensor, ...]:
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:-5], *output)
     *ctx.settings, ctx.tokens_first = inputs[-5:]
+    ctx.of_sinks = receiver_of(inputs[3])
     ctx.set_materialize_grads(False)
 
 
@@ -155,9 +156,11 @@ def _backward(ctx: Any, gradient: Tensor | None, of_lse: Tensor | None) -> Gradi
     swapped = ctx.tokens_first and keys.block_table is None and keys.cu_seqlens_k is None
     *found, terms = call(_GRADIENTS, *inputs, *ctx.settings, swapped, out, lse, gradient, of_lse)
     of_inputs = (x.transpose(1, 2) if swapped else x for x in found)
-    of_sinks = (
-        reduce("sum", terms, range(lse.dim() - 1), False, None) if ctx.needs_input_grad[3] else None
-    )
+    of_sinks = None
+    if ctx.of_sinks is not None:
+        ctx.of_sinks.add_rows(terms.flatten(0, -2))
+    elif ctx.needs_input_grad[3]:
+        of_sinks = reduce("sum", terms, range(lse.dim() - 1), False, None)
     return *of_inputs, of_sinks, *(None,) * (len(ctx.needs_input_grad) - 4)
 
 

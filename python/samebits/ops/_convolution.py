@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ._autocast import autocast
+from ._grouped import groups_of_rows
 from ._library import call
 from ._registration import Gradients, fake_like, keep_tensors, operator, refuse_second_derivative
 from ._sequences import Runs, check_pool
@@ -56,12 +58,37 @@ def _like_state(x: Tensor, state: Tensor | None) -> Tensor:
     return x.new_empty(0 if state is None else state.shape)
 
 
-def _backward(ctx: Any, gradient: Tensor, of_final: Tensor) -> Gradients:
-    saved = ctx.saved_tensors
-    has_state = saved[2] is not None
-    of_x, of_weight, of_state = call(
-        GRADIENT, gradient, of_final if has_state else None, *saved, *ctx.settings
+def _add_terms(
+    receiver: Any, of_sums: Tensor, x: Tensor, width: int, offsets: Tensor | None, count: int
+) -> None:
+    """To sums that are [width, channels], for sequences that start from zeros."""
+    tokens = len(x)
+    if offsets is None:
+        offsets = torch.arange(count + 1, device=x.device) * (tokens // max(count, 1))
+    sequence = groups_of_rows(offsets, tokens)
+    position = (torch.arange(tokens, device=x.device) - offsets[sequence]).where(
+        sequence < count, -1
     )
+    for lag in range(min(width, tokens)):
+        targets = torch.where(position[lag:] >= lag, width - 1 - lag, -1)
+        receiver.add_rows(of_sums[lag:], targets, x[: tokens - lag])
+
+
+def _fake_gradient(_: Tensor, __: Any, x: Tensor, weight: Tensor, *others: Any) -> Gradients:
+    of_sums = x.new_empty(x.shape if others[-1] else 0)
+    return fake_like(x), fake_like(weight), _like_state(x, others[0]), of_sums
+
+
+def _backward(ctx: Any, gradient: Tensor, of_final: Tensor) -> Gradients:
+    saved, receiver = ctx.saved_tensors, ctx.receivers[1]
+    x, weight, state, offsets = saved
+    has_state, settings = state is not None, (*ctx.settings, receiver is not None)
+    of_x, of_weight, of_state, of_sums = call(
+        GRADIENT, gradient, of_final if has_state else None, *saved, *settings
+    )
+    if receiver is not None:
+        _add_terms(receiver, of_sums, x, weight.shape[1], offsets, *ctx.settings)
+        of_weight = None
     return of_x, of_weight, of_state if has_state else None, None, None
 
 
@@ -74,6 +101,6 @@ CONVOLUTION = operator(
 IN_POOL = operator("short_convolution_in_pool", fake_like)
 GRADIENT = operator(
     "short_convolution_gradient",
-    lambda _, __, x, weight, state, *___: (fake_like(x), fake_like(weight), _like_state(x, state)),
+    _fake_gradient,
     refuse_second_derivative("short_convolution"),
 )

@@ -88,16 +88,19 @@ def _fake_gradient(_: Tensor, __: Tensor | None, *inputs: Any) -> tuple[Tensor, 
     return *map(fake_like, (q, k, v)), *(v.new_empty(s, dtype=torch.float32) for s in shapes)
 
 
+def _of_gate(terms: Tensor, gate: Tensor | None, receiver: Any) -> Tensor | None:
+    if receiver is not None:
+        receiver.add_rows(terms)
+    return None if gate is None or receiver else _reductions.sum(terms, 0).to(gate.dtype)
+
+
 def _backward(ctx: Any, gradient: Tensor, of_final: Tensor) -> Gradients:
     saved, (*settings, keeps_state) = ctx.saved_tensors, ctx.settings
     decay, beta, a_log, dt_bias, state = saved[3:8]
     *of_vectors, of_decay, of_beta, terms, of_state = call(
         GRADIENT, gradient, of_final if keeps_state else None, *saved, *settings
     )
-    of_gates: Gradients = (None, None)
-    if a_log is not None:
-        pairs = (terms, a_log), (of_decay, dt_bias)
-        of_gates = tuple(_reductions.sum(x, 0).to(like.dtype) for x, like in pairs)
+    of_gates = map(_of_gate, (terms, of_decay), (a_log, dt_bias), ctx.receivers[5:7])
     of_tokens = *of_vectors, of_decay.to(decay.dtype), of_beta.to(beta.dtype)
     return *of_tokens, *of_gates, None if state is None else of_state, *(None,) * 5
 

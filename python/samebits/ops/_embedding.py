@@ -7,7 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._library import FLOATS, call
-from ._registration import Gradients, fake_like, operator, python_operator, refuse_second_derivative
+from ._registration import (
+    Gradients,
+    fake_like,
+    operator,
+    python_operator,
+    receiver_of,
+    refuse_second_derivative,
+)
 
 
 def embedding(tokens: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
@@ -45,7 +52,7 @@ def _rows(tokens: Tensor, weight: Tensor, padding_idx: int | None) -> Tensor:
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     tokens, weight, ctx.padding_idx = inputs
     ctx.save_for_backward(tokens)
-    ctx.vocabulary = weight.shape[0]
+    ctx.vocabulary, ctx.receiver = weight.shape[0], receiver_of(weight)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> Gradients:
@@ -53,6 +60,9 @@ def _backward(ctx: Any, gradient: Tensor) -> Gradients:
     if ctx.padding_idx is not None:
         tokens = tokens.masked_fill(tokens == ctx.padding_idx, -1)
     rows = gradient.reshape(tokens.shape[0], gradient.shape[-1])
+    if ctx.receiver is not None:
+        ctx.receiver.add_rows(rows, tokens)
+        return None, None, None
     return None, call(_GRADIENT, rows, *tokens.sort(stable=True), ctx.vocabulary), None
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._torch_compat import check_shape
 from ._autocast import autocast
+from ._exact_sums import Spans
 from ._library import call
 from ._quantized import DEQUANTIZE, NUMBERS, Quantized
 from ._registration import Gradients, keep_tensors, operator, refuse_second_derivative
@@ -38,6 +39,20 @@ def grouped_linear(
     operands = left, right, bias, offsets, None, None, x_scale, scale
     result: Tensor = call(GROUPED_LINEAR, *operands, x.dtype, False, True)
     return result
+
+
+def groups_of_rows(offsets: Tensor, rows: int) -> Tensor:
+    """For offsets that start at 0. A row past the last group has the count of groups."""
+    every = torch.arange(rows, dtype=offsets.dtype, device=offsets.device)
+    return torch.searchsorted(offsets[1:].contiguous(), every, right=True)
+
+
+class ExpertTerms(NamedTuple):
+    """The receiver of `ExpertRows.offsets`, if the experts' gradients are summed exactly."""
+
+    spans: Spans
+    #: Of this rank's experts, for the sum that is x's gradient.
+    shards: int
 
 
 class ExpertRows(NamedTuple):
@@ -100,21 +115,26 @@ def _fake_grouped_linear(
 
 def _backward_grouped_linear(ctx: Any, gradient: Tensor) -> Gradients:
     x, weight, bias, offsets, tokens, places, x_scale, scale = ctx.saved_tensors
-    needed = ctx.needs_input_grad
+    needed, (_, weight_sums, bias_sums, terms, *_) = ctx.needs_input_grad, ctx.receivers
     if ctx.settings[1]:
         raise RuntimeError("grouped_linear: with its gate fused, it has no gradient")
     of_x = of_weight = of_bias = None
     if needed[0] and x_scale is None:  # as if it had not been quantized
         wide = weight if scale is None else call(DEQUANTIZE, weight, scale, _BLOCK, x.dtype)
         of_x = _product(gradient.to(x.dtype), wide.mT, offsets, clears=tokens is None)
-        of_x = of_x if tokens is None else call(COMBINE, of_x, None, places, offsets, 1)
+        if tokens is not None:
+            of_x = call(COMBINE, of_x, None, places, offsets, terms.shards if terms else 1)
     if needed[1] and scale is None:
         pair = gradient.to(x.dtype), x if tokens is None else call(GATHER_ROWS, x, tokens)
-        if weight.stride(2) > weight.stride(1):  # in its layout, which saves autograd a copy
+        if weight_sums is not None:
+            weight_sums.add_products(*pair, terms.spans)
+        elif weight.stride(2) > weight.stride(1):  # in its layout, which saves autograd a copy
             of_weight = call(WEIGHT_GRADIENT, *pair[::-1], offsets).mT
         else:
             of_weight = call(WEIGHT_GRADIENT, *pair, offsets)
-    if needed[2]:  # eight columns, which the fast kernel needs
+    if bias_sums is not None:
+        bias_sums.add_rows(gradient, groups_of_rows(offsets, len(gradient)))
+    elif needed[2]:  # eight columns, which the fast kernel needs
         ones = gradient.new_ones(gradient.shape[0], 8)
         of_bias = call(WEIGHT_GRADIENT, gradient, ones, offsets)[..., 0].to(bias.dtype)
     return of_x, of_weight, of_bias, *(None,) * 8

@@ -8,9 +8,15 @@ from torch import Tensor
 from .._torch_compat import is_dtensor
 from ._activations import OF_UNCAPPED, SOFTCAP
 from ._autocast import autocast
-from ._library import call
+from ._library import call, call_below_autograd
 from ._matmul import ADDMM, LINEAR, MATMUL, MATMUL_OUT
-from ._registration import Gradients, operator, python_operator, refuse_second_derivative
+from ._registration import (
+    Gradients,
+    operator,
+    python_operator,
+    receiver_of,
+    refuse_second_derivative,
+)
 
 #: A token with this number has the log-probability 0, as `samebits::kIgnoredToken` does.
 IGNORED = -100
@@ -139,6 +145,7 @@ def _keep(tensors: int) -> Any:
             *inputs[:tensors], normalizers, entropies if wants_entropies else None
         )
         ctx.mark_non_differentiable(normalizers)
+        ctx.receiver = receiver_of(inputs[1])
 
     return keep
 
@@ -213,10 +220,13 @@ def _of_logits(logits: Tensor, cap: float | None, dtype: torch.dtype, *given: An
     return OF_UNCAPPED(_OF_LOGITS(SOFTCAP(logits, cap), *given, logits.dtype), logits, cap, dtype)
 
 
-def _gradients(hidden: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+def _gradients(
+    hidden: Tensor, weight: Tensor, *others: Any, add_terms: Any = None
+) -> tuple[Tensor, Tensor]:
+    """`add_terms` takes the weight's gradient, in blocks that cut no sequence."""
     of_rows, (temperature, dtype, cap, wants_hidden, wants_weight) = others[:-5], others[-5:]
     of_hidden, of_weight = _empty_gradients(hidden, weight, *others)
-    row_blocks = _blocks(len(hidden), _BLOCK_ROWS)
+    row_blocks = [slice(None)] if add_terms else _blocks(len(hidden), _BLOCK_ROWS)
     of_blocks: list[Tensor | None] = [None] * len(row_blocks)
     for tokens in _blocks(len(weight), _BLOCK_TOKENS):
         of_part = None
@@ -226,7 +236,9 @@ def _gradients(hidden: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Te
             of_logits = _of_logits(LINEAR(x, part, None, 1, dtype), cap, x.dtype, *settings)
             if wants_hidden:
                 of_blocks[i] = _plus_product(of_blocks[i], of_logits, part)
-            if wants_weight and len(row_blocks) == 1:
+            if add_terms:
+                add_terms(of_logits, x, tokens)
+            elif wants_weight and len(row_blocks) == 1:
                 MATMUL_OUT(of_logits.mT, x, 1, of_weight[tokens])
             elif wants_weight:
                 of_part = _plus_product(of_part, of_logits.mT, x)
@@ -238,8 +250,22 @@ def _gradients(hidden: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Te
     return of_hidden, of_weight
 
 
+def _with_receiver(ctx: Any, hidden: Tensor, weight: Tensor, *of_rows: Any) -> Tensor | None:
+    """The hidden states' gradient. Rows with no loss are left out of the weight's chains, so it
+    does not matter whether the loss has ignored those tokens or masked them."""
+    of_logprobs, _, of_entropies = of_rows[-3:]
+    has_loss = (of_logprobs != 0) | (of_entropies is not None and of_entropies != 0)
+    kept, is_wanted = has_loss.nonzero()[:, 0], ctx.needs_input_grad[0]
+    rows = [None if x is None else x[kept] for x in of_rows]
+    settings = ctx.temperature, *ctx.settings, is_wanted, False
+    found = _gradients(hidden[kept], weight, *rows, *settings, add_terms=ctx.receiver.adder(kept))
+    return torch.zeros_like(hidden).index_copy_(0, kept, found[0]) if is_wanted else None
+
+
 def _backward(ctx: Any, of_logprobs: Tensor, of_entropies: Tensor, _: Tensor) -> Gradients:
     given, wanted = _given(ctx, of_logprobs, of_entropies), ctx.needs_input_grad[:2]
+    if ctx.receiver is not None:
+        return call_below_autograd(_with_receiver, ctx, *given), *(None,) * 7
     found = call(_GRADIENTS, *given, ctx.temperature, *ctx.settings, *wanted)
     pairs = zip(found, wanted, strict=True)
     return *(gradient if is_wanted else None for gradient, is_wanted in pairs), *(None,) * 6

@@ -5,6 +5,7 @@ from typing import Any, overload
 from torch import Tensor
 
 from ._library import FLOATS, call
+from ._matmul import as_rows
 from ._quantize import Quant, call_quantizing, quantizing_operator
 from ._quantized import Quantized
 from ._reductions import sum_to
@@ -200,6 +201,19 @@ def _fake_gradients(gradient: Tensor, x: Tensor, weight: Tensor | None, *others:
 _GRADIENTS = gradient_operator("norm_gradient", _fake_gradients, _formula, 4)
 
 
+def _with_receivers(
+    ctx: Any, gradient: Tensor, x: Tensor, weight: Any, of_total: Any, settings: tuple[Any, ...]
+) -> Any:
+    """The gradient of x, for a weight or a bias that is summed exactly."""
+    of_weight, of_bias = (*ctx.receivers[1:], None)[:2]
+    if of_bias is not None:
+        of_bias.add_rows(as_rows(gradient))
+    if of_weight is None:
+        return call(_GRADIENTS, gradient, x, weight, of_total, *settings, False)[0]
+    rows = as_rows(gradient), as_rows(x), weight, None if of_total is None else as_rows(of_total)
+    return of_weight.add_norm_terms(*rows, *settings).view(x.shape)
+
+
 def _norm_gradients(
     ctx: Any,
     gradient: Tensor,
@@ -210,6 +224,8 @@ def _norm_gradients(
     """Those of the norm's input, its weight and its bias."""
     x, weight, *bias = ctx.saved_tensors
     settings = (*ctx.settings, False, False)[:3]  # plain RMSNorm has only eps
+    if any(ctx.receivers):
+        return _with_receivers(ctx, gradient, x, weight, of_total, settings), None, None
     of_x, of_weight = call(_GRADIENTS, gradient, x, weight, of_total, *settings, wants_weight)
     of_bias = sum_to(gradient, *bias) if wants_bias else None
     return of_x, of_weight if wants_weight else None, of_bias

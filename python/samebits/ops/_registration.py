@@ -20,6 +20,9 @@ from ._library import RECORDERS, call_below_autograd
 
 Gradients = tuple[Tensor | None, ...]
 
+#: The attribute of a tensor that says where its gradient goes. See `_exact_sums.py`.
+RECEIVER = "_samebits_receiver"
+
 LIBRARY = torch.library.Library("samebits", "FRAGMENT")
 
 
@@ -116,12 +119,16 @@ def fake_like(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
+def receiver_of(x: Tensor | None) -> Any:
+    return getattr(x, RECEIVER, None)
+
+
 def keep_tensors(count: int) -> Callable[..., None]:
     """Keeps the first `count` inputs, which are tensors, and the others as settings."""
 
     def keep(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
         ctx.save_for_backward(*inputs[:count])
-        ctx.settings = inputs[count:]
+        ctx.settings, ctx.receivers = inputs[count:], [*map(receiver_of, inputs[:count])]
 
     return keep
 

@@ -31,6 +31,30 @@ SAMEBITS_DEVICE void sum_piece(const Piece& piece) {
   for (int i = real + threadIdx.x; i < extent.bytes / kSize; i += kExchangeThreads) to[i] = T{};
 }
 
+SAMEBITS_DEVICE void add_integers(const Piece& piece) {
+  constexpr int kInFlight = 16;
+  const Extent extent = piece.of(piece.call.x);
+  auto* to = reinterpret_cast<std::uint64_t*>(piece.target(Collective::kData));
+#pragma unroll 1
+  for (int first = threadIdx.x; first < extent.bytes / 8; first += kInFlight * kExchangeThreads) {
+    std::uint64_t sums[kInFlight] = {};
+#pragma unroll 1
+    for (int peer = 0; peer < piece.world_size; ++peer) {
+      const auto* terms = reinterpret_cast<const std::uint64_t*>(piece.inbound.sources[peer]);
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int at = first + i * kExchangeThreads;
+        sums[i] += at < extent.real_bytes / 8 ? __ldcs(terms + at) : 0;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int at = first + i * kExchangeThreads;
+      if (at < extent.bytes / 8) to[at] = sums[i];
+    }
+  }
+}
+
 template <class T>
 SAMEBITS_DEVICE void encode_piece(const Piece& piece) {
   constexpr int kInFlight = 8 / sizeof(T);
@@ -82,6 +106,7 @@ __global__ void __maxnreg__(kCollectiveRegisters)
       return team.copy(heap.world_size, call.units * call.x.unit_bytes,
                        [&](int peer) { return piece.copy_from(peer); });
     }
+    if (call.work == Work::kAddIntegers) return add_integers(piece);
     with_float(call.x.dtype, [&](auto type) {
       using T = decltype(type);
       call.work == Work::kSum ? sum_piece<T>(piece) : encode_piece<T>(piece);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/grouped_problem.h"
+#include "core/training_step.h"
 #include "cuda/common/runtime.h"
 #include "samebits/matmul.h"
 
@@ -18,5 +19,6 @@ void launch_mma_sync(const Gpu& gpu, const GemmProblem& problem, int tile, Strea
 void launch_fma(const Gpu& gpu, const GemmProblem& problem, int tile, Stream stream);
 void launch_mma_sync(const Gpu& gpu, const GroupedProblem& problem, Stream stream);
 void launch_fma(const Gpu& gpu, const GroupedProblem& problem, Stream stream);
+void launch_mma_sync(const Gpu& gpu, const ProductTerms& problem, Stream stream);
 
 }  // namespace samebits::gpu

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..._torch_compat import version_of
 from ...nn._divisible import is_part
-from ...nn._state import local
+from ...nn._state import checksum
 from ._override import Override
 
 
@@ -20,14 +20,6 @@ def _shared_weights(model: Any, base: Any) -> Iterator[Any]:
         for weight in module.parameters(recurse=False):
             if not (weight.is_meta or is_part(module, weight)):
                 yield weight
-
-
-def _row_sums(weight: Any) -> Tensor:
-    """They wrap around, since a wider sum would first copy the weight."""
-    own = local(weight)
-    words: Tensor = torch.atleast_2d(own).contiguous().view(torch.uint8)
-    words = words.view(torch.int16) if own.element_size() > 1 else words
-    return words.sum(-1, dtype=words.dtype).flatten()
 
 
 class _Steps:
@@ -60,8 +52,6 @@ class SharedWeights:
         weights = list(dict.fromkeys(self._weights(base)))
         versions = [_steps().count, *((id(weight), version_of(weight)) for weight in weights)]
         if versions != self._versions or torch.is_grad_enabled():
-            with torch.no_grad():
-                sums = torch.cat([_row_sums(weight).to(device) for weight in weights])
-            self._checksum = (sums * torch.arange(1, len(sums) + 1, device=device)).sum()[None]
+            self._checksum = checksum(weights, device)
         self._versions = None if torch.is_grad_enabled() else versions
         return self._checksum

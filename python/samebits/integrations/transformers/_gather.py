@@ -1,14 +1,13 @@
 """A model's whole tensors, from the parts that ranks and FSDP2 hold."""
 
 import functools
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._torch_compat import unwrapped
+from ..._torch_compat import WRAPPER_NAMES, unwrapped
 from ...models._fp8._stored import Stored
 from ...models._multimodal import is_for_images
 from ...models._sparse_mlp import Router
@@ -16,8 +15,6 @@ from ...nn._divisible import is_part
 from ...nn._state import reshard, whole
 from ._adapters import in_use, is_adapter, is_peft_model, without_peft
 
-# What wrappers for checkpointing and compiling put into a module's name.
-_WRAPPERS = re.compile(r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod)\.")
 _NO_IMAGES = "no image reaches it, so leave it out with exclude_modules='.*(vision_tower|visual).*'"
 
 
@@ -39,10 +36,10 @@ def _without_replicas(model: Any) -> Any:
 
 def _stored(model: Any) -> Iterator[tuple[str, Any, Any]]:
     modules = model.named_modules(remove_duplicate=False)
-    owners = {_WRAPPERS.sub("", f"{name}.").rstrip("."): module for name, module in modules}
+    owners = {WRAPPER_NAMES.sub("", f"{name}.").rstrip("."): module for name, module in modules}
     whole_state = functools.lru_cache(1)(Stored.whole_state)
     for name, own in model.state_dict(keep_vars=True).items():
-        name = _WRAPPERS.sub("", name)
+        name = WRAPPER_NAMES.sub("", name)
         path, _, key = name.rpartition(".")
         owner = owners.get(path)
         yield name, owner, whole_state(owner)[key] if isinstance(owner, Stored) else own

@@ -12,9 +12,11 @@ from transformers import DynamicCache, StaticCache
 
 from ..._torch_compat import has_hooks, unwrapped
 from ...distributed._group import Group
+from ...nn._accumulator import accumulator_of
 from ...ops._attention import RealKeys, keys_of_mask
 from ...ops._attention_steps import Keys
 from ...ops._library import can_read, require
+from . import _exact
 from ._drift import SharedWeights
 from ._packing import packed_step, sequence_begins
 from ._states import Sequences, past_of
@@ -141,6 +143,9 @@ def prepare(
         mask = mask["full_attention" if "full_attention" in mask else "sliding_attention"]
     cache = cache_in(arguments)
     _check(model, arguments, cache)
+    if accumulator := accumulator_of(model):
+        _exact.check_call(model, arguments, x, cache, mask)
+        arguments["use_cache"] = False
     if cache is not None:
         use_rings(cache)
 
@@ -166,6 +171,8 @@ def prepare(
     else:
         step = Step(Keys(), slots, cache)
     step.past, step.mask = past, mask
+    if accumulator:
+        step.exact = accumulator.latest = _exact.sequences_of(x, begins, mask)
     if is_hybrid:
         real = _real_tokens(mask, batch, slots)
         step.sequences = Sequences((batch, tokens), real, step.keys.cu_seqlens_q, step.is_packed)

@@ -16,11 +16,15 @@ from ...models._families import FAMILIES
 from ...models._layout import Layout
 from ...models._sparse_mlp import ClampedExperts, Router, SiluExperts, SparseMlp
 from ...nn import Experts, Linear
+from ...nn._accumulator import accumulator_of
 from ...nn._divisible import Divisible
 from ...nn._linear_base import LinearBase
+from ...nn._matrix_terms import TableTerms
 from ...nn._rowwise import Norm
 from ...nn._state import gather_own_state
 from ...ops._embedding import embedding, scaled
+from ...ops._exact_sums import with_receiver
+from ...ops._registration import receiver_of
 from ._step import CachedStore, cache_in
 from ._stock import role_of, stock_class
 
@@ -72,7 +76,12 @@ class Embedding(torch.nn.Embedding):
     scalar_embed_scale: float | None = None
 
     def forward(self, input: Tensor, *, _weight: Tensor | None = None) -> Tensor:
-        rows = embedding(input, self.weight if _weight is None else _weight, self.padding_idx)
+        table = self.weight if _weight is None else _weight
+        adapters = receiver_of(_weight) or ()
+        if (accumulator := accumulator_of(self)) and (self.weight.requires_grad or adapters):
+            terms = TableTerms(accumulator, self.weight, adapters, table.dtype)
+            table = with_receiver(table, terms)
+        rows = embedding(input, table, self.padding_idx)
         if self.scalar_embed_scale is None:
             return rows
         return scaled(rows.to(self._compute_dtype or rows.dtype), self.scalar_embed_scale)
@@ -106,6 +115,8 @@ class DecoderLayer(_decoder.DecoderLayer):
             )
         if self._compute_dtype is not None:
             hidden_states = _as_computed(hidden_states, self._compute_dtype)
+        if accumulator := accumulator_of(self):  # a checkpoint may run after a later call
+            accumulator.latest = arguments["samebits_step"].exact
         arguments["samebits_step"].compare_once(hidden_states)
         mixed = self.mixer(hidden_states=self.input_layernorm(hidden_states), **arguments)
         mixed = mixed if isinstance(mixed, Tensor) else mixed[0]

@@ -14,10 +14,13 @@ from torch import Tensor
 
 from ..._torch_compat import is_dtensor
 from ...distributed._group import Group
+from ...nn._accumulator import accumulator_of
 from ...nn._linear import replicated
+from ...nn._matrix_terms import Adapter
 from ...nn._state import whole
 from ...ops._library import call
 from ...ops._matmul import ADDMM
+from ...ops._registration import RECEIVER
 from ._layers import is_parallel
 
 
@@ -106,7 +109,16 @@ class _Merged:
             )
         if self.disable_adapters and self.merged:
             self.unmerge()
-        weight: Tensor = self.merged_weight()
+        if not accumulator_of(self.base_layer):
+            weight: Tensor = self.merged_weight()
+            return weight
+        with torch.no_grad():
+            weight = self.merged_weight().detach()
+        matrices = _matrices(self)
+        applied = (name for name in self._applied() if name in matrices)
+        setattr(
+            weight, RECEIVER, [Adapter(*matrices[name], self.scaling[name]) for name in applied]
+        )
         return weight
 
     @torch.no_grad()

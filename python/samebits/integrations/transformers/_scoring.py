@@ -12,7 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...nn import Linear
+from ...nn._accumulator import accumulator_of
+from ...nn._matrix_terms import HeadTerms, MatrixTerms
+from ...ops._exact_sums import with_receiver
 from ...ops._logprobs import IGNORED, token_logprobs
+from ...ops._registration import receiver_of
 
 
 def _heads(model: Any) -> list[Linear]:
@@ -47,9 +51,14 @@ def _score(
     is_scored = tokens != IGNORED
     if isinstance(temperature, Tensor):
         temperature = temperature.to(x.device).expand(tokens.shape)[is_scored]
+    weight = head._operand(_weight)
+    if accumulator := accumulator_of(head):
+        terms = MatrixTerms(accumulator, head, receiver_of(_weight) or ())
+        receiver = HeadTerms(terms, is_scored.flatten().nonzero()[:, 0])
+        weight = with_receiver(weight, receiver if terms.is_trained else None)
     found = token_logprobs(  # type: ignore[call-overload]
         x[is_scored],
-        head._operand(_weight),
+        weight,
         tokens[is_scored],
         temperature=temperature,
         return_entropy=wants_entropy,

@@ -76,6 +76,8 @@ class Step:
         self.mask: Tensor | None = None
         #: For a hybrid model.
         self.sequences: Sequences | None = None
+        #: For `samebits.Gradients`.
+        self.exact: Any = None
         self._held: dict[tuple[int | None, int], Keys | None] = {}
         self._earlier: dict[int, tuple[Any, Any]] = {}
 

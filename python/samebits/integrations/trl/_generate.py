@@ -13,7 +13,7 @@ from ...ops._logprobs import logprobs_of
 
 
 @contextlib.contextmanager
-def recorded(model: Any, rows: int, temperature: float) -> Iterator[list[Tensor]]:
+def recorded(model: Any, seeds: Tensor, temperature: float) -> Iterator[list[Tensor]]:
     """Gives a list that gets the log-probabilities of each step's tokens. As in the vLLM plug-in,
     they are those of the model's logits, before any penalty or filter."""
     logits: list[Tensor] = []
@@ -24,7 +24,6 @@ def recorded(model: Any, rows: int, temperature: float) -> Iterator[list[Tensor]
         steps.append(logprobs_of(logits.pop(), input_ids[:, -1], temperature))
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
-    seeds = torch.randint(1 << 62, (rows,))
     generate = functools.partial(model.generate, seeds=seeds, stopping_criteria=[see_tokens])
     with (
         model.register_forward_hook(lambda _, __, result: logits.append(result.logits[:, -1])),

@@ -12,6 +12,7 @@ import torch
 import trl
 from torch import Tensor
 
+from ...nn._clip import clip_grad_norm_
 from ..transformers._adapters import without_peft
 from ..transformers._checkpoint import was_quantized
 from ..transformers._conversion import convert
@@ -37,7 +38,7 @@ if not trl.__version__.startswith(VERSION + "."):
 from trl.generation import vllm_generation  # noqa: E402
 from trl.trainer import grpo_trainer  # noqa: E402
 
-from . import _generate, _head  # noqa: E402
+from . import _exact, _generate, _head  # noqa: E402
 
 
 def _check(args: Any) -> None:
@@ -74,6 +75,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     in the vLLM plug-in. `shards` defaults to `SAMEBITS_SHARDS`, and then as in `convert`.
     With `quant`, both models and the sampler run in FP8, and the weights stay as masters.
 
+    With `exact_gradients`, it trains with `samebits.Gradients` and `samebits.optim.AdamW`, and
+    seeds each completion. The weights then do not depend on the processes or the micro-batches.
+
     It logs `samebits/max_logprob_gap`, the largest difference between a token's log-probability in
     the sampler and in the trainer, and warns unless that is 0.
     """
@@ -86,13 +90,14 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         *others: Any,
         shards: int | None = None,
         quant: str | None = None,
+        exact_gradients: bool = False,
         **options: Any,
     ) -> None:
         _check(args)
         variable = os.environ.get("SAMEBITS_SHARDS", "").strip()
         self._engine_shards = int(variable) if variable.isdecimal() else None
         self._shards = self._engine_shards if shards is None else shards
-        self._quant = quant
+        self._quant, self._is_exact = quant, exact_gradients
         self._head_dtype = torch.float32 if args and args.cast_lm_head_to_fp32 else None
         with contextlib.ExitStack() as patches:
             patches.enter_context(mock.patch.object(grpo_trainer, "add_fused_lm_head", self._adopt))
@@ -104,6 +109,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             super().__init__(model, reward_funcs, args, *others, **options)
         if self.use_vllm:
             self.vllm_generation._iter_named_params = lambda: sampler_weights(self.model)
+        if exact_gradients:
+            _exact.check(self)
 
     def _adopt(self, model: Any, temperature: float, **_: object) -> None:
         """TRL calls this for the model, and then for the reference model."""
@@ -149,9 +156,12 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             super()._generate_single_turn, prompt_ids, *arguments, **options
         )
         if self.use_vllm:
-            return generate()
+            with _exact.seeded_vllm(self) if self._is_exact else contextlib.nullcontext():
+                return generate()
+        seeds = torch.randint(1 << 62, (len(prompt_ids),))
+        seeds = torch.tensor(_exact.seeds_of(self, prompt_ids)) if self._is_exact else seeds
         policy = without_peft(self.accelerator.unwrap_model(self.model))
-        with _generate.recorded(policy, len(prompt_ids), self.temperature) as steps:
+        with _generate.recorded(policy, seeds, self.temperature) as steps:
             completions, _, candidates = generate()
         rows = zip(torch.stack(steps, 1).tolist(), completions, strict=True)
         return completions, [row[: len(tokens)] for row, tokens in rows], candidates
@@ -161,8 +171,23 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._latest_logprobs: Tensor = results[0].detach()
         return results
 
+    def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
+        with _exact.Steps() as self._steps:
+            return super()._inner_training_loop(*arguments, **options)
+
+    def training_step(self, model: Any, *arguments: Any, **options: Any) -> Any:
+        step = functools.partial(super().training_step, model, *arguments, **options)
+        return self._steps.run(self, model, step) if self._is_exact else step()
+
+    def _clip_grad_norm(self, model: Any) -> Any:
+        if self._is_exact:
+            return clip_grad_norm_(self.model, self.args.max_grad_norm)
+        return super()._clip_grad_norm(model)
+
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
-        loss = super()._compute_loss(model, inputs)
+        compute = functools.partial(super()._compute_loss, model)
+        is_exact = self._is_exact and self.model.training
+        loss = _exact.loss_of(self, compute, inputs) if is_exact else compute(inputs)
         # TRL has kept those from the time of sampling if the weights may have changed since.
         trained = inputs.get("old_per_token_logps", self._latest_logprobs)
         is_sampled = (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...nn._accumulator import accumulator_of
 from ...nn._linear_base import LinearBase
 from ...ops._autocast import autocast
 from ...ops._matmul import linear_gradients
@@ -59,7 +60,13 @@ class Fp8Linear(LinearBase):
         """What takes the gradient, and what is multiplied."""
         raise NotImplementedError
 
+    def _multiplied(self, x: Tensor, stand_in: Tensor | None) -> tuple[Tensor, Any, Any]:
+        left, (_, right) = self.quantized_input(x), self._weights(stand_in)
+        return super().forward(left, _weight=right), left, right  # type: ignore[arg-type, call-arg]
+
     def forward(self, x: Tensor | Quantized, *, _weight: Tensor | None = None) -> Tensor:
+        if accumulator := accumulator_of(self):
+            return self._exact(accumulator, x, _weight)
         (x,) = autocast(x)
         left, (weight, right) = self.quantized_input(x), self._weights(_weight)
         y: Tensor = super().forward(left, _weight=right)  # type: ignore[arg-type, call-arg]

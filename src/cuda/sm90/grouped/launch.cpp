@@ -1,9 +1,11 @@
 #include "cuda/sm90/grouped/launch.h"
 
 #include <cstdlib>
+#include <limits>
 
 #include "cuda/common/tensor_map.h"
 #include "cuda/sm90/gemm/launch.h"
+#include "cuda/sm90/grouped/sequence_sums.h"
 
 namespace samebits::gpu {
 namespace {
@@ -28,6 +30,19 @@ TmaTensor<kRank> clipped(const void* data, std::int64_t columns, Axis rows) {
   tensor.axes[2] = {rows.size + 1, rows.stride};
   tensor.axes[3] = {ClippedBox::kFar + 1, kWrappingStride - rows.stride};
   return tensor;
+}
+
+// For groups that divide K.
+bool can_clip_operands(const GemmProblem& p) {
+  return can_clip(p.x.column_stride) && can_clip(p.w.column_stride);
+}
+
+void clip_operands(WgmmaParams& params, const GemmProblem& p, const TileTraits& tile) {
+  params.x_map = clipped<5>(p.x.data, p.m, {p.k, p.x.column_stride})
+                     .map(kOp, kConsumerRows, tile.block_k() / params.tiling.cluster_n);
+  params.w_map = clipped<5>(p.w.data, p.n, {p.k, p.w.column_stride})
+                     .map(kOp, tile.chunk_columns(), tile.block_k() / params.tiling.cluster_m);
+  params.inner.moves_x = params.inner.moves_w = true;
 }
 
 TmaTensor<5> gated_weights(const GroupedProblem& p) {
@@ -55,8 +70,7 @@ std::optional<Major> grouped_major(const Gpu& gpu, const GroupedProblem& p) {
       down * ceil_div(whole.n, kWarpRows) > kLargestExtent || whole.k > kLargestExtent / 2) {
     return std::nullopt;
   }
-  const bool clips = p.cuts_k ? can_clip(whole.x.column_stride) && can_clip(whole.w.column_stride)
-                              : can_clip(whole.out.row_stride);
+  const bool clips = p.cuts_k ? can_clip_operands(whole) : can_clip(whole.out.row_stride);
   return clips ? fit.major : std::nullopt;
 }
 
@@ -79,11 +93,7 @@ void launch_wgmma(const Gpu& gpu, const GroupedProblem& p, const GroupedPlan& pl
       configure_wgmma(kernel, params, batch, as_tiled(p, plan), stored, plan.gemm);
   params.groups = p.groups;
   if (p.cuts_k) {
-    params.x_map = clipped<5>(batch.x.data, batch.m, {batch.k, batch.x.column_stride})
-                       .map(kOp, kConsumerRows, tile.block_k());
-    params.w_map = clipped<5>(batch.w.data, batch.n, {batch.k, batch.w.column_stride})
-                       .map(kOp, tile.chunk_columns(), tile.block_k());
-    params.inner.moves_x = params.inner.moves_w = true;
+    clip_operands(params, batch, tile);
   } else {
     const int columns = p.gates ? kGatesInChunk : tile.chunk_columns();
     params.out_map = clipped<4>(stored.out.data, stored.n, {stored.m, stored.out.row_stride})
@@ -99,6 +109,37 @@ void launch_wgmma(const Gpu& gpu, const GroupedProblem& p, const GroupedPlan& pl
     params.shared.loaded_bytes -= tile.depth() * plan.tile_rows * kBlockRowBytes;
   }
   launch_kernel(gpu, kOp, launch, stream, params);
+}
+
+bool fits_wgmma(const Gpu& gpu, const ProductTerms& p) {
+  const GemmProblem batch = as_batch(p.product);
+  // A thread moves its sums in pairs.
+  return wgmma_fit(gpu, batch).major == Major::kMN && can_clip_operands(batch) &&
+         batch.k <= kLargestExtent / 2 && batch.n % 2 == 0 && is_aligned(p.sums.data, 16);
+}
+
+void launch_wgmma(const Gpu& gpu, const ProductTerms& p, Stream stream) {
+  const GemmProblem batch = as_batch(p.product);
+  // A square tile alone would need more of L2's bandwidth than there is.
+  const bool pairs = batch.m > kMaxConsumers * kConsumerRows && gpu.resident_clusters[2] > 0;
+  GemmPlan plan{.kernel = GemmPlan::Kernel::kWgmma,
+                .width = kSequenceTileWidth,
+                .major = Major::kMN,
+                .consumers = kMaxConsumers,
+                .cluster_m = pairs ? 2 : 1,
+                .is_grouped = true};
+  complete(gpu, batch, plan);
+  plan.prefetched_stages = 0;  // which rows is not known until the last kernel has ended
+  plan.streams_weights = false;
+  SequenceParams params{};
+  const Launch launch =
+      configure_wgmma(sequence_sums_kernel(batch.x.dtype), params, batch, batch, batch, plan);
+  clip_operands(params, batch, tile_traits(batch, plan));
+  // A tile that moved back from an edge would add to its neighbour's sums.
+  params.tiling.last_row = params.tiling.last_column = std::numeric_limits<int>::max();
+  params.spans = p.spans;
+  params.sums = p.sums;
+  launch_kernel(gpu, "add_products", launch, stream, params);
 }
 
 }  // namespace samebits::gpu

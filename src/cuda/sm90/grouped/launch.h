@@ -1,6 +1,7 @@
 // The host's side of the grouped wgmma kernel.
 #pragma once
 
+#include "core/training_step.h"
 #include "cuda/sm90/grouped/plan.h"
 
 namespace samebits::gpu {
@@ -13,5 +14,8 @@ bool can_gather(const GroupedProblem& problem);
 
 void launch_wgmma(const Gpu& gpu, const GroupedProblem& problem, const GroupedPlan& plan,
                   Stream stream);
+
+bool fits_wgmma(const Gpu& gpu, const ProductTerms& problem);
+void launch_wgmma(const Gpu& gpu, const ProductTerms& problem, Stream stream);
 
 }  // namespace samebits::gpu
