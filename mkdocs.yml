@@ -18,6 +18,7 @@ nav:
       - Mixture of experts: experts.md
       - Linear attention: linear-attention.md
       - Training: training.md
+      - Reproducible training: reproducible-training.md
       - Sampling: sampling.md
       - PyTorch: pytorch.md
       - Attention: attention.md

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 import samebits as sb
+from samebits.ops._exact_sums import Spans, Sums
 
 # Qwen3-8B, with 8 of its 36 layers.
 CONFIG = Qwen3Config(
@@ -106,8 +107,68 @@ def steps() -> None:
         report("a step of {} x {}, eager".format(*shape), cpu_microseconds(calls, rounds=3))
 
 
+def exact_step(model: Any, ids: Tensor, gradients: sb.Gradients | None) -> None:
+    logprobs = sb.transformers.token_logprobs(model, ids)
+    (logprobs.sum() / -logprobs.numel()).backward()
+    if gradients is not None:
+        gradients.finish()
+    model.zero_grad()
+    torch.cuda.synchronize()
+
+
+def exact_steps() -> None:
+    """The baseline is samebits' ordinary step."""
+    ordinary = models()["ours"]
+    exact = copy.deepcopy(ordinary)
+    pair = {"stock": (ordinary, None), "ours": (exact, sb.Gradients(exact))}
+    for shape in (8, 2048), (32, 512):
+        ids = torch.randint(CONFIG.vocab_size, shape, device="cuda")
+        calls = {name: [partial(exact_step, m, ids, sums)] * 2 for name, (m, sums) in pair.items()}
+        notes = [f"{name} {peak_gibibytes(call):.1f} GiB" for name, (call, _) in calls.items()]
+        work = "sb.Gradients against the ordinary step, {} x {}".format(*shape)
+        report(work, cpu_microseconds(calls, rounds=3), "beyond the weights: " + ", ".join(notes))
+
+
+def peak_gibibytes(call: Callable[[], object]) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 2**30
+
+
+def exact_products(tokens: int = 16384) -> None:
+    """A weight's gradient alone. The baseline is samebits' one chain over all the tokens."""
+    for outputs, inputs in (12288, 4096), (4096, 4096), (1024, 4096):
+        gradient, x = (leaf(tokens, width, scale=0.01).detach() for width in (outputs, inputs))
+        sums = Sums((outputs, inputs), -44)
+        for length in 2048, 512, 128:
+            edges = torch.arange(0, tokens + 1, length, device="cuda")[None]
+            add = partial(sums.add_products, gradient, x, Spans(edges[:, :-1], edges[:, 1:]))
+            calls = {"stock": [partial(sb.matmul, gradient.mT, x)], "ours": [add]}
+            work = f"exact sums of {outputs} x {inputs}, sequences of {length}"
+            report(work, gpu_microseconds(calls, rounds=5))
+
+
+def optimizer() -> None:
+    """The baseline is PyTorch's fused AdamW, in fp32."""
+    weight = torch.randn(1 << 28, device="cuda", requires_grad=True)
+    weight.grad = torch.randn_like(weight)
+    pair = {"stock": torch.optim.AdamW([weight], fused=True), "ours": sb.optim.AdamW([weight])}
+
+    def ten_steps(each: Any) -> None:
+        for _ in range(10):
+            each.step()
+        torch.cuda.synchronize()
+
+    calls = {name: [partial(ten_steps, each)] for name, each in pair.items()}
+    report("10 steps of AdamW, 2^28 values", cpu_microseconds(calls, rounds=3))
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (attention, logprobs, steps)}
+    parts = {
+        part.__name__: part
+        for part in (attention, logprobs, steps, exact_products, exact_steps, optimizer)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     chosen = parser.parse_args().only
@@ -115,7 +176,7 @@ def main() -> None:
         print("The trainer's benchmark needs a GPU.")
         return
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; milliseconds (speed)")
-    print("| Work | Stock | samebits |")
+    print("| Work | Baseline | samebits |")
     for name in chosen:
         torch.manual_seed(0)
         parts[name]()

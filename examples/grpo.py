@@ -1,6 +1,6 @@
 """Trains a model with TRL's GRPO to answer briefly, with an importance ratio of exactly 1.
 
-    python examples/grpo.py [--lora]
+    python examples/grpo.py [--lora] [--exact]
     SAMEBITS_SHARDS=3 python examples/grpo.py --vllm
 
 It needs no GPU. Each step prints the largest difference between a token's log-probability in the
@@ -46,6 +46,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=16)
     parser.add_argument("--lora", action="store_true", help="train an adapter, through peft")
     parser.add_argument("--vllm", action="store_true", help="sample with the vLLM plug-in")
+    parser.add_argument("--exact", action="store_true", help="get the same weights on any layout")
     flags = parser.parse_args()
 
     adapter = None
@@ -80,6 +81,7 @@ def main() -> None:
             peft_config=adapter,
             callbacks=[Report()],
             shards=flags.shards,
+            exact_gradients=flags.exact,
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()

@@ -30,7 +30,8 @@ struct AdamW {
   template <class T>
   SAMEBITS_HD AdamWValue step(AdamWValue v, float weight, float given) const {
     const float gradient = given * sign;
-    const float master = sizeof(T) == 2 && round_to<T>(v.master) == weight ? v.master : weight;
+    const bool is_current = sizeof(T) == 2 && to_bits(round_to<T>(v.master)) == to_bits(weight);
+    const float master = is_current ? v.master : weight;
     v.mean = v.mean + new_mean * (gradient - v.mean);
     v.mean_square = old_square * v.mean_square + new_square * gradient * gradient;
     v.largest = keeps_largest && v.largest > v.mean_square ? v.largest : v.mean_square;

@@ -15,7 +15,7 @@ namespace {
 // The layer that `samebits run` computes by default. It holds the collectives to law 6.
 constexpr std::string_view kLayerDigest = "c00a93b8ded81e646bda814cf45862ea";
 // The same for exact sums and the optimizer.
-constexpr std::string_view kTrainedDigest = "TRAINED";
+constexpr std::string_view kTrainedDigest = "6722f9110739f0564f561b54a71f0460";
 
 void compare(Verdict& verdict, std::string_view digest, std::string_view expected,
              std::string_view what, const Placement& where) {

@@ -97,7 +97,7 @@ TEST_P(GpuCommand, PortableKernelsKeepEveryLaw) {
   gpu::force_portable(0, false);
   for (const char* words :
        {"batch    holds", "rank     holds", "split    holds", "fusion   holds", "device   holds",
-        "release  holds", "not tried on cuda:0: FP8 products"}) {
+        "release  holds", "training holds", "not tried on cuda:0: FP8 products"}) {
     EXPECT_NE(said.find(words), std::string::npos) << said;
   }
 }

@@ -29,7 +29,8 @@ class StandIn final : public Backend {
   }
   void copy(void* to, const void* from, std::int64_t bytes, Stream stream) override {
     cpu::backend().copy(to, from, bytes, stream);
-  }  void training_step(const TrainingStep&, Stream) override { unused(); }
+  }
+  void training_step(const TrainingStep&, Stream) override { unused(); }
 
   std::unique_ptr<Port> open_port() override { return cpu::open_port(); }
   void synchronize(Stream) override {}

@@ -1,6 +1,5 @@
 """GRPO with the real TRL, peft and vLLM."""
 
-import json
 import os
 import re
 import subprocess
@@ -14,7 +13,7 @@ from model_support import ROWS
 from support import ROOT, same
 from torch.distributed.elastic.utils.distributed import get_free_port
 from transformers import AutoModelForCausalLM
-from trl_support import GAP, assert_is_on_policy, train, trainer_of
+from trl_support import GAP, assert_is_on_policy, train, train_in_torchrun, trainer_of
 from vllm_support import in_new_process
 
 import samebits as sb
@@ -80,16 +79,6 @@ def test_other_families_agree_at_every_step(tmp_path):
     runs = [(trl_support.save_model(tmp_path / name, name), settings) for name, settings in runs]
     logs = in_new_process("cpu", train_each, runs, shards=None)
     assert all(log["aux_loss"] > 0 for log in logs)
-
-
-def train_in_torchrun(folder, ranks, settings, **environment):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-    subprocess.run(
-        [sys.executable, *torchrun, trl_support.__file__, folder, json.dumps(settings)],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), **environment},
-        check=True,
-        timeout=600,
-    )
 
 
 def test_replicas_agree_with_their_samplers(folder):

@@ -1,12 +1,16 @@
 """GRPO on a small model. As a script, it is one rank of a run, and its arguments are JSON."""
 
 import json
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import tokenizers
 import torch
 import transformers
 from model_support import VOCABULARY, stock
+from support import digest_of
 
 import samebits as sb
 
@@ -32,7 +36,9 @@ def large_numbers(completion_ids, **_):
     return [sum(tokens) / len(tokens) / VOCABULARY for tokens in completion_ids]
 
 
-def trainer_of(folder, device="cpu", lora=None, model=None, shards=4, quant=None, **settings):
+def trainer_of(
+    folder, device="cpu", lora=None, model=None, shards=4, quant=None, exact=False, **settings
+):
     """`lora` is the options of the adapter, if there is one."""
     import datasets
     import peft
@@ -64,6 +70,7 @@ def trainer_of(folder, device="cpu", lora=None, model=None, shards=4, quant=None
         peft_config=None if lora is None else peft.LoraConfig(target_modules="all-linear", **lora),
         shards=shards,
         quant=quant,
+        exact_gradients=exact,
     )
 
 
@@ -83,5 +90,29 @@ def train(folder, settings):
     return assert_is_on_policy(trainer)
 
 
+def train_in_torchrun(folder, ranks, settings, **environment):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    subprocess.run(
+        [sys.executable, *torchrun, __file__, folder, json.dumps(settings)],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), **environment},
+        check=True,
+        timeout=600,
+    )
+
+
+def outcome(folder, settings, checkpoint=None):
+    """A digest of the weights, and what each step has logged."""
+    trainer = trainer_of(folder, **settings)
+    trainer.train(checkpoint)
+    logs = [log for log in trainer.state.log_history if "grad_norm" in log]
+    assert [log[GAP] for log in logs] == [0] * trainer.args.max_steps
+    weights = (x.cpu() for x in trainer.model.state_dict().values())
+    return digest_of(*weights), *([log[key] for log in logs] for key in ("grad_norm", "loss"))
+
+
 if __name__ == "__main__":
-    train(sys.argv[1], json.loads(sys.argv[2]))
+    given = sys.argv[1], json.loads(sys.argv[2])
+    if given[1].get("exact"):
+        Path(given[0], f"outcome-{os.environ['RANK']}").write_text(json.dumps(outcome(*given)))
+    else:
+        train(*given)

@@ -76,8 +76,8 @@ def whole_gradients(model):
     }
 
 
-def exact_gradients(model, layout=Layout(), run=backward, **options):
-    rows = sequences()
+def exact_gradients(model, layout=Layout(), run=backward, lengths=LENGTHS, **options):
+    rows = sequences(0, lengths)
     with sb.Gradients(model, **options) as gradients:
         run(model, layout.batches(rows, options.get("replicas")), count_of(rows))
         gradients.finish()

@@ -187,22 +187,37 @@ def test_every_activation_has_a_stored_digest():
     assert {*ACTIVATIONS, *(f"{name}_backward" for name in ACTIVATIONS)} <= {c[0] for c in CASES}
 
 
+def test_stored_digest_of_training_is_the_references():
+    rows = [bell(2 + i, n, 264).bfloat16() for i, n in enumerate((70, 1, 200, 33, 64))]
+    first, gradients = (bell(1, 144 * 265) / 32).bfloat16(), []
+    weights = first
+    for _ in range(3):
+        weight, bias = weights[:-144].view(144, 264), weights[-144:]
+        results = [reference.linear(x, weight, bias) for x in rows]
+        terms = (reference.chain(y.T, x.T) for x, y in zip(rows, results, strict=True))
+        sums = reference.exact_sum(terms).flatten(), reference.exact_sum(torch.cat(results).float())
+        gradients.append(torch.cat(sums).bfloat16())
+        weights = reference.adamw(first, gradients, lr=2**-7).bfloat16()
+    assert weights.isfinite().all()
+    assert f'kTrainedDigest = "{digest_of(weights)}"' in (ROOT / "src/cli/laws.cpp").read_text()
+
+
 def test_check_prints_a_line_for_each_law(device):
     result = command("check", "--device", device)
     assert (result.returncode, result.stderr) == (0, "")
-    names = ["batch", "rank", "split", "fusion", "device", "release"]
+    names = ["batch", "rank", "split", "fusion", "device", "release", "training"]
     for number, (name, line) in enumerate(zip(names, result.stdout.splitlines(), strict=True), 1):
         assert re.match(rf"law {number} {name} +holds on {device}.*\([1-9]\d* comparisons\)$", line)
-    assert f"({len(CASES) + 1} comparisons)" in line
+    assert f"({len(CASES) + 2} comparisons)" in result.stdout.splitlines()[5]
 
 
 @pytest.mark.gpu
 def test_portable_kernels_give_the_stored_digests():
     result = command("check", "--device", "cuda", env={"SAMEBITS_PORTABLE": "1"})
     *laws, left_out = result.stdout.splitlines()
-    assert (result.returncode, [" holds on cuda" in law for law in laws]) == (0, [True] * 6)
+    assert (result.returncode, [" holds on cuda" in law for law in laws]) == (0, [True] * 7)
     fp8 = [op for op, *_ in CASES if re.match("linear/(?!.*mxfp8)|experts/group", op)]
-    assert f"({len(CASES) - len(fp8) + 1} comparisons)" in laws[-1]
+    assert f"({len(CASES) - len(fp8) + 2} comparisons)" in laws[5]
     assert left_out == "not tried on cuda:0: FP8 products, which need a Hopper GPU"
     assert_refused(command("info", env={"SAMEBITS_PORTABLE": "yes"}), "has to be 0 or 1")
 

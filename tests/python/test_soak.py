@@ -28,7 +28,7 @@ def test_soak_runs_every_kernel():
         torch.cuda.synchronize()
     launched = " ".join({event.name for event in profile.events() if "samebits" in event.name})
     kernels |= {"MmaSyncProducts"} if IS_PORTABLE else {"PeerPolicy", "WgmmaProducts"}
-    kernels |= set() if IS_PORTABLE else {"RowGroupPolicy", "DepthGroupPolicy"}
+    kernels |= set() if IS_PORTABLE else {"RowGroupPolicy", "DepthGroupPolicy", "SequencePolicy"}
     assert {name for name in kernels if f"::{name}" not in launched} == set()
 
 

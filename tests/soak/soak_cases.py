@@ -10,8 +10,10 @@ from typing import NamedTuple
 import torch
 
 import samebits as sb
+from samebits.distributed._integers import own_sum
 from samebits.ops._activations import ACTIVATIONS
 from samebits.ops._embedding import embedding
+from samebits.ops._exact_sums import READ_SUMS, Spans, Sums
 from samebits.ops._grouped import ExpertRows
 
 OPS = torch.ops.samebits
@@ -292,9 +294,33 @@ def linear_attention(draw):
     yield case(layer, *inputs, offsets=offsets, backward=True)
 
 
+def training(draw):
+    def step(gradient, x, edges):
+        """The products' sums are the gradient of a weight, and the rows' that of a bias."""
+        weight = x.new_ones(len(edges), gradient.shape[1], x.shape[1])
+        model = torch.nn.ParameterList([weight, x.new_ones(x.shape[1])])
+        sums = [Sums(parameter.shape, -30) for parameter in model]
+        sums[0].add_products(gradient, x, Spans(edges[:, :-1], edges[:, 1:]))
+        sums[1].add_rows(x)
+        of_x = sums[1].add_norm_terms(x, x, model[1].detach(), None, 1e-6, False, False)
+        for parameter, each in zip(model, sums, strict=True):
+            overflow = each.overflow
+            parameter.grad = READ_SUMS(each.take(), overflow, -30, x.dtype)
+        norm = sb.clip_grad_norm_(model, 1.0)[None]
+        sb.optim.AdamW(model.parameters(), lr=0.1).step()
+        return of_x, norm, [(parameter.detach(), parameter.grad) for parameter in model]
+
+    for groups, unit in (1, 8), (draw.randint(2, 8), 8), (2, 1):
+        tokens, dtype, count = draw.size(64, 8192), draw.choice(HALVES), draw.randint(1, 12)
+        widths = (draw.size(64, 3072 // groups, unit) | unit % 2 for _ in range(2))
+        edges = sorted(draw.choices(range(tokens + 1), k=groups * (count + 1)))
+        operands = [draw.tensor(tokens, width, dtype=dtype) / 8 for width in widths]
+        yield case(step, *operands, draw.indices(edges).view(groups, -1))
+
+
 def on_one_rank(draw):
     families = products, quantized_products, rows, attention, attention_variants, sampling, experts
-    return [c for family in (*families, linear_attention) for c in family(draw)]
+    return [c for family in (*families, linear_attention, training) for c in family(draw)]
 
 
 def collectives(draw, g):
@@ -315,6 +341,8 @@ def collectives(draw, g):
             x, weight = own(draw.size(1, 2048), k), own(draw.size(8, 4096, 8), k)
             weight = weight if scheme is None else sb.quantize(weight, scheme)
             yield case(function, x, weight, shards=8, backward=scheme is None)
+    integers = own(draw.size(4, 2_000_000, 4)).view(torch.int64)
+    yield case(lambda: own_sum(g, integers).view(torch.int16))
     # Every other rank's x is not aligned.
     x = own(16 * 256 + 1)[g.rank % 2 :][: 16 * 256].view(16, 256)
     yield case(g.linear_all_reduce, x, own(draw.size(8, 512, 8), 256), shards=8)

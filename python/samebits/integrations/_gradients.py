@@ -14,6 +14,7 @@ from torch import Tensor
 from .._torch_compat import is_dtensor, unwrapped
 from ..distributed._group import Group
 from ..distributed._integers import gathered, joined, own_sum, whole_sum
+from ..models._decoder import Attention
 from ..nn._accumulator import ATTRIBUTE, Accumulator
 from ..nn._divisible import Divisible
 from ..nn._slices import Slices
@@ -45,6 +46,8 @@ def _checked(model: Any) -> Any:
         _refuse(
             "FSDP2 adds gradients in floating point; use replicas= and sliced=True in its place"
         )
+    if any(isinstance(m, Attention) and "_exact_widths" not in vars(m) for m in model.modules()):
+        _refuse("samebits 0.1 has pickled this model; load its state dict into a new one")
     if any(parameter.is_meta for parameter in model.parameters()):
         _refuse("the model is on the meta device; load its weights first")
     if any(getattr(module, ATTRIBUTE, None) for module in model.modules()):
@@ -186,7 +189,9 @@ class Gradients:
         """For each parameter, of the ranks that have terms, and of those with an overflow."""
         device = next(iter(self._named.values())).device
         none = torch.full((1,), -1, device=device)
-        found = (sums and sums.overflow for sums in self._accumulator.sums.values())
+        found = (
+            None if sums is None else sums.overflow for sums in self._accumulator.sums.values()
+        )
         flags = torch.cat([none if flag is None else flag.to(device) for flag in found])
         counts = torch.stack([flags >= 0, flags > 0], 1).long()
         return whole_sum(self._replicas, whole_sum(self._peers, counts))

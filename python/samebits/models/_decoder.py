@@ -165,8 +165,10 @@ class Attention(torch.nn.Module):
             found = [getattr(self, name)(x) for name in self._projections]
         else:
             found = [self._joined(x)]
-        widths = self._exact_widths if accumulator_of(self) else self._widths
-        return found if len(found) == 3 else found[0].split_with_sizes(widths, -1)
+        if len(found) == 1:
+            widths = self._exact_widths if accumulator_of(self) else self._widths
+            found = list(found[0].split_with_sizes(widths, -1))
+        return found
 
     def _used_sinks(self, dtype: torch.dtype) -> Tensor | None:
         if (own := self._own_sinks) is None:

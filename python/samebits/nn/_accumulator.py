@@ -81,5 +81,4 @@ def put_back(
 
 def accumulator_of(module: torch.nn.Module) -> Accumulator | None:
     """If this call of the module is to add to one."""
-    found = getattr(module, ATTRIBUTE, None)
-    return found if found and torch.is_grad_enabled() else None
+    return (torch.is_grad_enabled() and getattr(module, ATTRIBUTE, None)) or None

@@ -84,7 +84,7 @@ def _norm(parts: dict[_Spread, list[Tensor]], device: torch.device) -> Tensor:
     units = (high * 2.0**SQUARE_LIMB_BITS + middle) * 2.0**SQUARE_LIMB_BITS + low
     power = ((top >> 23).clamp(1, 253) << 23).view(torch.float32)[0].double()
     # The root of a float64 rounds to the nearest fp32 on any device.
-    norm = (units.sqrt() * power * 2.0 ** (-SQUARE_UNIT_BITS // 2)).float()
+    norm: Tensor = (units.sqrt() * power * 2.0 ** (-SQUARE_UNIT_BITS // 2)).float()
     return norm.where(largest[0].isfinite(), largest[0])
 
 
@@ -112,7 +112,7 @@ def clip_grad_norm_(model: torch.nn.Module, max_norm: float) -> Tensor:
     parts = collections.defaultdict(list)
     for gradient, layer, cut in gradients:
         mesh = (gradient.device_mesh, gradient.placements) if is_dtensor(gradient) else None
-        spread = _Spread(layer and layer.group, cut and cut.replicas, mesh)
+        spread = _Spread(layer and layer.group, None if cut is None else cut.replicas, mesh)
         parts[spread].append(_counted(gradient, layer, cut))
     norm = _norm(parts, local(gradients[0][0]).device)
     # With a dimension, it stays in fp32 when it multiplies a narrower type.

@@ -76,7 +76,7 @@ class _Linear(torch.autograd.Function):
         saved, terms, gradient, of_x = ctx.saved_tensors, ctx.terms, as_rows(gradient), None
 
         def operand(i: int) -> Any:
-            data, scale, scheme = *saved[2 * i : 2 * i + 2], ctx.schemes[i]
+            data, scale, scheme = saved[2 * i], saved[2 * i + 1], ctx.schemes[i]
             return data if scheme is None else Quantized(data, scale, scheme).dequantize(ctx.dtype)
 
         if terms.is_trained:

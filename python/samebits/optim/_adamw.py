@@ -95,6 +95,8 @@ class AdamW(torch.optim.AdamW):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes this rank's own state from the same layout, or `torch.optim.AdamW`'s."""
+        if "version" in state_dict:
+            raise RuntimeError("AdamW: this state is a whole model's; use load_full_state_dict")
         saved = (key for group in state_dict["param_groups"] for key in group["params"])
         own = (parameter for group in self.param_groups for parameter in group["params"])
         states = {

@@ -109,8 +109,9 @@ class _Merged:
             )
         if self.disable_adapters and self.merged:
             self.unmerge()
+        weight: Tensor
         if not accumulator_of(self.base_layer):
-            weight: Tensor = self.merged_weight()
+            weight = self.merged_weight()
             return weight
         with torch.no_grad():
             weight = self.merged_weight().detach()

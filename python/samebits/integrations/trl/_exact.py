@@ -66,7 +66,8 @@ def loss_of(trainer: Any, compute: Callable[[dict[str, Any]], Tensor], inputs: A
     neutral = torch.tensor(processes * args.steps_per_generation, dtype=torch.float64, device="cpu")
     kind = "cispo" if args.loss_type == "cispo" else "dapo"
     with mock.patch.multiple(trainer, current_gradient_accumulation_steps=1, loss_type=kind):
-        return compute(inputs | {"num_items_in_batch": neutral}).float() / count.float()
+        total = compute(inputs | {"num_items_in_batch": neutral})
+    return total.float().div(count.float())
 
 
 def seeds_of(trainer: Any, prompts: list[list[int]], sharers: int = 1) -> list[int]:

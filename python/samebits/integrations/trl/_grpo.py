@@ -171,6 +171,20 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._latest_logprobs: Tensor = results[0].detach()
         return results
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """transformers saves some weights, such as experts', under their published names, and only
+        `from_pretrained` reads those back. Its trainer would resume without them."""
+        own, warn = self.model if model is None else model, self._issue_warnings_after_load
+
+        def load_the_rest(outcome: Any) -> None:
+            if outcome.missing_keys and outcome.unexpected_keys:
+                saved = type(own).from_pretrained(resume_from_checkpoint, dtype=own.dtype)
+                outcome = own.load_state_dict(saved.state_dict())
+            warn(outcome)
+
+        with mock.patch.object(self, "_issue_warnings_after_load", load_the_rest):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
     def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
         with _exact.Steps() as self._steps:
             return super()._inner_training_loop(*arguments, **options)
