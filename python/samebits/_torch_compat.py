@@ -143,6 +143,14 @@ def unwrapped(module: Any) -> Any:
     return unwrapped(module._orig_mod) if isinstance(module, OptimizedModule) else module
 
 
+def has_compiled_part(model: torch.nn.Module) -> bool:
+    """By `torch.compile`, or by a module's own `compile`."""
+    return any(
+        vars(module).get("_compiled_call_impl") or "_orig_mod" in module._modules
+        for module in model.modules()
+    )
+
+
 def has_hooks(module: Any) -> bool:
     """Of its own, that see what it is called with or what it gives."""
     return bool(

@@ -209,7 +209,8 @@ def test_forward_pass_copies_and_a_closed_model_are_ordinary():
             backward(model, [BATCH], COUNT)
             gradients.finish()
             assert differing(whole_gradients(model), expected("qwen2")) == []
-    sb.Gradients(model)  # which nothing keeps
+    with pytest.warns(UserWarning, match="keep it in a variable"):
+        sb.Gradients(model)
     for each in model, *copies:
         each.zero_grad()
         each(**BATCH).loss.backward()
@@ -261,6 +262,17 @@ def after_closing(_, gradients):
     gradients.finish()
 
 
+def closed_halfway(model, gradients):
+    loss = loss_of(model)
+    gradients.close()
+    loss.backward()
+
+
+def with_a_compiled_layer(model, _):
+    model.model.layers[1].compile()
+    loss_of(model)
+
+
 IDS = ROWS[3][None]
 REFUSED = {
     "as num_items_in_batch": lambda m, _: m(**BATCH),
@@ -286,6 +298,8 @@ REFUSED = {
     "attention_dropout=0.1": with_dropout,
     "no backward pass since": lambda _, gradients: gradients.finish(),
     "it is closed": after_closing,
+    "closed after this forward pass": closed_halfway,
+    "the model is compiled": with_a_compiled_layer,
     "has one already": lambda m, _: sb.Gradients(m),
     "expected one from samebits.transformers.convert": lambda *_: sb.Gradients(stock("llama")),
     "which is not compiled": lambda m, _: sb.Gradients(torch.compile(m)),

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import math
+import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -21,6 +22,11 @@ from ..nn._slices import Slices
 from ..nn._state import checksum
 from ..ops._exact_sums import READ_SUMS, UNIT_EXPONENTS
 from ..ops._library import call
+
+_DROPPED = (
+    "Gradients: it was dropped before its first finish(), so the model has ordinary gradients "
+    "again; keep it in a variable"
+)
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -48,8 +54,8 @@ def _checked(model: Any) -> Any:
         )
     if any(isinstance(m, Attention) and "_exact_widths" not in vars(m) for m in model.modules()):
         _refuse("samebits 0.1 has pickled this model; load its state dict into a new one")
-    if any(parameter.is_meta for parameter in model.parameters()):
-        _refuse("the model is on the meta device; load its weights first")
+    if any(p.is_meta or p.is_inference() for p in model.parameters()):
+        _refuse("the model is on the meta device or from inference_mode; load it for training")
     if any(getattr(module, ATTRIBUTE, None) for module in model.modules()):
         _refuse("the model has one already; close that first")
     return inner
@@ -108,6 +114,11 @@ class Gradients:
         self._slices = Slices(self._named.values(), self._replicas) if sliced else None
         self._undo = contextlib.ExitStack()
         self._close = weakref.finalize(self, self._undo.close)
+        self._warn = weakref.finalize(self, warnings.warn, _DROPPED)
+        self._warn.atexit = False
+        self._undo.callback(self._accumulator.clear, closes=True)
+        if self._slices is not None:
+            self._undo.callback(self._slices.close)
         for module in model.modules():
             vars(module)[ATTRIBUTE] = self._accumulator
             self._undo.callback(vars(module).pop, ATTRIBUTE, None)
@@ -166,6 +177,7 @@ class Gradients:
         rank of every replica calls it, even one that has had no sequences."""
         if not self._close.alive:
             _refuse("it is closed")
+        self._warn.detach()
         slices = () if self._slices is None else self._slices.by_tensor.values()
         if not all(each.is_attached for each in slices):
             _refuse("the model was moved or cast after its slices were made; do that first")
@@ -212,15 +224,12 @@ class Gradients:
     def reset(self) -> None:
         """Drops what has been added since the last `finish`, as after a backward pass that has
         failed halfway."""
-        for sums in filter(None, self._accumulator.sums.values()):
-            sums.clear()
+        self._accumulator.clear()
 
     def close(self) -> None:
         """Gives the model its ordinary backward pass again. So does leaving a `with` block."""
-        self.reset()
+        self._warn.detach()
         self._close()
-        if self._slices is not None:
-            self._slices.close()
 
     def __enter__(self) -> "Gradients":
         return self

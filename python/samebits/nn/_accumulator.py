@@ -27,6 +27,11 @@ class Accumulator:
         """A copy of the model has ordinary gradients."""
         return tuple, ()
 
+    def clear(self, closes: bool = False) -> None:
+        for sums in filter(None, self.sums.values()):
+            sums.clear()
+            sums.is_closed |= closes
+
     @property
     def sequences(self) -> Sequences:
         if self.latest is None:

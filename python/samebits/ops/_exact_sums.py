@@ -44,6 +44,7 @@ class Sums:
         self._values: Tensor | None = None
         #: It is 1 once a term has overflowed, and None before the first.
         self.overflow: Tensor | None = None
+        self.is_closed = False
 
     def _operands(self, like: Tensor, rank: int, rows: slice = ALL) -> tuple[Any, ...]:
         """As the operators take them, with that many dimensions."""
@@ -51,6 +52,11 @@ class Sums:
             raise RuntimeError(
                 "Gradients: torch.autograd.grad and backward(inputs=...) would add to only some of "
                 "the sums; call backward() without inputs, or close the Gradients first"
+            )
+        if self.is_closed:
+            raise RuntimeError(
+                "Gradients: it was closed after this forward pass, so nothing would read these "
+                "gradients; call backward() and finish() first"
             )
         if self._values is None:
             self._values = like.new_zeros(self._shape, dtype=torch.int64)

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
+from ..._torch_compat import has_compiled_part
 from ...nn._accumulator import accumulator_of
 from ...nn._sequences import Sequences
 from ...ops._library import can_read
@@ -17,8 +18,8 @@ def refuse(reason: str) -> NoReturn:
 
 
 def check_call(decoder: Any, arguments: dict[str, Any], x: Tensor, cache: Any, mask: Any) -> None:
-    if not can_read(x):
-        refuse("the model is being compiled or captured in a graph; run it eagerly")
+    if not can_read(x) or has_compiled_part(decoder):
+        refuse("the model is compiled, or captured in a graph; run it eagerly")
     if cache is not None:
         refuse("a cache would cut a sequence's gradient in two; leave it out, or use no_grad")
     if mask is not None and mask.dim() == 4:

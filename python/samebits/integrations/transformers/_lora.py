@@ -109,13 +109,15 @@ class _Merged:
             )
         if self.disable_adapters and self.merged:
             self.unmerge()
-        weight: Tensor
-        if not accumulator_of(self.base_layer):
-            weight = self.merged_weight()
-            return weight
-        with torch.no_grad():
-            weight = self.merged_weight().detach()
-        matrices = _matrices(self)
+        weight: Tensor = (
+            self._with_adapters() if accumulator_of(self.base_layer) else self.merged_weight()
+        )
+        return weight
+
+    @torch.no_grad()
+    def _with_adapters(self: Any) -> Any:
+        """The merged weight, which names the adapters that its gradient's terms are for."""
+        weight, matrices = self.merged_weight().detach(), _matrices(self)
         applied = (name for name in self._applied() if name in matrices)
         setattr(
             weight, RECEIVER, [Adapter(*matrices[name], self.scaling[name]) for name in applied]
