@@ -273,12 +273,19 @@ def with_a_compiled_layer(model, _):
     loss_of(model)
 
 
+def with_a_gradient_hook(model, gradients):
+    gradients.close()
+    model.lm_head.weight.register_hook(torch.zeros_like)
+    sb.Gradients(model)
+
+
 IDS = ROWS[3][None]
 REFUSED = {
     "as num_items_in_batch": lambda m, _: m(**BATCH),
-    "first real token the label -100": lambda m, _: loss_of(
-        m, labels=BATCH["input_ids"].masked_fill(~BATCH["attention_mask"], -100)
-    ).backward(),
+    "the decoder's whole result": lambda m, _: m.lm_head(
+        m.model(IDS.expand(2, -1)).last_hidden_state.transpose(0, 1)
+    ),
+    "has a hook": with_a_gradient_hook,
     "a cache would cut": lambda m, _: m(IDS, past_key_values=transformers.DynamicCache()),
     "four dimensions": lambda m, _: m(IDS, torch.ones(1, 1, 9, 9).tril().bool()),
     "In place of logits_to_keep": lambda m, _: m(IDS, logits_to_keep=3),
@@ -314,6 +321,49 @@ def test_what_would_break_the_law_is_refused(words):
     model = converted("qwen2_moe")
     with sb.Gradients(model) as gradients, pytest.raises(RuntimeError, match=words):
         REFUSED[words](model, gradients)
+
+
+UNMASKED = BATCH["input_ids"].masked_fill(~BATCH["attention_mask"], -100)
+ON_PADDING = {
+    "": lambda m, _: loss_of(m, labels=UNMASKED),
+    "lm_head": lambda m, _: loss_of(m, labels=UNMASKED),
+    "model.norm": lambda _, found: found.last_hidden_state.sum(),
+    "embed_tokens": lambda _, found: found.hidden_states[0].sum(),
+    "layers.0.self_attn.q_proj": lambda _, found: found.hidden_states[1].sum(),
+    "layers.1.mlp.gate.": lambda _, found: found.router_logits[0].sum(),
+}
+
+
+@pytest.mark.parametrize("trained", ON_PADDING)
+def test_loss_on_padding_is_refused_wherever_it_enters(trained):
+    model = frozen_but(converted("qwen2_moe", router_aux_loss_coef=0.0), trained)
+    with sb.Gradients(model) as gradients:
+        found = model.model(
+            BATCH["input_ids"],
+            BATCH["attention_mask"],
+            output_hidden_states=True,
+            output_router_logits=True,
+        )
+        ON_PADDING[trained](model, found).backward()
+        with pytest.raises(RuntimeError, match="depends on a position that is padding"):
+            gradients.finish()
+        backward(model, [BATCH], COUNT)
+        gradients.finish()
+    found = whole_gradients(model)
+    assert differing(found, {name: expected("qwen2_moe")[name] for name in found}) == []
+
+
+def test_head_may_come_after_later_calls_of_the_decoder():
+    def heads_last(model, batches, count):
+        found = [
+            model.model(b["input_ids"], b["attention_mask"]).last_hidden_state for b in batches
+        ]
+        for hidden, batch in zip(found, batches, strict=True):
+            logits = model.lm_head(hidden)
+            model.loss_function(logits, batch["labels"], 300, num_items_in_batch=count).backward()
+
+    got = exact_gradients(converted("llama"), Layout("left", 2), heads_last, lengths=(9, 3, 4, 9))
+    assert differing(got, exact_gradients(converted("llama"), lengths=(9, 3, 4, 9))) == []
 
 
 def test_replicas_that_differ_are_refused():

@@ -126,12 +126,17 @@ def test_slices_suit_any_optimizer_but_not_one_of_the_whole_model():
         gradients.finish()
         sizes = [sum(p.numel() for p in each.parameters()) for each in (gradients, model)]
         assert sizes[0] * (1 + sliced) == sizes[1]
-        torch.optim.SGD(gradients.parameters(), lr=0.5).step()
+        optimizer = torch.optim.SGD(gradients.parameters(), lr=0.5)
+        gradients.close()
+        del gradients
+        assert sb.clip_grad_norm_(model, 0.25) > 0.25
+        optimizer.step()
         if sliced:
             with pytest.raises(RuntimeError, match=r"give the optimizer gradients\.parameters"):
                 torch.optim.SGD(model.parameters(), lr=0.5).step()
         digest = digest_of(*model.state_dict().values())
         if sliced:
+            gradients = sb.Gradients(model, g, sliced=True)
             model.float()
             with pytest.raises(RuntimeError, match="moved or cast after its slices"):
                 gradients.finish()

@@ -10,15 +10,16 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .._torch_compat import is_dtensor, unwrapped
+from .._torch_compat import has_gradient_hooks, is_dtensor, unwrapped
 from ..distributed._group import Group
 from ..distributed._integers import gathered, joined, own_sum, whole_sum
 from ..models._decoder import Attention
 from ..nn._accumulator import ATTRIBUTE, Accumulator
 from ..nn._divisible import Divisible
-from ..nn._slices import Slices
+from ..nn._slices import Slice, slices_of
 from ..nn._state import checksum
 from ..ops._exact_sums import READ_SUMS, UNIT_EXPONENTS
 from ..ops._library import call
@@ -58,6 +59,9 @@ def _checked(model: Any) -> Any:
         _refuse("the model is on the meta device or from inference_mode; load it for training")
     if any(getattr(module, ATTRIBUTE, None) for module in model.modules()):
         _refuse("the model has one already; close that first")
+    for name, parameter in model.named_parameters():
+        if has_gradient_hooks(parameter):
+            _refuse(f"{name} has a hook, which would see no gradient; change .grad after finish()")
     return inner
 
 
@@ -111,14 +115,13 @@ class Gradients:
         self._peers = next(filter(None, groups), None)
         self._replicas = self._checked_replicas(replicas, (exponent, bool(sliced)), decoder)
         self._accumulator = Accumulator(self._named.values(), exponent)
-        self._slices = Slices(self._named.values(), self._replicas) if sliced else None
+        self._accumulator.heads = set(model.modules()) - set(decoder.modules())
+        self._slices = {p: Slice(p, self._replicas) for p in self._named.values() if sliced}
         self._undo = contextlib.ExitStack()
         self._close = weakref.finalize(self, self._undo.close)
         self._warn = weakref.finalize(self, warnings.warn, _DROPPED)
         self._warn.atexit = False
         self._undo.callback(self._accumulator.clear, closes=True)
-        if self._slices is not None:
-            self._undo.callback(self._slices.close)
         for module in model.modules():
             vars(module)[ATTRIBUTE] = self._accumulator
             self._undo.callback(vars(module).pop, ATTRIBUTE, None)
@@ -165,7 +168,7 @@ class Gradients:
         replica's flat slices of them. After an optimizer's step on those, the replicas exchange
         them, so every replica has to take each step."""
         for name, whole in self._named.items():
-            yield name, whole if self._slices is None else self._slices.by_tensor[whole].own
+            yield name, self._slices[whole].own if self._slices else whole
 
     def parameters(self) -> Iterator[Tensor]:
         """The same, without the names."""
@@ -178,34 +181,44 @@ class Gradients:
         if not self._close.alive:
             _refuse("it is closed")
         self._warn.detach()
-        slices = () if self._slices is None else self._slices.by_tensor.values()
-        if not all(each.is_attached for each in slices):
+        if not all(each.is_attached for each in self._slices.values()):
             _refuse("the model was moved or cast after its slices were made; do that first")
         counts = self._counts()
-        have_terms = counts[:, 0].tolist()
+        *have_terms, on_padding = counts[:, 0].tolist()
         self._synchronize()
+        if on_padding:
+            self.reset()
+            _refuse(
+                "the loss depends on a position that is padding. After padding on the left, give "
+                "the first real token the label -100 too, since the padding is what predicts it"
+            )
         if not any(have_terms):
             _refuse("there has been no backward pass since the last finish, on any replica")
-        parts = self._named.values(), self.parameters(), have_terms, counts[:, 1:]
+        parts = self._named.values(), self.parameters(), have_terms, counts[:-1, 1:]
+        for earlier in filter(None, slices_of(self._named.values())):
+            earlier.own.grad = None
         for whole, given, has_terms, overflow in zip(*parts, strict=True):
-            whole.grad = given.grad = None
+            whole.grad = None
             if has_terms:
                 own = self._own_gradient(whole, overflow.to(whole.device))
-                is_whole = self._slices is None
+                is_whole = given is whole
                 given.grad = (
                     joined(self._replicas, own, whole.shape) if is_whole else own[: len(given)]
                 )
         self._synchronize()
 
     def _counts(self) -> Tensor:
-        """For each parameter, of the ranks that have terms, and of those with an overflow."""
+        """For each parameter, of the ranks that have terms, and of those with an overflow. A last
+        row counts those whose loss depends on padding."""
         device = next(iter(self._named.values())).device
         none = torch.full((1,), -1, device=device)
         found = (
             None if sums is None else sums.overflow for sums in self._accumulator.sums.values()
         )
         flags = torch.cat([none if flag is None else flag.to(device) for flag in found])
-        counts = torch.stack([flags >= 0, flags > 0], 1).long()
+        counts = F.pad(torch.stack([flags >= 0, flags > 0], 1).long(), (0, 0, 0, 1))
+        if (on_padding := self._accumulator.has_loss_on_padding) is not None:
+            counts[-1] = on_padding
         return whole_sum(self._replicas, whole_sum(self._peers, counts))
 
     def _own_gradient(self, parameter: Tensor, overflow: Tensor) -> Tensor:

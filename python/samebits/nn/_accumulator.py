@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..distributed._group import Group
 from ..distributed._integers import whole_sum
@@ -22,12 +23,18 @@ class Accumulator:
         self.sums: dict[Tensor, Sums | None] = dict.fromkeys(parameters)
         #: Those of the model's latest call.
         self.latest: Sequences | None = None
+        #: The layers after the decoder, which may be called on any of its results.
+        self.heads: set[torch.nn.Module] = set()
+        self._results: dict[StorageWeakRef, Sequences] = {}
+        #: Whether a position of padding has had a gradient, if any has been looked at.
+        self.has_loss_on_padding: Tensor | None = None
 
     def __reduce__(self) -> Any:
         """A copy of the model has ordinary gradients."""
         return tuple, ()
 
     def clear(self, closes: bool = False) -> None:
+        self.has_loss_on_padding = None
         for sums in filter(None, self.sums.values()):
             sums.clear()
             sums.is_closed |= closes
@@ -37,6 +44,40 @@ class Accumulator:
         if self.latest is None:
             raise RuntimeError("Gradients: a layer was called alone; call the whole model")
         return self.latest
+
+    def note_result(self, hidden: Tensor) -> None:
+        """Of the latest call of the decoder."""
+        self._results = {key: kept for key, kept in self._results.items() if not key.expired()}
+        self._results[StorageWeakRef(hidden.untyped_storage())] = self.sequences
+
+    def sequences_of(self, layer: torch.nn.Module, x: Tensor) -> Sequences:
+        """Those whose tokens are the rows of a layer's input."""
+        is_head, found = layer in self.heads, self.latest
+        if is_head:
+            found = self._results.get(StorageWeakRef(x.untyped_storage()))
+        if (
+            found is None
+            or x.shape[:-1].numel() != found.tokens
+            or (is_head and not x.is_contiguous())
+        ):
+            raise RuntimeError(
+                "Gradients: a layer cannot tell whose tokens it is given. Call the whole model, or "
+                "give its head the decoder's whole result as it is. In place of logits_to_keep, "
+                "use samebits.transformers.token_logprobs with labels"
+            )
+        return found
+
+    def watch_padding(self, x: Tensor, sequences: Sequences) -> None:
+        """Of a tensor that has a row for each token. Padding is in no weight's chains, so a loss
+        that depended on it would get wrong gradients."""
+        if sequences.padding is not None and x.grad_fn is not None:
+            x.register_hook(functools.partial(self._see_padding, sequences.padding))
+
+    def _see_padding(self, padding: Tensor, gradient: Tensor | None) -> None:
+        if gradient is not None:  # a NaN is left to show in the gradients
+            found = (gradient.flatten(0, -2)[padding].abs() > 0).any()
+            earlier = self.has_loss_on_padding
+            self.has_loss_on_padding = found if earlier is None else found | earlier
 
     def sums_of(
         self,

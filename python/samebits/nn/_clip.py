@@ -57,6 +57,7 @@ def _gradients(model: torch.nn.Module) -> Iterator[tuple[Any, Any, Slice | None]
     """Each one once, with its layer if ranks divide it, and its slice if replicas do."""
     modules = owners(model)
     for (parameter, module), cut in zip(modules.items(), slices_of(modules), strict=True):
+        cut = cut if parameter.grad is None else None
         if (gradient := (parameter if cut is None else cut.own).grad) is not None:
             yield gradient, module if is_part(module, parameter) else None, cut
 

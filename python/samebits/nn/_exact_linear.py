@@ -98,13 +98,7 @@ def exact_linear(
             f"Gradients: a layer's input is {x.dtype}; convert the model with compute_dtype="
             "torch.bfloat16 or torch.float16, and use no autocast to another type"
         )
-    terms = MatrixTerms(accumulator, layer, receiver_of(merged) or ())
-    if x.shape[:-1].numel() != terms.sequences.tokens:
-        raise RuntimeError(
-            f"Gradients: a layer is given {x.shape[:-1].numel()} of {terms.sequences.tokens} "
-            "tokens, and cannot tell whose they are. In place of logits_to_keep, use "
-            "samebits.transformers.token_logprobs with labels"
-        )
+    terms = MatrixTerms(accumulator, layer, x, receiver_of(merged) or ())
     readers, place = receiver_of(x) if terms.columns else None, 0
     if readers is not None:
         place, readers.count, readers.group = readers.count, readers.count + 1, terms.group
@@ -113,4 +107,6 @@ def exact_linear(
     # This brings the backward pass here even if x needs no gradient.
     trained = x.new_empty(0).requires_grad_(terms.is_trained)
     result: Tensor = _Linear.apply(x, trained, multiply, terms, readers, place)
+    if terms.columns is None:  # what the others give goes on into one of these
+        accumulator.watch_padding(result, terms.sequences)
     return result

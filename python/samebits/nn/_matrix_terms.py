@@ -23,9 +23,11 @@ class Adapter(NamedTuple):
 class MatrixTerms:
     """For one call of a layer that has a `weight` and a `bias`, and that ranks may divide."""
 
-    def __init__(self, accumulator: Accumulator, layer: Any, adapters: Sequence[Adapter]) -> None:
+    def __init__(
+        self, accumulator: Accumulator, layer: Any, x: Tensor, adapters: Sequence[Adapter]
+    ) -> None:
         self._layer, self._accumulator = layer, accumulator
-        self.sequences = accumulator.sequences
+        self.sequences = accumulator.sequences_of(layer, x)
         self.columns: Columns | None = getattr(layer, "_columns", None)
         self.group = getattr(layer, "group", None)
         self._of_weight, self._of_bias = (

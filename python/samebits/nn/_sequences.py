@@ -36,6 +36,11 @@ class Sequences:
             self._has_gaps = bool(self._bounds.diff(dim=0).sum() != len(places))
 
     @functools.cached_property
+    def padding(self) -> Tensor | None:
+        """Its tokens, if there are any."""
+        return None if self.real is None else (~self.real).nonzero()[:, 0]
+
+    @functools.cached_property
     def spans(self) -> Spans:
         """For a matrix with a row for each token."""
         if self._has_gaps:

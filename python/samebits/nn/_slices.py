@@ -14,9 +14,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ..distributed._group import Group
 from ..distributed._integers import joined
 
+_ATTRIBUTE = "_samebits_slice"
+
 
 class Slice:
-    """`own` is this replica's run of the `whole` parameter's values, in the same memory."""
+    """`own` is this replica's run of the `whole` parameter's values, in the same memory. For as
+    long as that lives, any optimizer that steps it then sends it to the other replicas."""
 
     def __init__(self, whole: Tensor, replicas: Group | None) -> None:
         rank, count = (0, 1) if replicas is None else (replicas.rank, replicas.world_size)
@@ -24,6 +27,10 @@ class Slice:
         self._run = slice(rank * self._size, (rank + 1) * self._size)
         whole.data = whole.data.contiguous()
         self.own = torch.nn.Parameter(self.cut(whole.detach()), whole.requires_grad)
+        setattr(self.own, _ATTRIBUTE, self)
+        with _registering:
+            _watch_optimizers()
+            _living.add(self)
 
     @property
     def is_attached(self) -> bool:
@@ -39,47 +46,32 @@ class Slice:
         return joined(self.replicas, F.pad(own, (0, self._size - len(own))), self.whole.shape)
 
 
-class Slices:
-    """While it lives, the step of any optimizer sends the slices that it has changed to the other
-    replicas."""
-
-    def __init__(self, parameters: Iterable[Tensor], replicas: Group | None) -> None:
-        made = [Slice(parameter, replicas) for parameter in parameters]
-        self.by_tensor = {key: each for each in made for key in (each.whole, each.own)}
-        with _registering:
-            _watch_optimizers()
-            _living.add(self)
-
-    def close(self) -> None:
-        with _registering:
-            _living.discard(self)
-
-
-_living: weakref.WeakSet[Slices] = weakref.WeakSet()
+_living: weakref.WeakSet[Slice] = weakref.WeakSet()
 _registering = threading.Lock()
 
 
 def slices_of(parameters: Iterable[Tensor]) -> list[Slice | None]:
-    """Of whole parameters, or of their slices."""
+    """Of tensors that are slices, or that are parameters whose slice has the gradient."""
     with _registering:
-        tables = [slices.by_tensor for slices in _living]
-    return [next((table[p] for table in tables if p in table), None) for p in parameters]
+        by_whole = {each.whole: each for each in _living if each.own.grad is not None}
+    return [getattr(p, _ATTRIBUTE, None) or by_whole.get(p) for p in parameters]
 
 
 @torch.no_grad()
 def _after_step(optimizer: Any, *_: object) -> None:
-    if torch.compiler.is_compiling() and not _living:
+    if not _living:
         return
     stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for parameter, found in zip(stepped, slices_of(stepped), strict=True):
         if found is None or found.own.grad is None:
             continue
-        if parameter is found.whole:
+        if parameter is found.own:
+            found.whole.copy_(found.join(found.own))
+        elif parameter.grad is None:
             raise RuntimeError(
                 "step: with sliced=True, the model's parameters have no gradients; give the "
                 "optimizer gradients.parameters()"
             )
-        found.whole.copy_(found.join(found.own))
 
 
 @functools.cache

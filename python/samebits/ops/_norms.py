@@ -224,7 +224,7 @@ def _norm_gradients(
     """Those of the norm's input, its weight and its bias."""
     x, weight, *bias = ctx.saved_tensors
     settings = (*ctx.settings, False, False)[:3]  # plain RMSNorm has only eps
-    if any(ctx.receivers):
+    if any(ctx.receivers[1:]):
         return _with_receivers(ctx, gradient, x, weight, of_total, settings), None, None
     of_x, of_weight = call(_GRADIENTS, gradient, x, weight, of_total, *settings, wants_weight)
     of_bias = sum_to(gradient, *bias) if wants_bias else None

@@ -59,7 +59,7 @@ def _places(optimizer: Any, model: Any) -> dict[Tensor, _Place]:
     for tensor, cut in zip(own, slices_of(own), strict=True):
         cut = cut if cut is not None and tensor is cut.own else None
         if (parameter := tensor if cut is None else cut.whole) not in names:
-            _refuse("it has a parameter that is not the model's, or a slice of closed Gradients")
+            _refuse("it has a parameter that is not the model's")
         layer = modules[parameter] if is_part(modules[parameter], parameter) else None
         places[tensor] = _Place(names[parameter], parameter, layer, cut)
     return places

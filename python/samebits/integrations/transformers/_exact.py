@@ -32,7 +32,7 @@ def check_call(decoder: Any, arguments: dict[str, Any], x: Tensor, cache: Any, m
     if wants_logits and getattr(config, "router_aux_loss_coef", 0):
         refuse(
             "the routers' balancing loss mixes the sequences of a batch; set output_router_logits "
-            "to False, or the config's router_aux_loss_coef to 0"
+            "to False, or the config's router_aux_loss_coef to 0.0"
         )
 
 
@@ -42,19 +42,10 @@ def sequences_of(x: Tensor, begins: Tensor | None, mask: Tensor | None) -> Seque
     return Sequences(rows, x.device, begins, real)
 
 
-def _refuse_loss_on_padding(real: Tensor, gradient: Tensor | None) -> None:
-    if gradient is not None and gradient.flatten(0, -2)[~real].any():
-        refuse(
-            "the loss depends on a position that is padding. After padding on the left, give the "
-            "first real token the label -100 too, since the padding is what predicts it"
-        )
-
-
-def _watch_padding(norm: Any, _: object, hidden: Tensor) -> None:
-    """The hook after the last norm."""
-    accumulator = accumulator_of(norm)
-    if accumulator and hidden.requires_grad and (real := accumulator.sequences.real) is not None:
-        hidden.register_hook(functools.partial(_refuse_loss_on_padding, real))
+def _after_last_norm(norm: Any, _: object, hidden: Tensor) -> None:
+    if accumulator := accumulator_of(norm):
+        accumulator.note_result(hidden)
+        accumulator.watch_padding(hidden, accumulator.sequences)
 
 
 def _checked_loss(model: Any, loss: Any, *arguments: Any, **options: Any) -> Any:
@@ -67,7 +58,7 @@ def _checked_loss(model: Any, loss: Any, *arguments: Any, **options: Any) -> Any
 
 
 def add_checks(model: Any, decoder: Any, undo: contextlib.ExitStack) -> None:
-    undo.enter_context(decoder.norm.register_forward_hook(_watch_padding))
+    undo.enter_context(decoder.norm.register_forward_hook(_after_last_norm))
     if model is not model.base_model:
         loss = model.loss_function
         model.loss_function = functools.partial(Override(model, _checked_loss), loss)

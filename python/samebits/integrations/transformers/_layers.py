@@ -117,6 +117,7 @@ class DecoderLayer(_decoder.DecoderLayer):
             hidden_states = _as_computed(hidden_states, self._compute_dtype)
         if accumulator := accumulator_of(self):  # a checkpoint may run after a later call
             accumulator.latest = arguments["samebits_step"].exact
+            accumulator.watch_padding(hidden_states, accumulator.sequences)
         arguments["samebits_step"].compare_once(hidden_states)
         mixed = self.mixer(hidden_states=self.input_layernorm(hidden_states), **arguments)
         mixed = mixed if isinstance(mixed, Tensor) else mixed[0]

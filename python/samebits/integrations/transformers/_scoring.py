@@ -51,9 +51,9 @@ def _score(
     is_scored = tokens != IGNORED
     if isinstance(temperature, Tensor):
         temperature = temperature.to(x.device).expand(tokens.shape)[is_scored]
-    weight = head._operand(_weight)
-    if accumulator := accumulator_of(head):
-        terms = MatrixTerms(accumulator, head, receiver_of(_weight) or ())
+    weight, accumulator = head._operand(_weight), accumulator_of(head)
+    if accumulator:
+        terms = MatrixTerms(accumulator, head, x, receiver_of(_weight) or ())
         receiver = HeadTerms(terms, is_scored.flatten().nonzero()[:, 0])
         weight = with_receiver(weight, receiver if terms.is_trained else None)
     found = token_logprobs(  # type: ignore[call-overload]
@@ -67,7 +67,11 @@ def _score(
     )
     zeros = torch.zeros_like(tokens, dtype=torch.float32)
     parts = found if wants_entropy else (found,)
-    return torch.stack([zeros.masked_scatter(is_scored, part) for part in parts], -1)
+    stacked = torch.stack([zeros.masked_scatter(is_scored, part) for part in parts], -1)
+    if accumulator:
+        accumulator.watch_padding(stacked, terms.sequences)
+        return stacked.where(is_scored[..., None], 0)  # which stops the other positions' gradients
+    return stacked
 
 
 def scores(

@@ -27,10 +27,10 @@ def check(trainer: Any) -> None:
     if args.loss_type not in _LOSSES:
         _refuse(f"loss_type={args.loss_type!r} rounds by the micro-batch; use one of {_LOSSES}")
     for name, is_set, way_out in [
-        ("router_aux_loss_coef", trainer.aux_loss_enabled, 0),
-        ("entropy_coef", args.entropy_coef != 0, 0),
+        ("router_aux_loss_coef", trainer.aux_loss_enabled, 0.0),
+        ("entropy_coef", args.entropy_coef != 0, 0.0),
         ("use_adaptive_entropy", args.use_adaptive_entropy, False),
-        ("top_entropy_quantile", args.top_entropy_quantile < 1, 1),
+        ("top_entropy_quantile", args.top_entropy_quantile < 1, 1.0),
         ("importance_sampling_level", args.importance_sampling_level != "token", "token"),
         ("off_policy_mask_threshold", args.off_policy_mask_threshold is not None, None),
     ]:
