@@ -117,3 +117,22 @@ def test_a_layer_keeps_its_own_rope_setting_when_layers_are_dropped():
     exact = shortened().float()(ROWS[1][None]).logits
     got = sb.transformers.convert(shortened())(ROWS[1][None]).logits
     assert (got - exact).norm() < 0.02 * exact.norm()
+
+
+@pytest.mark.parametrize("is_copy", [True, False])
+def test_served_head_is_tied_only_if_every_rank_has_a_copy(is_copy):
+    model = stock("qwen2")
+    table = model.lm_head.weight.detach()
+    head = table.clone()
+    head[-1] += not is_copy  # a row of the last rank's
+
+    def body(g):
+        layout = Layout(g, 4, g.device, model.dtype)
+        served = ServedModel(_families.FAMILIES["qwen2"], model.config, layout, range(2))
+        served.untie_head()
+        served.load("model.embed_tokens.weight", table)
+        served.load("lm_head.weight", head)
+        served.tie_head_if_copy()
+        return served.lm_head.weight is served.model.embed_tokens.weight
+
+    assert sb.launch(body, 2) == [is_copy] * 2

@@ -80,6 +80,18 @@ class ServedModel(torch.nn.Module):
                 self.lm_head.weight = embeddings.weight
         self.requires_grad_(False)
 
+    def untie_head(self) -> None:
+        """Some checkpoints of tied models have the head as well. This makes room for it."""
+        self.lm_head.weight = torch.nn.Parameter(self.lm_head.weight.clone(), False)
+
+    def tie_head_if_copy(self) -> None:
+        """As in transformers. It then follows a trainer that sends only the embeddings. Every rank
+        calls this, since each has only some of the rows."""
+        head, embeddings = self.lm_head, self.model.embed_tokens
+        is_equal = (head.weight == embeddings.weight).all()[None].byte()
+        if (is_equal if head.group is None else head.group.all_gather(is_equal)).all():
+            head.weight = embeddings.weight
+
     def embed(self, tokens: Tensor) -> Tensor:
         result: Tensor = self.model.embed_tokens.embed(tokens)
         return result if self._embedding_scale is None else scaled(result, self._embedding_scale)

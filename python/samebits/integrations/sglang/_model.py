@@ -77,23 +77,19 @@ class SamebitsForCausalLM(ServedModel):
         self._has_weights = True
 
     def _load_checkpoint(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Some checkpoints of tied models have the head as well. As in transformers, it is tied
-        only if it is a copy."""
         head, embeddings = self.lm_head, self.model.embed_tokens
         if is_tied := head.weight is embeddings.weight:
-            head.weight = torch.nn.Parameter(torch.zeros_like(head.weight), False)
+            self.untie_head()
         loaded = {written for name, whole in weights for written in self.load(name, whole)}
         if is_tied and "model.embed_tokens.weight" not in loaded and "lm_head.weight" in loaded:
             embeddings.weight = head.weight
             loaded.add("model.embed_tokens.weight")
-        if is_tied and ("lm_head.weight" not in loaded or self._all_agree(head, embeddings)):
+        if is_tied and "lm_head.weight" in loaded:
+            self.tie_head_if_copy()
+        elif is_tied:
             head.weight = embeddings.weight
         if missing := [name for name, _ in self.named_parameters() if name not in loaded]:
             raise RuntimeError(
                 f"samebits: the checkpoint lacks {len(missing)} of the model's weights, such as "
                 f"{missing[0]}"
             )
-
-    def _all_agree(self, head: Any, embeddings: Any) -> bool:
-        is_equal = (head.weight == embeddings.weight).all()[None].byte()
-        return bool((is_equal if self.ranks is None else self.ranks.all_gather(is_equal)).all())

@@ -55,7 +55,7 @@ class SamebitsForCausalLM(ServedModel):
             own.attn = (StateLayer if isinstance(own, DeltaNet) else CacheLayer)(vllm_config, own)
             self._caches[own.layer_idx] = own.attn
         if self._may_untie and self.is_last:
-            self.lm_head.weight = torch.nn.Parameter(self.lm_head.weight.clone(), False)
+            self.untie_head()
         _hooks.reload_in_place(self)
 
     def get_model_state_cls(self) -> type:
@@ -106,14 +106,10 @@ class SamebitsForCausalLM(ServedModel):
         return embeddings is not None and self.lm_head.weight is embeddings.weight
 
     def process_weights_after_loading(self) -> None:
-        """Some checkpoints of tied models have the head as well. If it is a copy, then it is tied,
-        as in transformers, and has to follow a trainer that sends only the embeddings."""
         _hooks.note_new_weights()
         self.fp8_loader.finish_checkpoint()
         if self._may_untie and self.is_last:
-            head, embeddings = self.lm_head, self.model.embed_tokens
-            if torch.equal(head.weight, embeddings.weight):
-                head.weight = embeddings.weight
+            self.tie_head_if_copy()
         self._may_untie = False
 
 
