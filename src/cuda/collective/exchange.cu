@@ -40,7 +40,7 @@ SAMEBITS_DEVICE void add_integers(const Piece& piece) {
     std::uint64_t sums[kInFlight] = {};
 #pragma unroll 1
     for (int peer = 0; peer < piece.world_size; ++peer) {
-      const auto* terms = reinterpret_cast<const std::uint64_t*>(piece.inbound.sources[peer]);
+      const auto* terms = reinterpret_cast<const unsigned long long*>(piece.inbound.sources[peer]);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int at = first + i * kExchangeThreads;

@@ -101,7 +101,11 @@ class TileSums {
   SAMEBITS_DEVICE void store() const {
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
-      if (is_inside(pair)) __stcs(address(pair), sums_[pair]);
+      if (!is_inside(pair)) continue;
+      // Like the loads, it makes way in L2 for the operands.
+      asm volatile("st.global.cs.v2.u64 [%0], {%1, %2};" ::"l"(address(pair)), "l"(sums_[pair].x),
+                   "l"(sums_[pair].y)
+                   : "memory");
     }
   }
 
