@@ -4,6 +4,7 @@ import io
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from ranks import PROCESSES, arrange
 from support import ROOT, bell, digest_of
 
 import samebits as sb
+from samebits.nn._slices import Slice, slices_of
 
 SMALL = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
 LENGTHS = 21, 2, 17, 9, 5
@@ -145,6 +147,14 @@ def test_slices_suit_any_optimizer_but_not_one_of_the_whole_model():
     found = {x for sliced in (False, True) for x in sb.launch(lambda g, s=sliced: body(g, s), 2)}
     assert len(found) == 1
     assert found != {digest_of(*seeded("qwen2").state_dict().values())}
+
+
+def test_rank_leaves_the_gradients_of_other_threads_slices_alone():
+    """PyTorch 2.11 corrupts its memory if one thread reads a `.grad` while another sets it."""
+    ours, theirs = (Slice(torch.nn.Parameter(torch.ones(4)), None) for _ in range(2))
+    ours.own.grad = torch.ones(4)
+    with mock.patch.object(theirs, "own", object()):
+        assert slices_of([ours.whole, ours.own]) == [ours, ours]
 
 
 @pytest.mark.parametrize("family", DIGESTS)

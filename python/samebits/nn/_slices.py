@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -50,11 +50,14 @@ _living: weakref.WeakSet[Slice] = weakref.WeakSet()
 _registering = threading.Lock()
 
 
-def slices_of(parameters: Iterable[Tensor]) -> list[Slice | None]:
+def slices_of(parameters: Collection[Tensor]) -> list[Slice | None]:
     """Of tensors that are slices, or that are parameters whose slice has the gradient."""
+    found = {p: getattr(p, _ATTRIBUTE, None) for p in parameters}
     with _registering:
-        by_whole = {each.whole: each for each in _living if each.own.grad is not None}
-    return [getattr(p, _ATTRIBUTE, None) or by_whole.get(p) for p in parameters]
+        # The others may be another thread's, and PyTorch cannot read a `.grad` while it is set.
+        own = [each for each in _living if each.whole in found]
+    found |= {each.whole: each for each in own if each.own.grad is not None}
+    return [found[p] for p in parameters]
 
 
 @torch.no_grad()
