@@ -169,10 +169,9 @@ void combine_piece(const Piece& piece) {
 void sum_all_parts(const PartsProblem& p) {
   constexpr std::int64_t kValuesPerTask = 1 << 16;
   const std::int64_t size = size_of(p.dtype);
-  parallel_for(ceil_div(p.elements, kValuesPerTask), [&](std::int64_t task) {
-    const std::int64_t first = task * kValuesPerTask;
-    sum(static_cast<std::byte*>(p.out) + first * size, p.dtype, p.widens, p.count,
-        lesser(p.elements - first, kValuesPerTask), [&](std::int64_t part) {
+  in_runs(p.elements, kValuesPerTask, [&](std::int64_t first, std::int64_t end) {
+    sum(static_cast<std::byte*>(p.out) + first * size, p.dtype, p.widens, p.count, end - first,
+        [&](std::int64_t part) {
           return static_cast<const std::byte*>(p.parts) + (part * p.elements + first) * size;
         });
   });

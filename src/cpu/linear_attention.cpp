@@ -191,8 +191,8 @@ void run(const ScanPair<First, Second>& pair) {
 template <class Body>
 void for_each_item(std::int64_t items, Body body) {
   constexpr std::int64_t kPerTask = 64;
-  parallel_for(ceil_div(items, kPerTask), [&](std::int64_t task) {
-    for (std::int64_t i = task * kPerTask; i < lesser((task + 1) * kPerTask, items); ++i) body(i);
+  in_runs(items, kPerTask, [&](std::int64_t first, std::int64_t end) {
+    for (std::int64_t i = first; i < end; ++i) body(i);
   });
 }
 

@@ -142,10 +142,9 @@ void run_row_gradients(const RowGradientProblem& p) {
   constexpr std::int64_t kValuesPerTask = 1 << 15;
   const auto solve =
       with_gradient(p, []<class Gradient>(Gradient) { return &solve_row<Gradient>; });
-  const std::int64_t rows = p.row.rows.count;
   const std::int64_t each = ceil_div(kValuesPerTask, p.row.width);
-  parallel_for(ceil_div(rows, each), [&](std::int64_t task) {
-    for (std::int64_t i = task * each; i < std::min((task + 1) * each, rows); ++i) solve(p, i);
+  in_runs(p.row.rows.count, each, [&](std::int64_t first, std::int64_t end) {
+    for (std::int64_t i = first; i < end; ++i) solve(p, i);
   });
   if (p.weight_parts == nullptr) return;
   const std::int64_t spans = ceil_div(p.row.width, kSpan);

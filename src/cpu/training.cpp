@@ -9,13 +9,6 @@
 namespace samebits::cpu {
 namespace {
 
-// Calls body(first, end) for runs that cover the count.
-template <class Body>
-void in_runs(std::int64_t count, std::int64_t run, Body body) {
-  parallel_for(ceil_div(count, run),
-               [&](std::int64_t task) { body(task * run, lesser((task + 1) * run, count)); });
-}
-
 constexpr std::int64_t kValuesPerTask = 1 << 15;
 
 void run(const ProductTerms& p) {

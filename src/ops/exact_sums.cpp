@@ -13,8 +13,6 @@ ConstView memory_of(const ExactSums& sums) {
   return {sums.data, DType::kFloat32, sums.device, {element_count(sums.shape), 2}};
 }
 
-}  // namespace
-
 FixedSums checked_sums(const Checks& check, const ExactSums& sums, const Dims& shape) {
   check.input("sums", memory_of(sums));
   if (sums.shape != shape) {
@@ -26,6 +24,8 @@ FixedSums checked_sums(const Checks& check, const ExactSums& sums, const Dims& s
   }
   return {reinterpret_cast<arith::Fixed*>(sums.data), sums.overflow, sums.unit_exponent};
 }
+
+}  // namespace
 
 void add_products(const ExactSums& sums, const ConstView& gradient, const ConstView& x,
                   const IndexView& starts, const IndexView& ends, Stream stream) {
