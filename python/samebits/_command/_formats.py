@@ -108,14 +108,13 @@ def _of_native(request: Fields, response: Fields, index: int) -> Completion:
         way_out,
     )
     tokens = _ids(response.get("output_ids"), "token ids", '"stream": false')
-    scored = [entry[1] for entry in notes.get("output_token_logprobs") or ()]
+    scored = notes.get("output_token_logprobs") or ()
     if scored and len(scored) != len(tokens):
         raise ValueError(f"there are {len(scored)} log-probabilities for {len(tokens)} tokens")
     claims = [c for side in ("input", "output") for c in _native_claims(notes, side, len(prompt))]
     # They are claimed of the tokens that were returned, whatever ids stand beside them.
-    own = notes.get("output_token_logprobs") or ()
     claims += [
-        _claim(len(prompt) + i, tokens[i], x[0]) for i, x in enumerate(own) if x[1] != tokens[i]
+        _claim(len(prompt) + i, tokens[i], x[0]) for i, x in enumerate(scored) if x[1] != tokens[i]
     ]
     return Completion(index, index % siblings, prompt, tokens, claims, settings, SGLANG)
 

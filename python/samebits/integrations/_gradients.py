@@ -7,7 +7,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,7 @@ from .._torch_compat import has_gradient_hooks, is_dtensor, unwrapped
 from ..distributed._group import Group
 from ..distributed._integers import gathered, joined, own_sum, whole_sum
 from ..models._decoder import Attention
-from ..nn._accumulator import ATTRIBUTE, Accumulator
+from ..nn._accumulator import ATTRIBUTE, Accumulator, refuse
 from ..nn._divisible import Divisible
 from ..nn._slices import Slice, slices_of
 from ..nn._state import checksum
@@ -30,51 +30,45 @@ _DROPPED = (
 )
 
 
-def _refuse(reason: str) -> NoReturn:
-    raise RuntimeError(f"Gradients: {reason}")
-
-
 def _checked(model: Any) -> Any:
     """Without peft's wrapper."""
     from .transformers._adapters import is_peft_model, without_peft
     from .transformers._refusals import is_converted
 
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
-        _refuse("it takes the place of DDP; pass the model itself, and replicas=samebits.Group()")
+        refuse("it takes the place of DDP; pass the model itself, and replicas=samebits.Group()")
     inner = without_peft(model) if unwrapped(model) is model else None
     if not is_converted(inner):
-        _refuse(
+        refuse(
             f"the model is a {type(model).__name__}; expected one from "
             "samebits.transformers.convert, which is not compiled"
         )
     if is_peft_model(model) and any(c.is_prompt_learning for c in model.peft_config.values()):
-        _refuse("peft's learned prompts are summed over the batch by PyTorch; use LoRA")
+        refuse("peft's learned prompts are summed over the batch by PyTorch; use LoRA")
     if any(map(is_dtensor, model.parameters())):
-        _refuse(
-            "FSDP2 adds gradients in floating point; use replicas= and sliced=True in its place"
-        )
+        refuse("FSDP2 adds gradients in floating point; use replicas= and sliced=True in its place")
     if any(isinstance(m, Attention) and "_exact_widths" not in vars(m) for m in model.modules()):
-        _refuse("samebits 0.1 has pickled this model; load its state dict into a new one")
+        refuse("samebits 0.1 has pickled this model; load its state dict into a new one")
     if any(p.is_meta or p.is_inference() for p in model.parameters()):
-        _refuse("the model is on the meta device or from inference_mode; load it for training")
+        refuse("the model is on the meta device or from inference_mode; load it for training")
     if any(getattr(module, ATTRIBUTE, None) for module in model.modules()):
-        _refuse("the model has one already; close that first")
+        refuse("the model has one already; close that first")
     for name, parameter in model.named_parameters():
         if has_gradient_hooks(parameter):
-            _refuse(f"{name} has a hook, which would see no gradient; change .grad after finish()")
+            refuse(f"{name} has a hook, which would see no gradient; change .grad after finish()")
     return inner
 
 
 def _checked_exponent(unit: float) -> int:
     fraction, above = math.frexp(unit) if isinstance(unit, (int, float)) else (0, 0)
     if fraction != 0.5 or above - 1 not in UNIT_EXPONENTS:
-        _refuse(f"unit={unit!r}; expected a power of two from 2**{UNIT_EXPONENTS[0]} to 1")
+        refuse(f"unit={unit!r}; expected a power of two from 2**{UNIT_EXPONENTS[0]} to 1")
     return above - 1
 
 
 def _refuse_ordinary(name: str, gradient: Tensor | None) -> None:
     if gradient is not None:
-        _refuse(
+        refuse(
             f"{name} gets a gradient from outside the model's converted layers, which would depend "
             "on the batch. Freeze it, or leave it out of the loss; for the head, use "
             "samebits.transformers.token_logprobs"
@@ -139,14 +133,14 @@ class Gradients:
 
     def _checked_replicas(self, group: Any, settings: object, decoder: Any) -> Group | None:
         if group is not None and not isinstance(group, Group):
-            _refuse(f"replicas is a {type(group).__name__}; expected a samebits.Group")
+            refuse(f"replicas is a {type(group).__name__}; expected a samebits.Group")
         if group is None or group.world_size == 1:
             return None
         if group is self._peers:
-            _refuse("replicas is the group that divides the model; pass the data-parallel one")
+            refuse("replicas is the group that divides the model; pass the data-parallel one")
         for name, parameter in self._named.items():
             if parameter.device != group.device:
-                _refuse(f"{name} is on {parameter.device}, but replicas is on {group.device}")
+                refuse(f"{name} is on {parameter.device}, but replicas is on {group.device}")
         kinds = [(name, p.shape, p.dtype, p.requires_grad) for name, p in self._named.items()]
         compared = {
             "unit, sliced or shards": (settings, decoder.config.samebits_shards),
@@ -160,7 +154,7 @@ class Gradients:
         group.synchronize()
         for rank, differs in enumerate((everyone != everyone[0]).any(2).tolist()):
             if any(differs):
-                _refuse(f"replicas 0 and {rank} have different {[*compared][differs.index(True)]}")
+                refuse(f"replicas 0 and {rank} have different {[*compared][differs.index(True)]}")
         return group
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
@@ -179,21 +173,21 @@ class Gradients:
         """Sums over the replicas, replaces each `.grad`, and starts the next step's sums. Every
         rank of every replica calls it, even one that has had no sequences."""
         if not self._close.alive:
-            _refuse("it is closed")
+            refuse("it is closed")
         self._warn.detach()
         if not all(each.is_attached for each in self._slices.values()):
-            _refuse("the model was moved or cast after its slices were made; do that first")
+            refuse("the model was moved or cast after its slices were made; do that first")
         counts = self._counts()
         *have_terms, on_padding = counts[:, 0].tolist()
         self._synchronize()
         if on_padding:
             self.reset()
-            _refuse(
+            refuse(
                 "the loss depends on a position that is padding. After padding on the left, give "
                 "the first real token the label -100 too, since the padding is what predicts it"
             )
         if not any(have_terms):
-            _refuse("there has been no backward pass since the last finish, on any replica")
+            refuse("there has been no backward pass since the last finish, on any replica")
         parts = self._named.values(), self.parameters(), have_terms, counts[:-1, 1:]
         for earlier in filter(None, slices_of(self._named.values())):
             earlier.own.grad = None

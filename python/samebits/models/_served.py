@@ -111,14 +111,12 @@ class ServedModel(torch.nn.Module):
             x, residual = layer(x, residual, by_kind[kind], store)
         if not self.is_last:
             return add(*last(x, residual, angles, store))
-        if wanted is None:
-            hidden: Tensor = add_and_normalize(self.model.norm, *last(x, residual, angles, store))[
-                0
-            ]
-            return hidden
         terms = last(x, residual, angles, store, wanted)
+        hidden: Tensor = add_and_normalize(self.model.norm, *terms)[0]
+        if wanted is None:
+            return hidden
         result = torch.full_like(x, torch.nan)
-        result[:, wanted] = add_and_normalize(self.model.norm, *terms)[0]
+        result[:, wanted] = hidden
         return result
 
     @torch.no_grad()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,6 +14,10 @@ from ..ops._exact_sums import Sums, with_receiver
 from ._sequences import Sequences
 
 ATTRIBUTE = "_samebits_accumulator"
+
+
+def refuse(reason: str) -> NoReturn:
+    raise RuntimeError(f"Gradients: {reason}")
 
 
 class Accumulator:
@@ -42,7 +46,7 @@ class Accumulator:
     @property
     def sequences(self) -> Sequences:
         if self.latest is None:
-            raise RuntimeError("Gradients: a layer was called alone; call the whole model")
+            refuse("a layer was called alone; call the whole model")
         return self.latest
 
     def note_result(self, hidden: Tensor) -> None:
@@ -60,8 +64,8 @@ class Accumulator:
             or x.shape[:-1].numel() != found.tokens
             or (is_head and not x.is_contiguous())
         ):
-            raise RuntimeError(
-                "Gradients: a layer cannot tell whose tokens it is given. Call the whole model, or "
+            refuse(
+                "a layer cannot tell whose tokens it is given. Call the whole model, or "
                 "give its head the decoder's whole result as it is. In place of logits_to_keep, "
                 "use samebits.transformers.token_logprobs with labels"
             )
@@ -89,8 +93,8 @@ class Accumulator:
         if parameter is None or not parameter.requires_grad:
             return None
         if parameter not in self.sums:
-            raise RuntimeError(
-                "Gradients: the model has gained a parameter since; add adapters and replace "
+            refuse(
+                "the model has gained a parameter since; add adapters and replace "
                 "weights first, and do not shard it with FSDP2"
             )
         if self.sums[parameter] is None:

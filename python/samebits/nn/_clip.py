@@ -41,11 +41,11 @@ class _Spread(NamedTuple):
 
 def _counted(gradient: Any, layer: Any, cut: Slice | None) -> Tensor:
     """What this process has of it, and no earlier rank has too."""
-    if layer is not None and layer._is_shared and cut is not None:
-        whole = gradient.new_zeros(cut.whole.shape)
-        cut.cut(whole).copy_(gradient)
-        gradient = whole
     if layer is not None and layer._is_shared:
+        if cut is not None:
+            whole = gradient.new_zeros(cut.whole.shape)
+            cut.cut(whole).copy_(gradient)
+            gradient = whole
         rows = layer._unrepeated(gradient)
         gradient = rows.redistribute(placements=gradient.placements) if is_dtensor(rows) else rows
     own = local(gradient)

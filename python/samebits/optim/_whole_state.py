@@ -65,8 +65,18 @@ def _places(optimizer: Any, model: Any) -> dict[Tensor, _Place]:
     return places
 
 
-def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+def _names(optimizer: Any, places: dict[Tensor, _Place]) -> list[list[str]]:
+    """Of each group's parameters."""
+    return [[places[tensor].name for tensor in group["params"]] for group in optimizer.param_groups]
+
+
+def _groups(groups: list[dict[str, Any]], names: list[list[str]]) -> list[dict[str, Any]]:
+    """Their settings, with those names for their parameters."""
+    return [
+        {key: x for key, x in group.items() if key not in ("params", "param_names")}
+        | {"params": own}
+        for group, own in zip(groups, names, strict=True)
+    ]
 
 
 @torch.no_grad()
@@ -80,10 +90,7 @@ def gather(optimizer: Any, model: Any) -> dict[str, Any]:
         for tensor, place in places.items()
         if optimizer.state.get(tensor)
     }
-    groups = [
-        _settings(group) | {"params": [places[tensor].name for tensor in group["params"]]}
-        for group in optimizer.param_groups
-    ]
+    groups = _groups(optimizer.param_groups, _names(optimizer, places))
     return {"version": VERSION, "state": state, "param_groups": groups}
 
 
@@ -94,15 +101,10 @@ def own_part(optimizer: Any, model: Any, given: Any) -> dict[str, Any]:
     if version != VERSION:
         _refuse(f"the state has version {version!r}, and this samebits reads {VERSION}; upgrade it")
     places = _places(optimizer, model)
+    names = _names(optimizer, places)
     own, saved = (
-        {(name, number) for number, names in enumerate(groups) for name in names}
-        for groups in (
-            [
-                [places[tensor].name for tensor in group["params"]]
-                for group in optimizer.param_groups
-            ],
-            [group["params"] for group in given["param_groups"]],
-        )
+        {(name, number) for number, group in enumerate(groups) for name in group}
+        for groups in (names, [group["params"] for group in given["param_groups"]])
     )
     for name, number in sorted(own ^ saved):
         sides = ("optimizer", "state") if (name, number) in own else ("state", "optimizer")
@@ -115,11 +117,7 @@ def own_part(optimizer: Any, model: Any, given: Any) -> dict[str, Any]:
         for place in places.values()
         if place.name in given["state"]
     }
-    groups = [
-        _settings(theirs) | {"params": [places[tensor].name for tensor in ours["params"]]}
-        for ours, theirs in zip(optimizer.param_groups, given["param_groups"], strict=True)
-    ]
-    return {"state": state, "param_groups": groups}
+    return {"state": state, "param_groups": _groups(given["param_groups"], names)}
 
 
 def restored(parameter: Tensor, state: dict[str, Any], name: str) -> dict[str, Tensor]:

@@ -2,19 +2,15 @@
 
 import contextlib
 import functools
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor
 
 from ..._torch_compat import has_compiled_part
-from ...nn._accumulator import accumulator_of
+from ...nn._accumulator import accumulator_of, refuse
 from ...nn._sequences import Sequences
 from ...ops._library import can_read
 from ._override import Override
-
-
-def refuse(reason: str) -> NoReturn:
-    raise RuntimeError(f"Gradients: {reason}")
 
 
 def check_call(decoder: Any, arguments: dict[str, Any], x: Tensor, cache: Any, mask: Any) -> None:
