@@ -1,6 +1,7 @@
 """These tests run real engines, which `make test-integrations` installs."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -29,3 +30,10 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def restored_environment():
+    """A trainer leaves its settings there, for every later process to find."""
+    with mock.patch.dict(os.environ):
+        yield

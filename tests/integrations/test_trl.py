@@ -1,10 +1,8 @@
 """GRPO with the real TRL, peft and vLLM."""
 
-import os
 import re
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -30,12 +28,7 @@ SETTINGS = {
     "early ends": {"generation_kwargs": {"sequence_bias": [[[1], 3.0]], "min_new_tokens": 2}},
 }
 
-
-@pytest.fixture(autouse=True)
-def environment():
-    """A trainer leaves its settings there, for every later process to find."""
-    with mock.patch.dict(os.environ):
-        yield
+pytestmark = pytest.mark.usefixtures("restored_environment")
 
 
 @pytest.fixture(scope="module")

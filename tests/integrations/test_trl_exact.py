@@ -1,7 +1,6 @@
 """GRPO with `exact_gradients`, in the real TRL."""
 
 import json
-import os
 from pathlib import Path
 from unittest import mock
 
@@ -14,12 +13,7 @@ from vllm_support import in_new_process
 
 from samebits.integrations.trl import _exact
 
-
-@pytest.fixture(autouse=True)
-def environment():
-    """A trainer leaves its settings there, for every later process to find."""
-    with mock.patch.dict(os.environ):
-        yield
+pytestmark = pytest.mark.usefixtures("restored_environment")
 
 
 @pytest.fixture(scope="module")
