@@ -1,5 +1,7 @@
 // A thread block takes one work item. Each warp takes 16 of its rows through the keys, and all
 // share the copying.
+#include <array>
+
 #include "cuda/attention/epilogue.cuh"
 #include "cuda/attention/fragments.cuh"
 #include "cuda/attention/masked_tile.cuh"
@@ -9,18 +11,22 @@
 namespace samebits::gpu::attention::portable {
 namespace {
 
-template <class Config, int kWarps>
+// The head has nothing but zeros after kColumns.
+template <class Config, int kWarps, int kColumns>
 class Warp {
   using T = typename Config::Element;
   using Ring = PanelRing<Config, kWarps * 32>;
   using Results = Epilogue<Config, 0>;
   using Values = typename Results::Values;
+  using Rows = Tile<Config::kHeadSize, kWarpRows>;
+  // In registers. Wider heads leave none, and narrower ones would leave room for fewer blocks.
+  static constexpr bool kHoldsQueries = Config::kHeadSize == 128;
 
  public:
   static constexpr int kBlockRows = kWarps * kWarpRows;
 
   struct Memory {
-    Tile<Config::kHeadSize, kWarpRows> q[kWarps];  // and at last the results
+    std::array<Rows, kHoldsQueries ? 0 : kWarps> rows;
     typename Ring::Memory ring;
     Assignment<kBlockRows> own;
   };
@@ -36,7 +42,7 @@ class Warp {
     const Assignment<kBlockRows>& own = memory_.own;
     const KeyRange& keys = own.item.keys;
     typename Results::LocalTotals totals;
-    Results epilogue(work_, &memory_.q[warp_], totals, warp_);
+    Results epilogue(work_, &results(), totals, warp_);
     load_queries();
     // Rows that all see nothing have no key to stand in for the others.
     const bool sees_any = keys.seen_by_any.end > 0;
@@ -58,10 +64,22 @@ class Warp {
   }
 
  private:
-  // In registers. Wider heads leave none, and narrower ones would leave room for fewer blocks.
-  static constexpr bool kHoldsQueries = Config::kHeadSize == 128;
   static constexpr int kTileSteps = kTileKeys / kStep;
-  static constexpr int kCopyParts = 4;  // in the first half of a panel's products
+  static constexpr int kSteps = kColumns / Ring::kPanels / kStep;  // of a panel
+  static constexpr int kCopyParts = 4;  // among the first of a panel's products
+
+  // Queries that are held borrow the slot of v until the first barrier. The results take that of k
+  // after the last.
+  SAMEBITS_DEVICE Rows& queries() const { return rows_in(1); }
+  SAMEBITS_DEVICE Rows& results() const { return rows_in(0); }
+  SAMEBITS_DEVICE Rows& rows_in([[maybe_unused]] int slot) const {
+    if constexpr (kHoldsQueries) {
+      static_assert(Ring::kSlots == 2 && kWarps * sizeof(Rows) <= sizeof(typename Ring::Panel));
+      return reinterpret_cast<Rows*>(memory_.ring.slots + slot)[warp_];
+    } else {
+      return memory_.rows[warp_];
+    }
+  }
 
   // Rows beyond the last repeat it.
   SAMEBITS_DEVICE void load_queries() {
@@ -74,7 +92,7 @@ class Warp {
     for (int row = lane() / kRowThreads; row < kWarpRows; row += 32 / kRowThreads) {
       const int number = item.first_row + min(first + row, item.rows - 1);
       const T* q = p.query<const T>(p.q, item.sequence, item.head, number);
-      copy_row(memory_.q[warp_], row, q, p.q.stride, p.head_size, is_direct(q, p.q.stride));
+      copy_row(queries(), row, q, p.q.stride, p.head_size, is_direct(q, p.q.stride));
     }
   }
 
@@ -83,9 +101,9 @@ class Warp {
     if constexpr (kHoldsQueries) {
       wait_for_copies<Ring::kSlots - 2>();
       __syncwarp();
-      const Fragments<Role::kDown, kWarpRows> q(memory_.q[warp_]);
+      const Fragments<Role::kDown, kWarpRows> q(queries());
 #pragma unroll
-      for (int step = 0; step < Config::kHeadSize / kStep; ++step) q_[step] = q(0, step);
+      for (int step = 0; step < kColumns / kStep; ++step) q_[step] = q(0, step);
     }
   }
 
@@ -122,8 +140,8 @@ class Warp {
       for (int step = 0; step < kTileSteps; ++step) {
         if (panel == 0) softmax_.weigh<T>(weights[step].pairs, scores, 4 * step);
 #pragma unroll
-        for (int i = 0; i < kPanelSteps; ++i) {
-          add_step<T>(values + (panel * kPanelSteps + i) * 8, weights[step], v(step * kStep, i));
+        for (int i = 0; i < kSteps; ++i) {
+          add_step<T>(values + (panel * kSteps + i) * 8, weights[step], v(step * kStep, i));
         }
         if (step < kCopyParts) arrival.template start_copies<kCopyParts>(step);
       }
@@ -135,12 +153,11 @@ class Warp {
 
   SAMEBITS_DEVICE void add_scores(Scores& scores, const typename Ring::Arrival& arrival,
                                   int panel) const {
-    const Fragments<Role::kDown, kWarpRows> q(memory_.q[warp_]);
+    const Fragments<Role::kDown, kWarpRows> q(queries());
     const Fragments<Role::kAcross, kTileKeys> k(arrival.panel);
 #pragma unroll
-    for (int step = 0; step < kPanelSteps; ++step) {
-      const Fragment own =
-          kHoldsQueries ? q_[panel * kPanelSteps + step] : q(0, panel * kPanelSteps + step);
+    for (int step = 0; step < kSteps; ++step) {
+      const Fragment own = kHoldsQueries ? q_[panel * kSteps + step] : q(0, panel * kSteps + step);
 #pragma unroll
       for (int i = 0; i < kTileSteps; ++i) {
         add_step<T>(scores + 8 * i, own, k(i * kStep, step));
@@ -155,13 +172,13 @@ class Warp {
   int warp_;
   bool has_rows_;
   OnlineSoftmax softmax_;
-  Fragment q_[Config::kHeadSize / kStep];
+  Fragment q_[kColumns / kStep];
 };
 
-template <class Config, int kWarps>
+template <class Config, int kWarps, int kColumns>
 __global__ void __launch_bounds__(kWarps * 32, Config::kHeadSize == 64 ? 3 : 1)
     attend_portably(const __grid_constant__ Work work) {
-  using Own = Warp<Config, kWarps>;
+  using Own = Warp<Config, kWarps, kColumns>;
   extern __shared__ __align__(1024) std::byte bytes[];
   auto& memory = *reinterpret_cast<typename Own::Memory*>(bytes);
   if (threadIdx.x < 32) {
@@ -172,11 +189,11 @@ __global__ void __launch_bounds__(kWarps * 32, Config::kHeadSize == 64 ? 3 : 1)
   if (memory.own.item.keys.tiles() > 0) Own(work, memory).run();
 }
 
-template <class Config, int kWarps>
+template <class Config, int kWarps, int kColumns = Config::kHeadSize>
 Kernel kernel_of() {
-  constexpr int kSharedBytes = sizeof(typename Warp<Config, kWarps>::Memory);
+  constexpr int kSharedBytes = sizeof(typename Warp<Config, kWarps, kColumns>::Memory);
   static_assert(kSharedBytes <= kSharedMemory);
-  return {reinterpret_cast<const void*>(attend_portably<Config, kWarps>), kSharedBytes};
+  return {reinterpret_cast<const void*>(attend_portably<Config, kWarps, kColumns>), kSharedBytes};
 }
 
 // More warps share the copying, but then one block fills a multiprocessor's registers, and decode
@@ -194,6 +211,7 @@ void launch(const Gpu& gpu, const Work& work, Stream stream) {
   const int warps = warps_for(work.problem);
   const Kernel kernel = with_config(work.problem, [&]<class Config>(Config) {
     if constexpr (Config::kHeadSize == 128) {
+      if (warps == 8 && work.problem.head_size <= 96) return kernel_of<Config, 8, 96>();
       if (warps == 8) return kernel_of<Config, 8>();
     }
     return kernel_of<Config, 4>();

@@ -1,5 +1,5 @@
-// A work item's tiles of k and v, on their way through shared memory a panel at a time. Whole tiles
-// of wide heads would not fit.
+// A work item's tiles of k and v, on their way through shared memory a panel at a time. That is a
+// whole tile, which saves barriers, but for the widest heads, whose tiles would not fit.
 #pragma once
 
 #include "cuda/attention/copies.cuh"
@@ -16,9 +16,10 @@ class PanelRing {
   static constexpr int kCopies = kTileKeys / kRowsAtOnce;
 
  public:
-  using Panel = Tile<kPanelColumns>;
-  static constexpr int kPanels = Tile<Config::kHeadSize>::kPanels;  // of each
-  static constexpr int kSlots = 3;
+  static constexpr int kWidth = Config::kHeadSize == 128 ? 128 : kPanelColumns;
+  using Panel = Tile<kWidth>;
+  static constexpr int kPanels = Config::kHeadSize / kWidth;  // of each
+  static constexpr int kSlots = kWidth == kPanelColumns ? 3 : 2;
 
   // All but the slots are for two tiles in turn.
   struct Memory {
@@ -36,15 +37,19 @@ class PanelRing {
     const T* const* vectors;
     int column;
     bool is_direct;  // or else nothing is left to copy
-    bool is_in_head;
+    int head_size;
 
     // The parts are started in their order.
     template <int kParts>
     SAMEBITS_DEVICE void start_copies(int part) const {
 #pragma unroll
       for (int i = part * kCopies / kParts; i < (part + 1) * kCopies / kParts; ++i) {
-        start_copy_if(is_direct, to + i * kRowsAtOnce * kPanelRowBytes,
-                      vectors[i * kRowsAtOnce] + column, is_in_head);
+        const T* from = vectors[i * kRowsAtOnce] + column;
+#pragma unroll
+        for (int j = 0; j < Panel::kPanels; ++j) {
+          start_copy_if(is_direct, to + i * kRowsAtOnce * kPanelRowBytes + j * Panel::kPanelBytes,
+                        from + j * kPanelColumns, column + j * kPanelColumns < head_size);
+        }
       }
       if (part == kParts - 1) commit_copies();
     }
@@ -95,6 +100,7 @@ class PanelRing {
   SAMEBITS_DEVICE static int row(int copy) {
     return threadIdx.x / kRowThreads + copy * kRowsAtOnce;
   }
+  // Copy kCopies is the first row again, in a wide panel's second half.
   SAMEBITS_DEVICE static std::byte* chunk(Panel& panel, int copy) {
     return panel.chunk(row(0), threadIdx.x % kRowThreads) + copy * kRowsAtOnce * kPanelRowBytes;
   }
@@ -140,23 +146,24 @@ class PanelRing {
     }
     Panel& to = memory_.slots[slot];
     const T* const* vectors = memory_.vectors[tile & 1][panel / kPanels];
-    const int column = panel % kPanels * kPanelColumns + threadIdx.x % kRowThreads * Pack<T>::kSize;
+    const int column = panel % kPanels * kWidth + threadIdx.x % kRowThreads * Pack<T>::kSize;
     if (unlikely(is_slow_)) {
       const std::int64_t stride = panel < kPanels ? p.k.stride : p.v.stride;
 #pragma unroll 1
-      for (int i = 0; i < kCopies; ++i) {
-        copy_values(chunk(to, i), vectors[row(i)], column, stride, p.head_size);
+      for (int i = 0; i < Panel::kPanels * kCopies; ++i) {
+        copy_values(chunk(to, i), vectors[row(i % kCopies)], column + i / kCopies * kPanelColumns,
+                    stride, p.head_size);
       }
     }
-    return {memory_.slots[slot_],          chunk(to, 0),        vectors + row(0), column,
-            tile < end_tile_ && !is_slow_, column < p.head_size};
+    return {memory_.slots[slot_],          chunk(to, 0), vectors + row(0), column,
+            tile < end_tile_ && !is_slow_, p.head_size};
   }
 
   // A thread may read what it has copied itself without a barrier.
   SAMEBITS_DEVICE void clean(Panel& panel, int tile) {
 #pragma unroll 1
-    for (int i = 0; i < kCopies; ++i) {
-      set_aside_non_finite<T>(chunk(panel, i), row(i), memory_.spoiled[tile & 1]);
+    for (int i = 0; i < Panel::kPanels * kCopies; ++i) {
+      set_aside_non_finite<T>(chunk(panel, i), row(i % kCopies), memory_.spoiled[tile & 1]);
     }
   }
 
