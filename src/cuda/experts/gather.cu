@@ -1,47 +1,45 @@
-// Rows that are copied from a token's, or cleared. A warp takes a row.
-#include "cuda/common/pack.cuh"
+// Rows that are copied from a token's, or cleared.
 #include "cuda/common/warp.cuh"
+#include "cuda/experts/columns.cuh"
 #include "cuda/experts/launch.h"
 
 namespace samebits::gpu::experts {
 namespace {
 
-// With zeros if `from` is null.
-template <class T>
-SAMEBITS_DEVICE void write_row(const Matrix<void>& out, std::int64_t row, std::int64_t width,
-                               const T* from = nullptr, std::int64_t stride = 0) {
-  constexpr int kSize = Pack<T>::kSize;
-  T* to = static_cast<T*>(out.data) + out.at(row, 0);
-  for (std::int64_t column = lane() * kSize; column < width; column += 32 * kSize) {
-    const int valid = static_cast<int>(lesser(width - column, kSize));
-    const auto pack =
-        from == nullptr ? Pack<T>{} : Pack<T>::load(from + column * stride, stride, valid);
-    pack.store(to + column * out.column_stride, out.column_stride, valid);
-  }
-}
+constexpr int kGatheredPacks = 2;  // by a thread
 
-SAMEBITS_DEVICE std::int64_t warp_of_grid() {
-  return std::int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
-}
-
+// A warp takes a slab of a row. All rows of a slab come before the next, so that a token's is still
+// in L2 for its other experts.
 template <class T>
 __global__ void __launch_bounds__(kThreads) gather_rows(const __grid_constant__ GatherProblem p) {
   overlap_with_neighbours();
-  const std::int64_t row = warp_of_grid();
+  const auto blocks = static_cast<unsigned>(ceil_div(p.rows, kWarps));
+  const std::int64_t slab = blockIdx.x / blocks;
+  const std::int64_t row = std::int64_t{blockIdx.x % blocks} * kWarps + threadIdx.x / 32;
   if (row >= p.rows) return;
   const std::int64_t token = p.tokens.at(row);
   const bool exists = token >= 0 && token < p.token_count;
-  const T* from = exists ? static_cast<const T*>(p.x.data) + p.x.at(token, 0) : nullptr;
-  write_row(p.out, row, p.width, from, p.x.column_stride);
+  const auto own = [&](int i) {
+    return Columns<T>((slab * kGatheredPacks + i) * 32 + lane(), p.width);
+  };
+  Pack<T> packs[kGatheredPacks];
+#pragma unroll
+  for (int i = 0; i < kGatheredPacks; ++i) packs[i] = exists ? own(i).load(p.x, token) : Pack<T>{};
+#pragma unroll
+  for (int i = 0; i < kGatheredPacks; ++i) own(i).store(p.out, row, packs[i]);
 }
 
+// A warp takes a row at a time.
 template <class T>
 __global__ void __launch_bounds__(kThreads) clear_rows(const __grid_constant__ ClearProblem p) {
   overlap_with_neighbours();
   const int first = p.groups.start(0);
   const int skipped = greater(p.groups.start(p.groups.count) - first, 0);
-  for (std::int64_t i = warp_of_grid(); i < p.groups.rows - skipped; i += gridDim.x * kWarps) {
-    write_row<T>(p.out, i < first ? i : i + skipped, p.width);
+  for (std::int64_t i = blockIdx.x * kWarps + threadIdx.x / 32; i < p.groups.rows - skipped;
+       i += gridDim.x * kWarps) {
+    for (std::int64_t pack = lane(); pack * Pack<T>::kSize < p.width; pack += 32) {
+      Columns<T>(pack, p.width).store(p.out, i < first ? i : i + skipped, {});
+    }
   }
 }
 
@@ -56,7 +54,8 @@ auto with_size(DType dtype, Body body) {
 
 void run(const Gpu& gpu, const GatherProblem& p, Stream stream) {
   const auto kernel = with_size(p.out.dtype, []<class T>(T) { return &gather_rows<T>; });
-  launch(gpu, "gather_rows", kernel, ceil_div(p.rows, kWarps), p, stream);
+  const std::int64_t slabs = ceil_div(p.width * size_of(p.out.dtype), kGatheredPacks * 32 * 16);
+  launch(gpu, "gather_rows", kernel, ceil_div(p.rows, kWarps) * greater(slabs, 1), p, stream);
 }
 
 void run(const Gpu& gpu, const ClearProblem& p, Stream stream) {

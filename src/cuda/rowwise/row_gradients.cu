@@ -111,9 +111,12 @@ __global__ void __maxnreg__(Team::kRegisters)
 }  // namespace
 
 const void* gradient_kernel(const RowGradientProblem& problem, TeamKind team) {
-  using Dense = Team<kFewPacks, Access::kDense, Reach::kOneSpan>;
+  using Formula = RowGradientProblem::Formula;
   using Any = Team<kFewPacks, Access::kCalled, Reach::kSpans>;
-  return with_gradient(problem, [&]<class Gradient>(Gradient) {
+  return with_gradient(problem, [&]<Formula kFormula, auto kWhich>(RowGradient<kFormula, kWhich>) {
+    using Gradient = RowGradient<kFormula, kWhich>;
+    using Dense =
+        Team<gradient_packs(kFormula == Formula::kActivation), Access::kDense, Reach::kOneSpan>;
     return with_float(problem.row.x.dtype, [&](auto type) {
       using T = decltype(type);
       return reinterpret_cast<const void*>(team.dense ? row_gradient<T, Dense, Gradient>

@@ -22,6 +22,10 @@ inline constexpr int kFewPacks = 2;
 inline constexpr int kUsualPacks = 4;
 inline constexpr int kManyPacks = 8;
 
+// Of a dense gradient's kernel. An expert's activation has short rows, which single packs fill
+// with fewer idle lanes.
+constexpr int gradient_packs(bool is_activation) { return is_activation ? 1 : kFewPacks; }
+
 // blockDim.x threads of each of `blocks` blocks share a row, and a block has blockDim.y rows.
 // blockDim.x is a power of two from kUsualPacks up to the warp, or else a multiple of the warp, and
 // then blockDim.y is 1. With several spans, the team's size is a power of two.

@@ -224,7 +224,8 @@ void row_gradients(const Gpu& gpu, const RowGradientProblem& problem, Stream str
     return problem.needs_whole_row() ? whole_rows(gpu, wanted)
                                      : independent_pieces(gpu, p.rows.count, wanted);
   };
-  TeamKind team{kFewPacks, true, Reach::kOneSpan};
+  const bool is_activation = problem.formula == RowGradientProblem::Formula::kActivation;
+  TeamKind team{gradient_packs(is_activation), true, Reach::kOneSpan};
   if (!is_dense(p) || !is_dense(problem.third) || !is_aligned(problem.of_up, 16) ||
       layout_for(team).shape.spans > 1) {
     team = general_team(p);
