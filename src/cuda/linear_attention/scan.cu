@@ -14,10 +14,10 @@ using arith::ForwardScan;
 constexpr int kMostSequences = 256;
 
 // More columns in a lane spread the cost of reading q and k. With few sequences, a block has a
-// multiprocessor to itself, and fewer columns may keep more of those busy. Decode only moves
-// states, so it wants many in flight.
+// multiprocessor to itself. Its longer chunks then give each scheduler one feeder, and fewer
+// columns may keep more multiprocessors busy. Decode only moves states, so it wants many in flight.
 using WideShape = Shape<4, 8, 2>;
-using LoneWideShape = Shape<4, 8, 1>;
+using LoneWideShape = Shape<4, 16, 1>;
 using LoneNarrowShape = Shape<2, 16, 1>;
 using DecodeShape = Shape<4, 4, 3>;
 
@@ -165,7 +165,8 @@ Launch backward_launch(const Pair& pair) {
 template <class Pair>
 void run_pair(const Gpu& gpu, const Pair& pair, Stream stream) {
   const Launch lone = backward_launch<LoneWideShape>(pair);
-  const Launch launch = lone.blocks > gpu.multiprocessors ? backward_launch<WideShape>(pair) : lone;
+  const bool fits = lone.blocks <= gpu.multiprocessors && lone.shared_bytes <= gpu.shared_memory;
+  const Launch launch = fits ? lone : backward_launch<WideShape>(pair);
   launch_kernel(gpu, "gated_delta_rule_backward", launch, stream, pair);
 }
 
