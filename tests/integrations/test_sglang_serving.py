@@ -3,7 +3,7 @@
 import pytest
 from engine_support import LONGEST, SHARDS
 from expert_support import publish_mxfp4
-from model_support import DENSE, HYBRID, SPARSE, converted, stock
+from model_support import DENSE, HYBRID, SPARSE, VOCABULARY, converted, stock
 from sglang_support import assert_equal, engine, in_new_process, requests_for, serve, serve_once
 from transformers import AutoModelForCausalLM
 from trl_support import save_model
@@ -37,6 +37,9 @@ def test_batches_chunks_the_radix_cache_and_retraction_keep_the_bits(
 ):
     save_model(tmp_path, family)
     requests = list(requests_for(device, 22))
+    for prompt, settings in requests:
+        if "prompt_logprobs" in settings:
+            prompt.append(VOCABULARY - 1)  # which stock SGLang would call 0
     options = options | ({"tp_size": 1} if device == "cuda" else {})
     notes = []
     for answers, own in in_new_process(device, serve_twice, tmp_path, device, requests, options):

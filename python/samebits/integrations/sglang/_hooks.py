@@ -77,6 +77,14 @@ def _start_step(stock: Stock, kind: type, batch: Any, *others: Any, **options: A
     return step
 
 
+def _name_prompt_tokens(stock: Stock, processor: Any, request: Any, scores: Any) -> None:
+    """SGLang takes the vocabulary's last token for part of an image, and calls it 0."""
+    stock(processor, request, scores)
+    if not processor._uses_scoring_positions(request):
+        scored = request.origin_input_ids[request.logprob_start_len :]
+        request.logprob.input_token_logprobs_idx = list(scored)
+
+
 def _without_penalties(stock: Stock, orchestrator: Any, **options: Any) -> None:
     stock(orchestrator, **options | {"penalizers": set()})
 
@@ -102,6 +110,7 @@ def _take_requests(stock: Stock, scheduler: Any, requests: list[Any]) -> None:
 
 def _hooks(shards: int) -> dict[str, Callable[..., Any]]:
     runner, manager = "model_executor.model_runner", "managers.tokenizer_manager.TokenizerManager"
+    scorer = "scheduler_components.logprob_result_processor.SchedulerLogprobResultProcessor"
     return {
         "configs.model_config.ModelConfig._verify_quantization": _leave_unquantized,
         "configs.model_config.ModelConfig.get_num_kv_heads": _count_kv_heads,
@@ -118,6 +127,7 @@ def _hooks(shards: int) -> dict[str, Callable[..., Any]]:
         "sampling.penaltylib.BatchedPenalizerOrchestrator.__init__": _without_penalties,
         f"{manager}._create_tokenized_object": _admit,
         f"{manager}._send_one_request": _send,
+        f"managers.{scorer}._process_input_token_logprobs": _name_prompt_tokens,
         "managers.scheduler.Scheduler.process_input_requests": _take_requests,
         # samebits has its own collectives, and the CPU could not start NCCL's.
         "distributed.parallel_state.init_model_parallel_group": lambda stock, *others, **options: (
