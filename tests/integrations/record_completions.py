@@ -9,7 +9,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import conftest  # noqa: F401, for its settings
 import torch
 from fp8_model_support import WIDTHS
 from sglang_support import engine, in_new_process
@@ -75,6 +74,9 @@ def from_sglang(model, folder):
 
 
 if __name__ == "__main__":
+    # For its settings. In a process that an engine spawns, they would turn the plug-in off.
+    import conftest  # noqa: F401
+
     os.environ["SAMEBITS_SHARDS"] = "4"
     with tempfile.TemporaryDirectory() as seeded:
         record = {"vllm": from_vllm, "sglang": from_sglang}[sys.argv[1]]

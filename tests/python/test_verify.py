@@ -1,5 +1,5 @@
 """`samebits verify`, on completions that tests/integrations/record_completions.py had the real vLLM
-and SGLang serve, on the CPU."""
+and SGLang serve, on an H200."""
 
 import json
 import subprocess
