@@ -3,11 +3,12 @@
 The model has 8 layers of Qwen3-8B's shape on a GPU, and SmolLM2-135M's shape on the CPU.
 """
 
-import statistics
+import copy
 import time
-from collections.abc import Callable
+from functools import partial
 
 import torch
+from timing import cpu_microseconds
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import samebits as sb
@@ -25,15 +26,13 @@ SHAPES = {
     "cuda": ("qwen3", (4096, 12288, 8, 32, 8, 151936), [(1, 1), (1, 128), (1, 4096)]),
     "cpu": ("llama", (576, 1536, 30, 9, 3, 49152), [(1, 1), (1, 128)]),
 }
-CALLS = 8
+CALLS = {"cuda": 8, "cpu": 1}
 
 
-def milliseconds(call: Callable[[], object]) -> float:
+def forward(model: torch.nn.Module, tokens: torch.Tensor) -> None:
+    """A traced call also finishes the digests of the one before."""
+    model(tokens)
     torch.get_device_module(DEVICE).synchronize()
-    began = time.perf_counter()
-    call()
-    torch.get_device_module(DEVICE).synchronize()
-    return (time.perf_counter() - began) * 1000
 
 
 @torch.no_grad()
@@ -44,16 +43,15 @@ def main() -> None:
         model = sb.transformers.convert(
             AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         )
+    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     for shape in batches:
         tokens = torch.randint(config.vocab_size, shape, device=DEVICE)
-
-        def median(tokens: torch.Tensor = tokens) -> float:
-            """A traced call also finishes the digests of the one before."""
-            return statistics.median(milliseconds(lambda: model(tokens)) for _ in range(CALLS))
-
-        plain, began = median(), time.perf_counter()
-        with sb.trace(model):
-            start, traced = (time.perf_counter() - began) * 1000, median()
+        pair = {"plain": model, "traced": twin}
+        calls = {name: [partial(forward, m, tokens)] * CALLS[DEVICE] for name, m in pair.items()}
+        began = time.perf_counter()
+        with sb.trace(twin):
+            start = (time.perf_counter() - began) * 1000
+            plain, traced = (each / 1000 for each in cpu_microseconds(calls, rounds=5).values())
         print(
             f"{DEVICE}, {shape[1]:4} tokens: {plain:7.2f} ms, traced {traced:7.2f} ms "
             f"({traced / plain:.2f}); the weights' digests take {start:.0f} ms"

@@ -62,4 +62,13 @@ inline constexpr int kSquareLimbBits = 21;
 SAMEBITS_API void add_squares(std::span<std::int64_t> limbs, const ConstView& x,
                               const ConstView& largest, Stream stream);
 
+/// A checksum of each row of x[rows, N], in `out`, which is on its device. The values are widened
+/// to fp32, and the upper halves of each two make a signed 32-bit word, as do the lower halves. The
+/// checksum is the sum of each word times its factor, modulo 2^64.
+///
+/// `factors` is [2, N / 2 rounded up], for the upper and the lower words. For bf16 it has only the
+/// first row.
+SAMEBITS_API void row_checksums(std::span<std::int64_t> out, const ConstView& x,
+                                const IndexView& factors, Stream stream);
+
 }  // namespace samebits

@@ -1,4 +1,4 @@
-// Exact sums of gradients, and the optimizer. The arguments have been checked, and there is at
+// Exact sums, and the optimizer. The arguments have been checked, and there is at
 // least one value.
 #pragma once
 
@@ -68,13 +68,13 @@ struct RowTerms {
     return found >= 0 && found < target_count ? found : -1;
   }
 
-  template <class T>
-  SAMEBITS_HD float term(std::int64_t row, std::int64_t column) const {
-    const float value = arith::widen(static_cast<const T*>(terms.data)[terms.at(row, column)]);
-    if (factors.data == nullptr) return value;
-    const float factor = arith::widen(static_cast<const T*>(factors.data)[factors.at(row, column)]);
-    return moments == nullptr ? value * factor
-                              : arith::norm_weight_term(value, factor, moments[row]);
+  // With no moments, a factor stays as it is.
+  SAMEBITS_HD arith::Moments moments_of(std::int64_t row) const {
+    return moments == nullptr ? arith::Moments{0.0F, 1.0F} : moments[row];
+  }
+
+  SAMEBITS_HD float term(float value, float factor, arith::Moments of_row) const {
+    return factors.data == nullptr ? value : arith::norm_weight_term(value, factor, of_row);
   }
 };
 
@@ -98,6 +98,26 @@ struct SquareTerms {
   arith::Fixed* limbs = nullptr;
 };
 
+struct RowChecksums {
+  Matrix<const void> x;
+  Indices factors;
+  std::int64_t rows = 0;
+  std::int64_t width = 0;
+  arith::Fixed* out = nullptr;
+
+  // Of the values at columns 2 * pair and 2 * pair + 1.
+  template <class T>
+  SAMEBITS_HD arith::Fixed term(std::int64_t pair, float first, float second) const {
+    const auto times = [&](int half, std::uint32_t word) {
+      return static_cast<arith::Fixed>(static_cast<std::int32_t>(word)) * factors.at(half, pair);
+    };
+    const std::uint32_t a = arith::to_bits(first);
+    const std::uint32_t b = arith::to_bits(second);
+    const arith::Fixed upper = times(0, a >> 16 | (b & 0xFFFF0000U));
+    return std::is_same_v<T, arith::BFloat16> ? upper : upper + times(1, (a & 0xFFFFU) | b << 16);
+  }
+};
+
 struct AdamWStep {
   arith::AdamW settings;
   DType dtype = DType::kFloat32;
@@ -110,6 +130,7 @@ struct AdamWStep {
   float* largest = nullptr;  // if the settings keep it
 };
 
-using TrainingStep = std::variant<ProductTerms, RowTerms, SumReading, SquareTerms, AdamWStep>;
+using TrainingStep =
+    std::variant<ProductTerms, RowTerms, SumReading, SquareTerms, RowChecksums, AdamWStep>;
 
 }  // namespace samebits

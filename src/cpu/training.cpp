@@ -39,6 +39,11 @@ void run(const ProductTerms& p) {
   }
 }
 
+template <class T>
+float value_at(const Matrix<const void>& matrix, std::int64_t row, std::int64_t column) {
+  return arith::widen(static_cast<const T*>(matrix.data)[matrix.at(row, column)]);
+}
+
 void run(const RowTerms& p) {
   constexpr std::int64_t kColumnsPerTask = 256;
   with_float(p.terms.dtype, [&]<class T>(T) {
@@ -47,7 +52,9 @@ void run(const RowTerms& p) {
       for (std::int64_t row = 0; row < p.rows; ++row) {
         const std::int64_t target = p.target(row);
         for (std::int64_t i = first; target >= 0 && i < end; ++i) {
-          p.sums.data[target * p.width + i] += rounded(p.term<T>(row, i));
+          const float factor = p.factors.data == nullptr ? 0.0F : value_at<T>(p.factors, row, i);
+          const float term = p.term(value_at<T>(p.terms, row, i), factor, p.moments_of(row));
+          p.sums.data[target * p.width + i] += rounded(term);
         }
       }
       p.sums.report(rounded);
@@ -74,6 +81,21 @@ void run(const SquareTerms& p) {
         sum.add(arith::widen(static_cast<const T*>(p.x)[i]));
       for (int i = 0; i < kSquareLimbs; ++i) {
         std::atomic_ref(p.limbs[i]).fetch_add(sum.limbs[i], std::memory_order_relaxed);
+      }
+    });
+  });
+}
+
+void run(const RowChecksums& p) {
+  with_float(p.x.dtype, [&]<class T>(T) {
+    in_runs(p.rows, kValuesPerTask / (p.width + 1) + 1, [&](std::int64_t first, std::int64_t end) {
+      for (std::int64_t row = first; row < end; ++row) {
+        arith::Fixed sum = 0;
+        for (std::int64_t i = 0; i < p.width; i += 2) {
+          const float second = i + 1 < p.width ? value_at<T>(p.x, row, i + 1) : 0.0F;
+          sum += p.term<T>(i / 2, value_at<T>(p.x, row, i), second);
+        }
+        p.out[row] = sum;
       }
     });
   });

@@ -105,4 +105,15 @@ void add_squares(std::span<std::int64_t> limbs, const ConstView& x, const ConstV
   if (p.count > 0) backend_for(check.device()).training_step(p, stream);
 }
 
+void row_checksums(std::span<std::int64_t> out, const ConstView& x, const IndexView& factors,
+                   Stream stream) {
+  const Checks check("row_checksums", x.device);
+  check_matrix(check, "x", x, "[rows, N]");
+  const Dims words{x.dtype == DType::kBFloat16 ? 1 : 2, ceil_div(x.shape[1], 2)};
+  const RowChecksums p{
+      matrix_of(x), check.indices("factors", factors, words), x.shape[0], x.shape[1],
+      reinterpret_cast<arith::Fixed*>(check.results("out", out, x.shape[0], "rows"))};
+  if (p.rows > 0) backend_for(check.device()).training_step(p, stream);
+}
+
 }  // namespace samebits

@@ -36,6 +36,17 @@ void add_squares_op(const TorchTensor& limbs, const TorchTensor& x, const TorchT
               call.stream());
 }
 
+TorchTensor row_checksums_op(const TorchTensor& x, const TorchTensor& factors) {
+  const Call call("row_checksums", x);
+  ConstView rows = as_row(call.view("x", x));
+  if (rows.rank() == 3 && rows.is_contiguous()) {  // which saves a trace a reshape for each module
+    rows = {rows.data, rows.dtype, rows.device, {rows.shape[0] * rows.shape[1], rows.shape[2]}};
+  }
+  const auto out = call.allocate_indices<std::int64_t>({rows.shape[0]});
+  row_checksums(out.values, rows, call.indices("factors", factors), call.stream());
+  return out.tensor;
+}
+
 void adamw_op(const TorchTensor& weight, const TorchTensor& gradient, const TorchTensor& mean,
               const TorchTensor& mean_square, const OptionalTensor& master,
               const OptionalTensor& largest, std::int64_t step, double learning_rate, double beta1,
@@ -53,6 +64,7 @@ void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("add_rows", boxed<add_rows_op>);
   library.impl("read_sums", boxed<read_sums_op>);
   library.impl("add_squares", boxed<add_squares_op>);
+  library.impl("row_checksums", boxed<row_checksums_op>);
   library.impl("adamw", boxed<adamw_op>);
 }
 
@@ -68,6 +80,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(samebits, library) {
   library.def(
       "read_sums(Tensor sums, Tensor overflow, int unit_exponent, ScalarType dtype) -> Tensor");
   library.def("add_squares(Tensor(a!) limbs, Tensor x, Tensor largest) -> ()");
+  library.def("row_checksums(Tensor x, Tensor factors) -> Tensor");
   library.def(
       "adamw(Tensor(a!) weight, Tensor gradient, Tensor(b!) mean, Tensor(c!) mean_square, "
       "Tensor(d!)? master, Tensor(e!)? largest, int step, float learning_rate, float beta1, "

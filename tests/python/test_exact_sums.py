@@ -11,7 +11,7 @@ from support import FLOATS, HALVES, KINDS, SEEDS, assert_bits, layouts, same, va
 import samebits as sb
 from samebits import reference
 from samebits.distributed._integers import own_sum, whole_sum
-from samebits.ops._exact_sums import READ_SUMS, Spans, Sums
+from samebits.ops._exact_sums import READ_SUMS, ROW_CHECKSUMS, Spans, Sums
 
 SIZES = st.one_of(st.integers(1, 40), st.sampled_from([64, 136, 264]))
 LENGTHS = st.lists(st.sampled_from([0, 1, 15, 64, 65, 200]), min_size=1, max_size=4)
@@ -100,6 +100,22 @@ def test_product_that_overflows_spoils_its_sums(device, value):
         sums = Sums((136, 136), -44)
         sums.add_products(x, x, Spans(*torch.tensor([[[0]], [[end]]], device=device)))
         assert (read(sums).isnan() == is_spoiled).all()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("width", [0, 1, 7, 64, 4099])
+def test_checksums_are_those_of_whole_numbers(device, dtype, width):
+    x, pairs = values((3, width), dtype), (width + 1) // 2
+    factors = integers_of(0, 2 * pairs).view(2, pairs)
+    bits = torch.nn.functional.pad(x.float().view(torch.int32), (0, width % 2)).long()
+    a, b = bits[:, 0::2], bits[:, 1::2]
+    words = torch.stack([b >> 16 << 16 | a >> 16 & 0xFFFF, b << 48 >> 32 | a & 0xFFFF])
+    wanted = (words * factors[:, None]).sum((0, 2))
+    factors = factors[: 1 if dtype == torch.bfloat16 else 2].to(device)
+    for laid_out in x.to(device), *(layouts(x.to(device)) if width else ()):
+        assert torch.equal(ROW_CHECKSUMS(laid_out, factors).cpu(), wanted)
+    with pytest.raises(RuntimeError, match="factors has shape"):
+        ROW_CHECKSUMS(x.to(device), factors[:0])
 
 
 def integers_of(rank, count):

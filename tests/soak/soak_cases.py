@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 import samebits as sb
+from samebits._tracing._digest import of_rows
 from samebits.distributed._integers import own_sum
 from samebits.ops._activations import ACTIVATIONS
 from samebits.ops._embedding import embedding
@@ -308,7 +309,7 @@ def training(draw):
             parameter.grad = READ_SUMS(each.take(), overflow, -30, x.dtype)
         norm = sb.clip_grad_norm_(model, 1.0)[None]
         sb.optim.AdamW(model.parameters(), lr=0.1).step()
-        return of_x, norm, [(parameter.detach(), parameter.grad) for parameter in model]
+        return of_x, norm, of_rows(x), [(parameter.detach(), parameter.grad) for parameter in model]
 
     for groups, unit in (1, 8), (draw.randint(2, 8), 8), (2, 1):
         tokens, dtype, count = draw.size(64, 8192), draw.choice(HALVES), draw.randint(1, 12)

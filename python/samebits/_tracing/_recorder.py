@@ -15,7 +15,7 @@ from ..nn._linear import RowParallelLinear
 from . import _describe
 from ._step import Point, Step
 from ._tokens import Histories, Tokens, cache_among
-from ._trace import ABSENT, Contents, Trace
+from ._trace import Contents, Trace
 
 
 def _values_of(result: Any) -> Iterable[Any]:
@@ -25,7 +25,10 @@ def _values_of(result: Any) -> Iterable[Any]:
 
 
 def _first_tensor(value: Any) -> Tensor | None:
-    first = value if isinstance(value, Tensor) else next(iter(_values_of(value)), None)
+    if type(value) is tuple and value:  # as for most hooks
+        first = value[0]
+    else:
+        first = value if isinstance(value, Tensor) else next(iter(_values_of(value)), None)
     return first if isinstance(first, Tensor) else None
 
 
@@ -59,7 +62,9 @@ class _Recorder:
         self._histories = Histories()
         self._step: Step | None = None
         self._arguments = list(inspect.signature(type(self._decoder).forward).parameters)[1:]
-        self._finished: list[tuple[Tensor, dict[Point, Tensor]]] = []
+        # Each call's columns, points and digests.
+        self._finished: list[tuple[Tensor, dict[Point, int], Tensor]] = []
+        self._dtypes: dict[Point, torch.dtype] = {}
         self._weights, self._config = _describe.weights_of(model), _describe.config_of(root)
         self._facts = {name: _describe.facts_of(module) for name, module in self._parts.items()}
 
@@ -117,9 +122,8 @@ class _Recorder:
     def _finish_step(self) -> None:
         step, self._step = self._step, None
         if step is not None and step.columns is not None:  # or else the call has failed
-            self._finished.append((step.columns, step.finish(self._last, self._head)))
-            for (name, side), dtype in step.dtypes.items():
-                self._facts[name][f"{side}_dtype"] = str(dtype)
+            self._finished.append((step.columns, step.points, step.finish(self._last, self._head)))
+            self._dtypes |= step.dtypes
 
     def close(self) -> None:
         self._histories.forget()
@@ -131,11 +135,13 @@ class _Recorder:
                 "trace: no call of the model was seen. A CUDA graph, or code that was compiled "
                 "before the trace began, runs without its hooks"
             )
-        points = list({point: None for _, found in self._finished for point in found})
-        steps = []
-        for columns, found in self._finished:
-            absent = torch.full_like(columns[0], ABSENT)
-            steps.append(torch.stack([*columns[1:], *(found.get(p, absent) for p in points)]))
+        for (name, side), dtype in self._dtypes.items():
+            self._facts[name][f"{side}_dtype"] = str(dtype)
+        points = list({point: None for _, found, _ in self._finished for point in found})
+        steps = [
+            torch.cat([columns[1:], digests[[found.get(point, -1) for point in points]]])
+            for columns, found, digests in self._finished
+        ]
         every = torch.cat(steps, 1)
         keys, tokens, positions, ids = map(torch.clone, every[:4])
         notes = points, self._weights, self._facts, self._config

@@ -16,9 +16,6 @@ from ._trace import ABSENT
 
 Point = tuple[str, str]
 
-# Smaller tensors cost more to launch kernels for than to copy, so they wait and go together.
-_LEAST_ON_CPU, _LEAST_ON_GPU = 1 << 14, 1 << 20
-
 
 def _in_whole(module: Any, side: str, rows: Tensor) -> Tensor | None:
     """A rank's part of each row among zeros, if the rows are divided."""
@@ -39,19 +36,17 @@ class Step:
         self.points: dict[Point, int] = {}
         self.dtypes: dict[Point, torch.dtype] = {}
         self._digests: list[Tensor] = []
-        self._waiting: dict[tuple[Any, ...], list[int]] = collections.defaultdict(list)
         self._divided: list[int] = []
+        self._of_head: dict[str, Tensor] = {}
         # The last few tensors, their versions and their places.
         self._recent: collections.deque[tuple[Tensor, int, int]] = collections.deque(maxlen=4)
 
     def _rows_of(self, x: Tensor) -> Tensor | None:
         """A row for each of the call's places, if x has such."""
-        batch, count = self._shape
-        if (
-            x.dim() == 4
-            and x.shape[2] == count
-            and (x.shape[1] != count or x.stride(2) > x.stride(1))
-        ):
+        (batch, count), shape = self._shape, x.shape
+        if len(shape) == 3 and shape[0] == batch and shape[1] == count and x.is_contiguous():
+            return x
+        if x.dim() == 4 and shape[2] == count and (shape[1] != count or x.stride(2) > x.stride(1)):
             x = x.transpose(1, 2)  # from [batch, heads, tokens, size]
         fits = (
             x.shape[:2] == self._shape if x.dim() > 2 else x.dim() == 2 and len(x) == batch * count
@@ -59,62 +54,53 @@ class Step:
         return x.reshape(batch * count, -1) if fits else None
 
     def add(self, point: Point, module: Any, x: Tensor, is_head: bool = False) -> None:
-        """The head may have been given only some of the tokens."""
-        if point in self.points:
+        """The head may have been given only some of the tokens. A short call on a GPU waits for
+        the host, and spends much of a trace's time here."""
+        if point in self.dtypes:
             return
-        self.dtypes[point] = x.dtype
-        for earlier, version, index in self._recent:
+        for earlier, version, index in () if is_head else self._recent:
             if earlier is x and version == version_of(x):
-                self.points[point] = index
+                self.points[point], self.dtypes[point] = index, x.dtype
                 return
-        rows = x.detach().flatten(0, -2) if is_head else self._rows_of(x.detach())
+        values = x.detach() if x.requires_grad else x
+        rows = values.flatten(0, -2) if is_head else self._rows_of(values)
         if rows is None or rows.numel() == 0:
             return
+        self.dtypes[point] = x.dtype
+        whole = None if self._group is None else _in_whole(module, point[1], rows.flatten(0, -2))
+        digests = _digest.of_rows(rows if whole is None else whole)
+        if is_head:
+            self._of_head[point[1]] = digests if whole is None else self._summed(digests)
+            return
         index = self.points[point] = len(self._digests)
-        if not x.is_inference():  # which could change without a sign
-            self._recent.append((x, version_of(x), index))
-        if self._group is not None and (whole := _in_whole(module, point[1], rows)) is not None:
-            rows = whole
+        self._digests.append(digests)
+        if whole is not None:
             self._divided.append(index)
-        if rows.numel() >= (_LEAST_ON_CPU if rows.is_cpu else _LEAST_ON_GPU):
-            self._digests.append(_digest.of_rows(rows))
-        else:
-            self._digests.append(rows.clone())
-            self._waiting[rows.shape, rows.dtype, rows.device].append(index)
+        if not x.is_inference():  # which could change without a sign
+            self._recent.appendleft((x, version_of(x), index))
 
-    def _all_digests(self) -> list[Tensor]:
-        digests = self._digests
-        for (shape, *_), indices in self._waiting.items():
-            together = _digest.of_rows(torch.cat([digests[i] for i in indices]))
-            for index, own in zip(indices, together.split(shape[0]), strict=True):
-                digests[index] = own
-        for device in {own.device for own in digests}:  # each is waited for once
-            indices = [i for i, own in enumerate(digests) if own.device == device]
-            parts = [digests[i] for i in indices]
-            moved = torch.cat(parts).cpu().split([own.shape[0] for own in parts])
-            for index, own in zip(indices, moved, strict=True):
-                digests[index] = own
-        if self._divided:
-            terms = torch.stack([digests[i] for i in self._divided]).to(self._group.device)
-            ranks = self._group.all_gather(terms.view(torch.uint8)[None]).view(torch.int64)
-            for index, whole in zip(self._divided, ranks.sum(0).cpu(), strict=True):
-                digests[index] = whole
-        return digests
+    def _summed(self, terms: Tensor) -> Tensor:
+        """Over the ranks."""
+        own = terms.to(self._group.device).view(torch.uint8)[None]
+        whole: Tensor = self._group.all_gather(own).view(torch.int64).sum(0)
+        return whole
 
-    def finish(self, last: str, head: str | None) -> dict[Point, Tensor]:
-        """For each real token. The head's rows are found by their inputs, which `last` gave."""
+    def finish(self, last: str, head: str | None) -> Tensor:
+        """The rows that `points` refer to, with a digest for each real token, and a last of ABSENT.
+        The head's rows are found by their inputs, which `last` gave."""
         assert self.columns is not None
-        digests, places = self._all_digests(), self.columns[0]
-        own = {p: digests[i] for p, i in self.points.items() if p[0] != head}
-        found = (
-            dict(zip(own, torch.stack(list(own.values()))[:, places], strict=True)) if own else {}
-        )
-        wanted = (last, "output"), (head, "input"), (head, "output")
-        if head is not None and all(point in self.points for point in wanted):
-            inputs, outputs = (
-                digests[self.points[head, side]].tolist() for side in ("input", "output")
-            )
+        places, rows = self.columns[0], []
+        if self._digests:
+            is_spread = len({own.get_device() for own in self._digests}) > 1
+            table = torch.stack([*map(Tensor.cpu, self._digests)] if is_spread else self._digests)
+            table = table.cpu()
+            if self._divided:
+                table[self._divided] = self._summed(table[self._divided]).cpu()
+            rows.append(table[:, places])
+        if head is not None and len(self._of_head) == 2 and (last, "output") in self.points:
+            inputs, outputs = (self._of_head[side].tolist() for side in ("input", "output"))
             by_input = dict(zip(inputs, outputs, strict=True))
-            logits = [by_input.get(hidden, ABSENT) for hidden in found[wanted[0]].tolist()]
-            found[head, "output"] = torch.tensor(logits, dtype=torch.int64, device="cpu")
-        return found
+            hidden = rows[0][self.points[last, "output"]].tolist()
+            self.points[head, "output"] = len(self._digests)
+            rows.append(places.new_tensor([[by_input.get(own, ABSENT) for own in hidden]]))
+        return torch.cat([*rows, torch.full_like(places[None], ABSENT)])

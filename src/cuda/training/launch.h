@@ -9,6 +9,7 @@ namespace samebits::gpu::training {
 void run(const Gpu& gpu, const RowTerms& problem, Stream stream);
 void run(const Gpu& gpu, const SumReading& problem, Stream stream);
 void run(const Gpu& gpu, const SquareTerms& problem, Stream stream);
+void run(const Gpu& gpu, const RowChecksums& problem, Stream stream);
 void run(const Gpu& gpu, const AdamWStep& step, Stream stream);
 
 }  // namespace samebits::gpu::training
