@@ -36,15 +36,20 @@ void add_squares_op(const TorchTensor& limbs, const TorchTensor& x, const TorchT
               call.stream());
 }
 
-TorchTensor row_checksums_op(const TorchTensor& x, const TorchTensor& factors) {
+// A trace calls this for each module, so it spares that an allocation, a slice and a reshape.
+void row_checksums_op(const TorchTensor& table, std::int64_t place, const TorchTensor& x,
+                      const TorchTensor& factors) {
   const Call call("row_checksums", x);
   ConstView rows = as_row(call.view("x", x));
-  if (rows.rank() == 3 && rows.is_contiguous()) {  // which saves a trace a reshape for each module
+  if (rows.rank() == 3 && rows.is_contiguous()) {
     rows = {rows.data, rows.dtype, rows.device, {rows.shape[0] * rows.shape[1], rows.shape[2]}};
   }
-  const auto out = call.allocate_indices<std::int64_t>({rows.shape[0]});
-  row_checksums(out.values, rows, call.indices("factors", factors), call.stream());
-  return out.tensor;
+  const std::span<std::int64_t> all = call.integers("table", table);
+  if (table.dim() != 2 || place < 0 || place >= table.size(0)) {
+    throw Error("row_checksums: place is not a row of the table");
+  }
+  row_checksums(all.subspan(place * table.size(1), table.size(1)), rows,
+                call.indices("factors", factors), call.stream());
 }
 
 void adamw_op(const TorchTensor& weight, const TorchTensor& gradient, const TorchTensor& mean,
@@ -80,7 +85,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(samebits, library) {
   library.def(
       "read_sums(Tensor sums, Tensor overflow, int unit_exponent, ScalarType dtype) -> Tensor");
   library.def("add_squares(Tensor(a!) limbs, Tensor x, Tensor largest) -> ()");
-  library.def("row_checksums(Tensor x, Tensor factors) -> Tensor");
+  library.def("row_checksums(Tensor(a!) table, int place, Tensor x, Tensor factors) -> ()");
   library.def(
       "adamw(Tensor(a!) weight, Tensor gradient, Tensor(b!) mean, Tensor(c!) mean_square, "
       "Tensor(d!)? master, Tensor(e!)? largest, int step, float learning_rate, float beta1, "

@@ -113,9 +113,16 @@ def test_checksums_are_those_of_whole_numbers(device, dtype, width):
     wanted = (words * factors[:, None]).sum((0, 2))
     factors = factors[: 1 if dtype == torch.bfloat16 else 2].to(device)
     for laid_out in x.to(device), *(layouts(x.to(device)) if width else ()):
-        assert torch.equal(ROW_CHECKSUMS(laid_out, factors).cpu(), wanted)
-    with pytest.raises(RuntimeError, match="factors has shape"):
-        ROW_CHECKSUMS(x.to(device), factors[:0])
+        table = torch.full((3, 3), 7, device=device)
+        ROW_CHECKSUMS(table, 1, laid_out, factors)
+        assert table.tolist() == [[7] * 3, wanted.tolist(), [7] * 3]
+    for arguments, message in (
+        ((table, 0, laid_out, factors[:0]), "factors has shape"),
+        ((table, 3, laid_out, factors), "not a row of the table"),
+        ((table, 0, laid_out[:2], factors), "one for each of 2 rows"),
+    ):
+        with pytest.raises(RuntimeError, match=message):
+            ROW_CHECKSUMS(*arguments)
 
 
 def integers_of(rank, count):

@@ -75,7 +75,7 @@ SAMPLES = {
     "adamw": [*map(plain, [(5,), (5,)]), *[FRESH] * 3, None, 1, 0.1, 0.9, 0.9, 0.0, 0.0, False],
     "add_norm_terms": [*sums(1, 16), *map(plain, [(5, 16), (5, 16), (16,)]), None, 0.0, True, True],
     "add_products": [*sums(3, 8, 16), plain((5, 8)), plain((5, 16)), PLACES, PLACES],
-    "row_checksums": [plain((5, 4)), constant(torch.tensor([[3, -5]]))],
+    "row_checksums": [sums(2, 5)[0], 1, plain((5, 4)), constant(torch.tensor([[3, -5]]))],
     "add_rows": [*sums(9, 16), plain((5, 16)), TOKENS, plain((5, 16))],
     "add_squares": [sums(3)[0], plain((5, 16)), constant(torch.tensor([8.0]))],
     "add": [(5, 16), (5, 16)],

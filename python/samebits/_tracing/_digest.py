@@ -22,15 +22,20 @@ def _factors(width: int, dtype: torch.dtype, device: torch.device, seed: int) ->
     return (both[..., 0] << 32 | both[..., 1] | 1).to(device)
 
 
-def of_rows(rows: Tensor, seed: int = 0) -> Tensor:
-    """Of [rows, width], or of a contiguous [batch, tokens, width]. Zeros add nothing, and widening
-    to fp32 changes nothing."""
+def write(table: Tensor, place: int, rows: Tensor, seed: int = 0) -> None:
+    """Makes `table[place]` those of [rows, width], or of a contiguous [batch, tokens, width]. Zeros
+    add nothing, and widening to fp32 changes nothing."""
     if rows.dtype not in FLOATS:  # its bytes count as bf16
         data = rows.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
         data = data.view(-1, rows.shape[-1] * rows.dtype.itemsize)
         rows = F.pad(data, (0, data.shape[1] % 2)).view(torch.bfloat16)
-    digests: Tensor = ROW_CHECKSUMS(rows, _factors(rows.shape[-1], rows.dtype, rows.device, seed))
-    return digests
+    ROW_CHECKSUMS(table, place, rows, _factors(rows.shape[-1], rows.dtype, rows.device, seed))
+
+
+def of_rows(rows: Tensor, seed: int = 0) -> Tensor:
+    table = rows.new_empty(1, rows.shape[:-1].numel(), dtype=torch.int64)
+    write(table, 0, rows, seed)
+    return table[0]
 
 
 def of_tensor(x: Tensor) -> Tensor:

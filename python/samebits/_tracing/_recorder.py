@@ -89,7 +89,7 @@ class _Recorder:
         arguments = dict(zip(self._arguments, positional, strict=False)) | named
         if "input_ids" not in self._arguments and positional:
             arguments["input_ids"] = positional[0]
-        self._step = Step(Tokens.of(arguments, self._histories), self._group)
+        self._step = Step(Tokens.of(arguments, self._histories), self._group, 2 * len(self._parts))
 
     def _turn(self, _: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
         """RoPE gets the positions that the model has worked out, if the call gave none."""

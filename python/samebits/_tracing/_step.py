@@ -28,14 +28,15 @@ def _in_whole(module: Any, side: str, rows: Tensor) -> Tensor | None:
 
 
 class Step:
-    def __init__(self, tokens: Tokens, group: Any) -> None:
+    def __init__(self, tokens: Tokens, group: Any, most_points: int) -> None:
         self.tokens, self._group, self._shape = tokens, group, tokens.ids.shape
         #: What `Tokens.finish` gives, once the decoder has returned.
         self.columns: Tensor | None = None
         #: Each point's place among the digests. Points that had one tensor share theirs.
         self.points: dict[Point, int] = {}
         self.dtypes: dict[Point, torch.dtype] = {}
-        self._digests: list[Tensor] = []
+        self._digests = tokens.ids.new_empty(most_points, tokens.ids.numel(), dtype=torch.int64)
+        self._device, self._count = self._digests.device, 0
         self._divided: list[int] = []
         self._of_head: dict[str, Tensor] = {}
         # The last few tensors, their versions and their places.
@@ -68,12 +69,16 @@ class Step:
             return
         self.dtypes[point] = x.dtype
         whole = None if self._group is None else _in_whole(module, point[1], rows.flatten(0, -2))
-        digests = _digest.of_rows(rows if whole is None else whole)
         if is_head:
-            self._of_head[point[1]] = digests if whole is None else self._summed(digests)
+            own = _digest.of_rows(rows if whole is None else whole)
+            self._of_head[point[1]] = own if whole is None else self._summed(own)
             return
-        index = self.points[point] = len(self._digests)
-        self._digests.append(digests)
+        index = self.points[point] = self._count
+        self._count += 1
+        if whole is None and rows.device == self._device:
+            _digest.write(self._digests, index, rows)
+        else:
+            self._digests[index] = _digest.of_rows(rows if whole is None else whole)
         if whole is not None:
             self._divided.append(index)
         if not x.is_inference():  # which could change without a sign
@@ -89,18 +94,14 @@ class Step:
         """The rows that `points` refer to, with a digest for each real token, and a last of ABSENT.
         The head's rows are found by their inputs, which `last` gave."""
         assert self.columns is not None
-        places, rows = self.columns[0], []
-        if self._digests:
-            is_spread = len({own.get_device() for own in self._digests}) > 1
-            table = torch.stack([*map(Tensor.cpu, self._digests)] if is_spread else self._digests)
-            table = table.cpu()
-            if self._divided:
-                table[self._divided] = self._summed(table[self._divided]).cpu()
-            rows.append(table[:, places])
+        table, places = self._digests[: self._count].to("cpu", copy=True), self.columns[0]
+        if self._divided:
+            table[self._divided] = self._summed(table[self._divided]).cpu()
+        rows = [table[:, places]]
         if head is not None and len(self._of_head) == 2 and (last, "output") in self.points:
             inputs, outputs = (self._of_head[side].tolist() for side in ("input", "output"))
             by_input = dict(zip(inputs, outputs, strict=True))
             hidden = rows[0][self.points[last, "output"]].tolist()
-            self.points[head, "output"] = len(self._digests)
+            self.points[head, "output"] = self._count
             rows.append(places.new_tensor([[by_input.get(own, ABSENT) for own in hidden]]))
         return torch.cat([*rows, torch.full_like(places[None], ABSENT)])

@@ -4,7 +4,6 @@ A tensor from `with_receiver` stands in for a parameter in one call. The operato
 each term of its gradient to the receiver, and gives autograd none.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -116,7 +115,5 @@ READ_SUMS = operator(
     "read_sums", lambda sums, *others: sums.new_empty(sums.shape, dtype=others[-1])
 )
 ADD_SQUARES = operator("add_squares", lambda *_: None)
-ROW_CHECKSUMS = operator(
-    "row_checksums", lambda x, _: x.new_empty(math.prod(x.shape[:-1]), dtype=torch.int64)
-)
+ROW_CHECKSUMS = operator("row_checksums", lambda *_: None)
 ADAMW = operator("adamw", lambda *_: None)
