@@ -1,5 +1,5 @@
 """`samebits verify`, on completions that tests/integrations/record_completions.py had the real vLLM
-and SGLang serve, on an H200."""
+and SGLang serve, on an H100."""
 
 import json
 import subprocess
