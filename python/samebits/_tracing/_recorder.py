@@ -19,16 +19,13 @@ from ._trace import Contents, Trace
 
 
 def _values_of(result: Any) -> Iterable[Any]:
-    if isinstance(result, Mapping):
-        return result.values()
-    return result if isinstance(result, (tuple, list)) else [result]
+    if isinstance(result, (tuple, list)):
+        return result
+    return result.values() if isinstance(result, Mapping) else [result]
 
 
 def _first_tensor(value: Any) -> Tensor | None:
-    if type(value) is tuple and value:  # as for most hooks
-        first = value[0]
-    else:
-        first = value if isinstance(value, Tensor) else next(iter(_values_of(value)), None)
+    first = value if isinstance(value, Tensor) else next(iter(_values_of(value)), None)
     return first if isinstance(first, Tensor) else None
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._torch_compat import version_of
+from ..distributed._integers import gathered
 from ..models._layout import OutputSlice
 from ..nn._linear import RowParallelLinear
 from . import _digest
@@ -69,26 +70,22 @@ class Step:
             return
         self.dtypes[point] = x.dtype
         whole = None if self._group is None else _in_whole(module, point[1], rows.flatten(0, -2))
+        if whole is not None:
+            rows = whole
         if is_head:
-            own = _digest.of_rows(rows if whole is None else whole)
-            self._of_head[point[1]] = own if whole is None else self._summed(own)
+            ranks = None if whole is None else self._group
+            self._of_head[point[1]] = gathered(ranks, _digest.of_rows(rows)).sum(0)
             return
         index = self.points[point] = self._count
         self._count += 1
-        if whole is None and rows.device == self._device:
+        if rows.device == self._device:
             _digest.write(self._digests, index, rows)
         else:
-            self._digests[index] = _digest.of_rows(rows if whole is None else whole)
+            self._digests[index] = _digest.of_rows(rows)
         if whole is not None:
             self._divided.append(index)
         if not x.is_inference():  # which could change without a sign
             self._recent.appendleft((x, version_of(x), index))
-
-    def _summed(self, terms: Tensor) -> Tensor:
-        """Over the ranks."""
-        own = terms.to(self._group.device).view(torch.uint8)[None]
-        whole: Tensor = self._group.all_gather(own).view(torch.int64).sum(0)
-        return whole
 
     def finish(self, last: str, head: str | None) -> Tensor:
         """The rows that `points` refer to, with a digest for each real token, and a last of ABSENT.
@@ -96,7 +93,7 @@ class Step:
         assert self.columns is not None
         table, places = self._digests[: self._count].to("cpu", copy=True), self.columns[0]
         if self._divided:
-            table[self._divided] = self._summed(table[self._divided]).cpu()
+            table[self._divided] = gathered(self._group, table[self._divided]).sum(0)
         rows = [table[:, places]]
         if head is not None and len(self._of_head) == 2 and (last, "output") in self.points:
             inputs, outputs = (self._of_head[side].tolist() for side in ("input", "output"))
